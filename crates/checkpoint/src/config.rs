@@ -1,0 +1,96 @@
+//! A checkpoint's JSON and text files, with errors that name the file and the key.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::Error;
+
+/// The largest tokenizers are about 35 MB.
+const MAX_TEXT_BYTES: u64 = 256 << 20;
+pub(crate) const LFS_POINTER: &[u8] = b"version https://git-lfs";
+pub(crate) const LFS_ADVICE: &str = "this is a Git LFS pointer, not the file; run `git lfs pull`";
+
+/// Reads UTF-8, or the UTF-16 that Windows tools write, without its byte-order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
+    let mut bytes = Vec::new();
+    File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)).map_err(Error::io(path))?;
+    if bytes.len() as u64 > MAX_TEXT_BYTES {
+        return Err(Error::bad_file(path, format!("larger than the limit of {} MiB", MAX_TEXT_BYTES >> 20)));
+    }
+    if bytes.starts_with(LFS_POINTER) {
+        return Err(Error::bad_file(path, LFS_ADVICE));
+    }
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        char::decode_utf16(rest.as_chunks().0.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
+    };
+    let text = match &bytes[..] {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
+        _ => String::from_utf8(bytes).ok(),
+    };
+    text.ok_or_else(|| Error::bad_file(path, "not text; save it as UTF-8"))
+}
+
+/// A JSON object in which `null` counts as absent.
+pub(crate) struct Config {
+    path: PathBuf,
+    fields: Map<String, Value>,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        match serde_json::from_str(&read_text(path)?) {
+            Ok(fields) => Ok(Self { path: path.to_owned(), fields }),
+            Err(error) => Err(Error::bad_file(path, format!("not a valid JSON object: {error}"))),
+        }
+    }
+
+    pub fn error(&self, problem: impl Into<String>) -> Error {
+        Error::bad_file(&self.path, problem)
+    }
+
+    pub fn value(&self, key: &str) -> Option<&Value> {
+        self.fields.get(key).filter(|value| !value.is_null())
+    }
+
+    pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
+        self.value(key)
+            .map(|value| T::deserialize(value).map_err(|error| self.error(format!("`{key}`: {error}"))))
+            .transpose()
+    }
+
+    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T, Error> {
+        self.optional(key)?.ok_or_else(|| self.error(format!("`{key}` is missing")))
+    }
+
+    pub fn section(&self, key: &str) -> Result<Option<Self>, Error> {
+        Ok(self.optional(key)?.map(|fields| Self { path: self.path.clone(), fields }))
+    }
+
+    /// A count from 1 to `max`.
+    pub fn size(&self, key: &str, default: Option<usize>, max: usize) -> Result<usize, Error> {
+        let size = match default {
+            Some(default) => self.optional(key)?.unwrap_or(default),
+            None => self.required(key)?,
+        };
+        match (1..=max).contains(&size) {
+            true => Ok(size),
+            false => Err(self.error(format!("`{key}` must be from 1 to {max}; got {size}"))),
+        }
+    }
+
+    /// A number above zero.
+    pub fn positive(&self, key: &str) -> Result<Option<f32>, Error> {
+        match self.optional::<f32>(key)? {
+            Some(value) if !(value > 0.0 && value.is_finite()) => {
+                Err(self.error(format!("`{key}` must be above 0; got {value}")))
+            }
+            value => Ok(value),
+        }
+    }
+}

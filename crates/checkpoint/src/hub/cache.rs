@@ -1,0 +1,73 @@
+//! One repository's folder in the Hugging Face cache, laid out as `huggingface_hub` lays it out, so
+//! that each finds what the other has fetched.
+
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{io, process};
+
+use crate::Error;
+
+pub(super) struct Cache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Cache {
+    pub fn new(root: &Path, id: &str) -> Self {
+        let name = format!("models--{}", id.replace('/', "--"));
+        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+    }
+
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
+        Some(fs::read_to_string(self.folder.join("refs").join(revision)).ok()?.trim().to_owned())
+    }
+
+    pub fn set_commit(&self, revision: &str, commit: &str) -> Result<(), Error> {
+        replace(&self.folder.join("refs").join(revision), |path| fs::write(path, commit))
+    }
+
+    pub fn snapshot(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit).join(name)
+    }
+
+    pub fn is_known_absent(&self, commit: &str, name: &str) -> bool {
+        self.absence(commit, name).exists()
+    }
+
+    pub fn mark_absent(&self, commit: &str, name: &str) -> Result<(), Error> {
+        replace(&self.absence(commit, name), |path| fs::write(path, ""))
+    }
+
+    fn absence(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(name)
+    }
+
+    /// Waits until no other process is fetching this blob. Returns its path, and the lock to hold.
+    pub fn lock_blob(&self, etag: &str) -> Result<(PathBuf, File), Error> {
+        let (blob, lock) = (self.folder.join("blobs").join(etag), self.locks.join(format!("{etag}.lock")));
+        create_parent(&blob)?;
+        create_parent(&lock)?;
+        let file = File::options().create(true).append(true).open(&lock).map_err(Error::io(&lock))?;
+        file.lock().map_err(Error::io(lock))?;
+        Ok((blob, file))
+    }
+
+    pub fn link(&self, commit: &str, name: &str, etag: &str) -> Result<(), Error> {
+        let target = format!("{}blobs/{etag}", "../".repeat(name.matches('/').count() + 2));
+        // Some mounted file systems have no symbolic links.
+        let copy = |path: &Path| fs::copy(self.folder.join("blobs").join(etag), path).map(drop);
+        replace(&self.snapshot(commit, name), |path| symlink(&target, path).or_else(|_| copy(path)))
+    }
+}
+
+fn create_parent(path: &Path) -> Result<(), Error> {
+    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(Error::io(parent)))
+}
+
+/// Makes `path` under another name and moves it into place, so that nobody sees half of it.
+fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), Error> {
+    create_parent(path)?;
+    let temporary = path.with_added_extension(format!("{}.tmp", process::id()));
+    make(&temporary).and_then(|()| fs::rename(&temporary, path)).map_err(Error::io(path))
+}

@@ -1,0 +1,101 @@
+use futures_util::StreamExt;
+
+use crate::{Error, ErrorKind, EventStream};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    Start(Start),
+    Piece(Piece),
+    End(End),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Start {
+    /// The seed in use; `None` if the request is greedy.
+    pub seed: Option<u64>,
+    /// The prompt's text, if the request asked for an echo.
+    pub prompt: String,
+    /// The prompt token by token, if the request asked for an echo. The first has no log-probability.
+    pub prompt_pieces: Vec<Piece>,
+}
+
+/// One token, and the text that became certain with it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Piece {
+    /// Whole characters only. It is empty for a special token, and lags while a character or a
+    /// possible stop string is unfinished.
+    pub text: String,
+    pub token: Token,
+    /// [`End`] follows at once. Some dialects send the two in one record.
+    pub is_last: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Token {
+    pub id: u32,
+    /// How the token is spelled, which need not be whole characters.
+    pub bytes: Vec<u8>,
+    /// A marker, such as an end token, that adds no text.
+    pub special: bool,
+    /// Under the raw logits, before temperature and filters.
+    pub logprob: Option<f32>,
+    /// The likeliest tokens at this position, likeliest first.
+    pub top: Vec<Candidate>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Candidate {
+    pub id: u32,
+    pub bytes: Vec<u8>,
+    pub special: bool,
+    pub logprob: f32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct End {
+    pub reason: FinishReason,
+    pub usage: Usage,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    EndToken,
+    /// The stop string that matched.
+    Stop(String),
+    Length,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub prompt_tokens: usize,
+    /// Prompt tokens that the prefix cache supplied.
+    pub cached_tokens: usize,
+    /// An end token counts.
+    pub completion_tokens: usize,
+}
+
+/// A whole event stream, folded. Unstreamed replies are made from it, so they cannot differ from streamed ones.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Answer {
+    pub start: Start,
+    pub pieces: Vec<Piece>,
+    pub end: End,
+}
+
+impl Answer {
+    pub async fn collect(mut events: EventStream) -> Result<Self, Error> {
+        let (mut start, mut pieces) = (Start::default(), Vec::new());
+        while let Some(event) = events.next().await {
+            match event? {
+                Event::Start(event) => start = event,
+                Event::Piece(piece) => pieces.push(piece),
+                Event::End(end) => return Ok(Self { start, pieces, end }),
+            }
+        }
+        Err(Error::new(ErrorKind::Failed, "the answer was cut off"))
+    }
+
+    pub fn text(&self) -> String {
+        self.pieces.iter().map(|piece| piece.text.as_str()).collect()
+    }
+}

@@ -1,0 +1,45 @@
+//! The narrow waist of Tailrace: one [`Request`] in, a stream of [`Event`]s out.
+//!
+//! Servers, clients and the command line hold a [`Generate`] and do not know what is behind it.
+
+mod error;
+mod event;
+mod request;
+
+pub use error::{Error, ErrorKind};
+pub use event::{Answer, Candidate, End, Event, FinishReason, Piece, Start, Token, Usage};
+pub use futures_util::future::BoxFuture;
+use futures_util::stream::BoxStream;
+pub use request::{MAX_STOP_BYTES, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, Message, Prompt, Request, Sampling};
+
+/// A `Start`, any number of `Piece`s and an `End`; an error cuts it short. Dropping it cancels the work.
+pub type EventStream = BoxStream<'static, Result<Event, Error>>;
+
+/// Something that generates text.
+pub trait Generate: Send + Sync {
+    /// Checks and admits a request. A request that can never succeed fails here, before any event.
+    fn generate(&self, request: Request) -> BoxFuture<'_, Result<EventStream, Error>>;
+
+    fn model(&self) -> &ModelInfo;
+
+    /// The present load, or why no request can be served. It never waits for work in progress.
+    fn health(&self) -> Result<Stats, Error>;
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct ModelInfo {
+    pub id: String,
+    /// The most tokens that a prompt and its answer may have together.
+    pub context: usize,
+    /// What it runs on, for people to read.
+    pub device: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stats {
+    pub running: usize,
+    pub waiting: usize,
+    /// KV blocks that running requests hold.
+    pub kv_blocks_used: usize,
+    pub kv_blocks_total: usize,
+}

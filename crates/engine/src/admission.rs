@@ -1,0 +1,90 @@
+//! What a request must pass before it is queued.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use tailrace_core::{Error, ErrorKind, Request};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub context: usize,
+    pub kv_tokens: usize,
+    pub vocab_size: usize,
+}
+
+impl Limits {
+    pub fn max_len(self) -> usize {
+        self.context.min(self.kv_tokens)
+    }
+
+    /// The length, prompt included, at which the answer must end.
+    pub fn check(self, prompt: &[u32], request: &Request) -> Result<usize, Error> {
+        let Self { context, kv_tokens, vocab_size } = self;
+        let len = prompt.len();
+        let least = len + usize::from(request.max_tokens != Some(0));
+        let problem = if prompt.is_empty() {
+            "the prompt is empty".to_owned()
+        } else if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocab_size) {
+            format!("the prompt has the token id {id}, and this model's ids are below {vocab_size}")
+        } else if least > context {
+            format!("the prompt has {len} tokens, and the context holds {context} with the answer; shorten the prompt")
+        } else if least > kv_tokens {
+            format!(
+                "the prompt has {len} tokens, and the KV cache holds {kv_tokens} with the answer; shorten it or raise --kv-cache"
+            )
+        } else if request.required_room > context - len {
+            let (asked, room) = (request.max_tokens.unwrap_or(request.required_room), context - len);
+            format!(
+                "{len} prompt tokens and {asked} new ones are more than the context of {context}; ask for at most {room}"
+            )
+        } else {
+            return Ok(len.saturating_add(request.max_tokens.unwrap_or(usize::MAX)).min(self.max_len()));
+        };
+        Err(Error::invalid(problem))
+    }
+}
+
+/// Bounds the requests that are running or waiting.
+pub(crate) struct Places {
+    free: Arc<Semaphore>,
+    total: usize,
+}
+
+impl Places {
+    pub fn new(total: usize) -> Self {
+        let total = total.min(Semaphore::MAX_PERMITS);
+        Self { free: Arc::new(Semaphore::new(total)), total }
+    }
+
+    pub fn taken(&self) -> usize {
+        self.total - self.free.available_permits()
+    }
+
+    pub fn take(&self) -> Result<Place, Error> {
+        let permit = Arc::clone(&self.free).try_acquire_owned().map_err(|_| {
+            let message = format!(
+                "the queue is full, with {} requests running or waiting; retry, or raise --max-queue",
+                self.total
+            );
+            Error::new(ErrorKind::Overloaded, message)
+        })?;
+        Ok(Place(Arc::new(Mutex::new(Some(permit)))))
+    }
+}
+
+/// Held by both ends of a request, and freed as soon as either lets go: a client that has its
+/// answer can ask again at once, and one that never reads does not keep its place.
+#[derive(Clone)]
+pub(crate) struct Place(Arc<Mutex<Option<OwnedSemaphorePermit>>>);
+
+impl Place {
+    pub fn release(&self) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.release();
+    }
+}

@@ -1,0 +1,138 @@
+//! The client's end of a request: turns the scheduler's token ids into events.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use tailrace_core::{Candidate, End, Error, Event, EventStream, FinishReason, Piece, Request, Start, Token, Usage};
+
+use crate::admission::Place;
+use crate::scheduler::{Ending, Score, Update, Updates};
+use crate::step_loop::stopped;
+use crate::text::{Characters, Encoded, StopFilter, Text};
+
+pub(crate) struct Narrator {
+    text: Arc<Text>,
+    prompt: Encoded,
+    request: Request,
+    updates: Updates,
+    place: Place,
+    characters: Characters,
+    stops: StopFilter,
+    usage: Usage,
+    ready: VecDeque<Result<Event, Error>>,
+    is_over: bool,
+}
+
+impl Narrator {
+    pub fn new(text: Arc<Text>, prompt: Encoded, mut request: Request, updates: Updates, place: Place) -> Self {
+        Self {
+            characters: text.characters_after(&prompt.ids),
+            stops: StopFilter::new(std::mem::take(&mut request.stop), request.keep_stop),
+            usage: Usage { prompt_tokens: prompt.ids.len(), ..Usage::default() },
+            ready: VecDeque::new(),
+            is_over: false,
+            text,
+            prompt,
+            request,
+            updates,
+            place,
+        }
+    }
+
+    pub fn into_stream(self) -> EventStream {
+        stream::unfold(self, async |mut narrator| Some((narrator.next().await?, narrator))).boxed()
+    }
+
+    async fn next(&mut self) -> Option<Result<Event, Error>> {
+        if self.ready.is_empty() && !self.is_over {
+            match self.updates.recv().await {
+                Some(Update::Prefilled { cached_tokens, scores }) => self.start(cached_tokens, scores),
+                Some(Update::Token { id, score, ending }) => self.tell(id, score, ending),
+                Some(Update::Failed(error)) => self.close(Err(error)),
+                None => self.close(Err(stopped())),
+            }
+        }
+        self.ready.pop_front()
+    }
+
+    fn start(&mut self, cached_tokens: usize, scores: Vec<Score>) {
+        self.usage.cached_tokens = cached_tokens;
+        let mut start = Start { seed: self.request.sampling.seed, ..Start::default() };
+        if self.request.echo {
+            start.prompt_pieces = self.echo(scores);
+            let joined = || start.prompt_pieces.iter().map(|piece| piece.text.as_str()).collect();
+            start.prompt = self.prompt.text.take().unwrap_or_else(joined);
+        }
+        self.ready.push_back(Ok(Event::Start(start)));
+        if self.request.max_tokens == Some(0) {
+            self.end(FinishReason::Length);
+        }
+    }
+
+    fn echo(&self, scores: Vec<Score>) -> Vec<Piece> {
+        let mut characters = self.text.characters_after(&[]);
+        let mut scores = [None].into_iter().chain(scores.into_iter().map(Some));
+        let mut unread = self.prompt.text.as_deref().unwrap_or_default();
+        let mut pieces = Vec::new();
+        for &id in &self.prompt.ids {
+            let token = self.token(id, scores.next().flatten());
+            // A special token is part of the text only where the user wrote it.
+            let is_text = !token.special || unread.as_bytes().starts_with(&token.bytes);
+            let text = if is_text { characters.push(&token.bytes) } else { String::new() };
+            unread = unread.strip_prefix(&text).unwrap_or(unread);
+            pieces.push(Piece { text, token, is_last: false });
+        }
+        if let Some(last) = pieces.last_mut() {
+            last.text += characters.finish();
+        }
+        pieces
+    }
+
+    fn tell(&mut self, id: u32, score: Option<Score>, ending: Option<Ending>) {
+        let mut token = self.token(id, score);
+        token.special |= ending == Some(Ending::EndToken);
+        let mut fresh = if token.special { String::new() } else { self.characters.push(&token.bytes) };
+        if ending.is_some() {
+            fresh += self.characters.finish();
+        }
+        let (text, stop) = self.stops.push(&fresh, ending.is_some());
+        let reason = stop.map(FinishReason::Stop).or(ending.map(|ending| match ending {
+            Ending::EndToken => FinishReason::EndToken,
+            Ending::Length => FinishReason::Length,
+        }));
+        self.usage.completion_tokens += 1;
+        self.ready.push_back(Ok(Event::Piece(Piece { text, token, is_last: reason.is_some() })));
+        if let Some(reason) = reason {
+            self.end(reason);
+        }
+    }
+
+    fn token(&self, id: u32, score: Option<Score>) -> Token {
+        let candidate = |(id, logprob)| Candidate {
+            id,
+            bytes: self.text.spelling(id).to_vec(),
+            special: self.text.is_special(id),
+            logprob,
+        };
+        Token {
+            id,
+            bytes: self.text.spelling(id).to_vec(),
+            special: self.text.is_special(id),
+            logprob: score.as_ref().map(|score| score.logprob),
+            top: score.into_iter().flat_map(|score| score.top).map(candidate).collect(),
+        }
+    }
+
+    fn end(&mut self, reason: FinishReason) {
+        self.close(Ok(Event::End(End { reason, usage: self.usage })));
+    }
+
+    /// Closing the channel is what tells the scheduler of a stop string.
+    fn close(&mut self, last: Result<Event, Error>) {
+        self.ready.push_back(last);
+        self.is_over = true;
+        self.updates.close();
+        self.place.release();
+    }
+}

@@ -1,0 +1,136 @@
+//! Decides what each step runs. It is a plain state machine: it is told the time, and it never waits.
+
+mod blocks;
+mod sequence;
+#[cfg(test)]
+mod simulation;
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+pub(crate) use sequence::{Ending, Score, Sequence, Update, Updates};
+use tailrace_core::Stats;
+use tailrace_model::{Batch, Capacity, Output};
+
+use self::blocks::BlockPool;
+use crate::Options;
+use crate::sampler::Sampler;
+
+pub(crate) struct Scheduler {
+    /// Oldest first, and all older than any that wait.
+    running: Vec<Sequence>,
+    waiting: VecDeque<Sequence>,
+    pool: BlockPool,
+    /// For each row of this step: its sequence in `running`, and its position.
+    rows: Vec<(usize, usize)>,
+    sampler: Sampler,
+    end_ids: Vec<u32>,
+    capacity: Capacity,
+    stall_limit: Duration,
+}
+
+impl Scheduler {
+    pub fn new(capacity: Capacity, end_ids: Vec<u32>, options: &Options) -> Self {
+        Self {
+            running: Vec::with_capacity(capacity.max_batch),
+            waiting: VecDeque::new(),
+            pool: BlockPool::new(capacity.kv_blocks, options.prefix_cache),
+            rows: Vec::with_capacity(capacity.step_tokens),
+            sampler: Sampler::new(capacity.vocab_size),
+            end_ids,
+            capacity,
+            stall_limit: options.stall_limit,
+        }
+    }
+
+    pub fn add(&mut self, sequence: Sequence) {
+        self.waiting.push_back(sequence);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty() && self.waiting.is_empty()
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats {
+            running: self.running.len(),
+            waiting: self.waiting.len(),
+            kv_blocks_used: self.capacity.kv_blocks - self.pool.available(),
+            kv_blocks_total: self.capacity.kv_blocks,
+        }
+    }
+
+    /// Fills `batch` with a token of every decoding sequence, and the rest of the budget with prompts, oldest first.
+    pub fn schedule(&mut self, now: Instant, batch: &mut Batch) {
+        self.remove_finished(now);
+        self.make_room();
+        batch.clear();
+        self.rows.clear();
+
+        let decoding = self.running.iter().filter(|sequence| sequence.is_decoding()).count();
+        let mut budget = self.capacity.step_tokens - decoding;
+        let (mut index, already_running) = (0, self.running.len());
+        while index < self.running.len() || budget > 0 && self.admit() {
+            let sequence = &mut self.running[index];
+            let num_tokens = if index < already_running && sequence.is_decoding() {
+                1
+            } else {
+                let chunk = sequence.num_pending().min(budget);
+                budget -= chunk;
+                chunk
+            };
+            if num_tokens > 0 {
+                self.rows.extend(sequence.enter(batch, num_tokens).map(|position| (index, position)));
+            }
+            index += 1;
+        }
+    }
+
+    /// Takes the output of one row of the batch.
+    pub fn accept(&mut self, row: usize, output: Output<'_>) {
+        let (index, position) = self.rows[row];
+        self.running[index].accept(position, output, &mut self.sampler, &self.end_ids);
+    }
+
+    pub fn finish_step(&mut self) {
+        for sequence in &mut self.running {
+            sequence.finish_step(&mut self.pool);
+        }
+    }
+
+    fn remove_finished(&mut self, now: Instant) {
+        self.waiting.retain(|sequence| !sequence.is_over());
+        self.running.retain_mut(|sequence| {
+            sequence.watch_reader(now, self.stall_limit);
+            let is_over = sequence.is_over();
+            if is_over {
+                sequence.give_back(&mut self.pool);
+            }
+            !is_over
+        });
+    }
+
+    /// Gives each running sequence a slot for its newest token. When blocks run out, the youngest
+    /// gives its own back, to be recomputed later. The oldest always fits, so all finish in the end.
+    fn make_room(&mut self) {
+        let mut index = 0;
+        while let Some(sequence) = self.running.get_mut(index) {
+            if sequence.grow(&mut self.pool) {
+                index += 1;
+            } else if let Some(mut youngest) = self.running.pop() {
+                youngest.give_back(&mut self.pool);
+                self.waiting.push_front(youngest);
+            }
+        }
+    }
+
+    fn admit(&mut self) -> bool {
+        // Leaving a block for each running sequence keeps the newcomer from being pre-empted at once.
+        let reserve = self.running.len();
+        if reserve == self.capacity.max_batch {
+            return false;
+        }
+        let admitted = self.waiting.pop_front_if(|next| next.start(&mut self.pool, reserve));
+        admitted.map(|sequence| self.running.push(sequence)).is_some()
+    }
+}

@@ -1,0 +1,232 @@
+//! One request, as the scheduler holds it.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use tailrace_core::{Error, ErrorKind, Request, Sampling};
+use tailrace_model::{Batch, Logits, Output, Want};
+use tokio::sync::mpsc;
+
+use super::blocks::{BlockPool, BlockTable};
+use crate::admission::Place;
+use crate::sampler::{Sampler, likeliest};
+
+/// Updates that may lie unread. With fewer than `UPDATE_RESERVE` places left, the sequence pauses.
+const UPDATE_BUFFER: usize = 256;
+/// More than one step can send.
+const UPDATE_RESERVE: usize = 32;
+
+pub(crate) type Updates = mpsc::Receiver<Update>;
+
+#[derive(Debug)]
+pub(crate) enum Update {
+    /// Comes first. `scores` has one entry for each prompt token after the first, if they were asked for.
+    Prefilled {
+        cached_tokens: usize,
+        scores: Vec<Score>,
+    },
+    Token {
+        id: u32,
+        score: Option<Score>,
+        ending: Option<Ending>,
+    },
+    Failed(Error),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Ending {
+    EndToken,
+    Length,
+}
+
+#[derive(Debug)]
+pub(crate) struct Score {
+    pub logprob: f32,
+    pub top: Vec<(u32, f32)>,
+}
+
+impl Score {
+    fn new(logits: Logits<'_>, token: u32, num_top: usize) -> Self {
+        let logprob = |id: u32| logits.values[id as usize] - logits.log_sum_exp;
+        Self {
+            logprob: logprob(token),
+            top: likeliest(logits.values, num_top).into_iter().map(|id| (id, logprob(id))).collect(),
+        }
+    }
+}
+
+pub(crate) struct Sequence {
+    /// The prompt, then the answer so far.
+    tokens: Vec<u32>,
+    max_len: usize,
+    /// Tokens whose keys and values are in `table`.
+    num_computed: usize,
+    /// Rows in the step that is under way.
+    num_scheduled: usize,
+    table: BlockTable,
+    /// Until the prompt has been computed once.
+    prefill: Option<Prefill>,
+    sampling: Sampling,
+    logprobs: Option<usize>,
+    ignore_eos: bool,
+    updates: mpsc::Sender<Update>,
+    stalled_since: Option<Instant>,
+    finished: bool,
+    _place: Place,
+}
+
+struct Prefill {
+    cached_tokens: usize,
+    /// `None` unless the prompt is to be scored.
+    scores: Option<Vec<Score>>,
+}
+
+impl Sequence {
+    pub fn new(prompt: &[u32], max_len: usize, request: &Request, place: Place) -> (Self, Updates) {
+        let (updates, receiver) = mpsc::channel(UPDATE_BUFFER);
+        let mut tokens = Vec::with_capacity(max_len);
+        tokens.extend_from_slice(prompt);
+        let scores = (request.echo && request.logprobs.is_some()).then(|| Vec::with_capacity(prompt.len()));
+        let sequence = Self {
+            tokens,
+            max_len,
+            num_computed: 0,
+            num_scheduled: 0,
+            table: BlockTable::with_room_for(max_len),
+            prefill: Some(Prefill { cached_tokens: 0, scores }),
+            sampling: request.sampling,
+            logprobs: request.logprobs,
+            ignore_eos: request.ignore_eos,
+            updates,
+            stalled_since: None,
+            finished: false,
+            _place: place,
+        };
+        (sequence, receiver)
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        self.finished || self.updates.is_closed()
+    }
+
+    /// Tokens that it could run now.
+    pub(super) fn num_pending(&self) -> usize {
+        if self.stalled_since.is_some() { 0 } else { self.tokens.len() - self.num_computed }
+    }
+
+    pub(super) fn is_decoding(&self) -> bool {
+        self.num_pending() == 1
+    }
+
+    /// Pauses while the client is behind, and gives up on one that stays behind.
+    pub(super) fn watch_reader(&mut self, now: Instant, limit: Duration) {
+        self.stalled_since = (self.updates.capacity() < UPDATE_RESERVE).then(|| self.stalled_since.unwrap_or(now));
+        if !self.finished && self.stalled_since.is_some_and(|since| now - since >= limit) {
+            self.fail(format!("the answer was dropped because it was not read for {limit:?}"));
+        }
+    }
+
+    /// Takes blocks for all its tokens, cached ones first, if that leaves `reserve` available.
+    pub(super) fn start(&mut self, pool: &mut BlockPool, reserve: usize) -> bool {
+        // A cached position has no logits, so those that need them are computed again.
+        let reusable = self.num_scored().unwrap_or(self.tokens.len() - 1);
+        self.num_computed = pool.reuse(&mut self.table, &self.tokens[..reusable]);
+        if !pool.grow(&mut self.table, self.tokens.len(), reserve) {
+            self.give_back(pool);
+            return false;
+        }
+        if let Some(prefill) = self.prefill.as_mut().filter(|prefill| prefill.scores.is_none()) {
+            prefill.cached_tokens = self.num_computed;
+        }
+        true
+    }
+
+    pub(super) fn grow(&mut self, pool: &mut BlockPool) -> bool {
+        pool.grow(&mut self.table, self.tokens.len(), 0)
+    }
+
+    pub(super) fn give_back(&mut self, pool: &mut BlockPool) {
+        pool.release(&mut self.table);
+        self.num_computed = 0;
+    }
+
+    /// Puts its next `num_tokens` into the batch, and returns their positions.
+    pub(super) fn enter(&mut self, batch: &mut Batch, num_tokens: usize) -> Range<usize> {
+        let positions = self.num_computed..self.num_computed + num_tokens;
+        batch.push(positions.start, self.table.blocks(), positions.clone().map(|at| (self.tokens[at], self.want(at))));
+        self.num_scheduled = num_tokens;
+        positions
+    }
+
+    fn num_scored(&self) -> Option<usize> {
+        Some(self.prefill.as_ref()?.scores.as_ref()?.len())
+    }
+
+    fn want(&self, position: usize) -> Want {
+        if position + 1 < self.tokens.len() {
+            if self.num_scored().is_some_and(|scored| position >= scored) { Want::Logits } else { Want::Nothing }
+        } else if self.sampling.temperature == 0.0 && self.logprobs.is_none() {
+            Want::ArgMax
+        } else {
+            Want::Logits
+        }
+    }
+
+    /// Takes what the model makes of the token at `position`: the score of a known successor, or a new one.
+    pub(super) fn accept(&mut self, position: usize, output: Output<'_>, sampler: &mut Sampler, end_ids: &[u32]) {
+        if self.finished {
+            return;
+        }
+        let (id, score) = match output {
+            Output::NotFinite => {
+                return self.fail("the model's logits are not finite; its weights may be damaged".to_owned());
+            }
+            Output::ArgMax(id) => (id, None),
+            Output::Logits(logits) => {
+                let known = self.tokens.get(position + 1).copied();
+                let id = known.unwrap_or_else(|| sampler.sample(logits, &self.sampling, position));
+                (id, self.logprobs.map(|num_top| Score::new(logits, id, num_top)))
+            }
+        };
+        if position + 1 < self.tokens.len() {
+            if let Some(Prefill { scores: Some(scores), .. }) = &mut self.prefill {
+                scores.extend(score);
+            }
+            return;
+        }
+        if let Some(Prefill { cached_tokens, scores }) = self.prefill.take() {
+            self.send(Update::Prefilled { cached_tokens, scores: scores.unwrap_or_default() });
+        }
+        if self.tokens.len() == self.max_len {
+            self.finished = true;
+        } else {
+            self.append(id, score, end_ids);
+        }
+    }
+
+    fn append(&mut self, id: u32, score: Option<Score>, end_ids: &[u32]) {
+        self.tokens.push(id);
+        let ending = if !self.ignore_eos && end_ids.contains(&id) {
+            Some(Ending::EndToken)
+        } else {
+            (self.tokens.len() == self.max_len).then_some(Ending::Length)
+        };
+        self.finished = ending.is_some();
+        self.send(Update::Token { id, score, ending });
+    }
+
+    pub(super) fn finish_step(&mut self, pool: &mut BlockPool) {
+        self.num_computed += std::mem::take(&mut self.num_scheduled);
+        pool.publish(&mut self.table, &self.tokens[..self.num_computed]);
+    }
+
+    fn fail(&mut self, message: String) {
+        self.finished = true;
+        self.send(Update::Failed(Error::new(ErrorKind::Failed, message)));
+    }
+
+    fn send(&self, update: Update) {
+        // The reserve guarantees room, and a client that has left is noticed at the next step.
+        _ = self.updates.try_send(update);
+    }
+}

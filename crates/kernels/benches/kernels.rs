@@ -1,0 +1,103 @@
+//! Times the matrix and attention kernels alone, at the shapes of SmolLM2-360M.
+//!
+//!     cargo bench -p tailrace-kernels [-- FILTER]
+//!
+//! `TAILRACE_ISA` picks the instruction set. Each figure is the best of several runs over more
+//! memory than any cache holds.
+
+use std::time::Instant;
+
+use tailrace_kernels::{Attention, BLOCK_TOKENS, Cpu, Epilogue, Format, Fusion, Heads, Isa, Part, Rows, Segment};
+
+const LAYERS: usize = 32;
+const HEADS: Heads = Heads { query: 15, kv: 5, dim: 64 };
+/// Columns and depth of a layer's four matrices.
+const SHAPES: [(usize, usize); 4] = [(1600, 960), (960, 960), (5120, 960), (960, 2560)];
+
+fn best_seconds(mut work: impl FnMut()) -> f64 {
+    let (start, mut best) = (Instant::now(), f64::MAX);
+    while start.elapsed().as_secs_f64() < 1.0 {
+        let run = Instant::now();
+        work();
+        best = best.min(run.elapsed().as_secs_f64());
+    }
+    best
+}
+
+fn report(name: &str, seconds: f64, bytes: usize, products: usize) {
+    let (bandwidth, rate) = (bytes as f64 / seconds / 1e9, 2.0 * products as f64 / seconds / 1e9);
+    println!("{name:32}{:9.2} ms{bandwidth:8.1} GB/s{rate:8.0} Gop/s", seconds * 1e3);
+}
+
+fn fill(seed: usize, values: &mut [f32]) {
+    let mut rng = fastrand::Rng::with_seed(seed as u64);
+    values.fill_with(|| rng.f32() + rng.f32() - 1.0);
+}
+
+fn random_rows(count: usize, width: usize) -> Rows {
+    let (mut rows, mut values) = (Rows::new(count, width), vec![0.0; width]);
+    for row in 0..count {
+        fill(row, &mut values);
+        rows.write(row, 0, &values);
+    }
+    rows
+}
+
+fn matrices(cpu: &mut Cpu, format: Format) {
+    let read = |column, values: &mut [f32]| {
+        fill(column, values);
+        Ok(())
+    };
+    let mut pack = |&(columns, depth): &(usize, usize)| {
+        cpu.pack(Fusion::Stacked(&[Part { columns, read: &read, bias: None }]), depth, format).unwrap()
+    };
+    let matrices: Vec<_> = SHAPES.iter().cycle().take(4 * LAYERS).map(&mut pack).collect();
+    let bytes = LAYERS * SHAPES.iter().map(|&(columns, depth)| format.matrix_bytes(columns, depth)).sum::<usize>();
+    let weights = LAYERS * SHAPES.iter().map(|(columns, depth)| columns * depth).sum::<usize>();
+    for count in [1, 2, 4, 6, 8, 16, 192] {
+        let mut buffers = SHAPES.map(|(columns, depth)| (random_rows(count, depth), Rows::new(count, columns)));
+        let seconds = best_seconds(|| {
+            for (index, matrix) in matrices.iter().enumerate() {
+                let (x, out) = &mut buffers[index % 4];
+                cpu.matmul(x, matrix, Epilogue::Store, out);
+            }
+        });
+        report(&format!("{format:?}, {count} rows"), seconds, bytes, weights * count);
+    }
+}
+
+fn attention(cpu: &mut Cpu) {
+    const CONTEXT: usize = 4096;
+    let blocks: Vec<u32> = (0..(CONTEXT / BLOCK_TOKENS) as u32).collect();
+    let mut attention = Attention::new(cpu, HEADS, LAYERS, &[0.1; 32], blocks.len(), 256).unwrap();
+    let mut out = Rows::new(256, 960);
+    let mut step = |qkv: &Rows, sequences: usize, position: usize| {
+        let share = |index| &blocks[index * blocks.len() / sequences..];
+        let num_tokens = qkv.count() / sequences;
+        attention.begin((0..sequences).map(|index| Segment { num_tokens, position, blocks: share(index) }));
+        (0..LAYERS).for_each(|layer| cpu.attend(&mut attention, layer, qkv, &mut out));
+    };
+    // Fills the cache: untouched pages would all be the one zero page.
+    (0..CONTEXT / 256).for_each(|_| step(&random_rows(256, 1600), 256, 0));
+    for (sequences, tokens, position) in [(1, 1, CONTEXT - 1), (16, 1, 200), (1, 192, 1000), (1, 192, CONTEXT - 192)] {
+        let qkv = random_rows(sequences * tokens, 1600);
+        let seconds = best_seconds(|| step(&qkv, sequences, position));
+        let bytes = sequences * (position + tokens) * HEADS.block_bytes(LAYERS) / BLOCK_TOKENS;
+        let products = LAYERS * sequences * tokens * (position + tokens / 2) * 2 * 960;
+        report(&format!("attention, {sequences} x {tokens} at {position}"), seconds, bytes, products);
+    }
+}
+
+fn main() {
+    let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+    let wanted = |name: &str| filter.as_ref().is_none_or(|filter| name.eq_ignore_ascii_case(filter));
+    let isa = std::env::var("TAILRACE_ISA").map_or(Isa::best(), |name| name.parse().unwrap());
+    let mut cpu = Cpu::new(isa, std::thread::available_parallelism().unwrap().get()).unwrap();
+    println!("{isa}, {} threads", cpu.threads());
+    for format in Format::ALL.into_iter().filter(|format| wanted(&format!("{format:?}"))) {
+        matrices(&mut cpu, format);
+    }
+    if wanted("attention") {
+        attention(&mut cpu);
+    }
+}

@@ -1,0 +1,181 @@
+//! The paged KV cache's layout, and its keys and values seen as slabs.
+
+use super::{BLOCK_TOKENS, Heads};
+use crate::pool::Disjoint;
+use crate::rows::WIDTH;
+use crate::simd::Simd;
+use crate::tile::{Ahead, STEP, Slab};
+
+/// A head's dimensions are padded to whole groups of this many, the widest vector.
+pub(super) const GROUP: usize = 16;
+const BLOCKS_PER_SLAB: usize = WIDTH / BLOCK_TOKENS;
+const F16_MAX: f32 = 65504.0;
+const PAGE_HALVES: usize = 2048;
+
+/// Where things are in the cache, counted in f16 values. It is `[block, layer, kv_head]`, so memory
+/// is touched a block at a time. Each entry is keys `[dim, slot]`, already rotated, then values
+/// `[dim / 16, slot, dim % 16]`.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    pub padded_dim: usize,
+    kv_heads: usize,
+    pub block_len: usize,
+}
+
+impl Layout {
+    pub fn new(heads: Heads, layers: usize) -> Self {
+        let padded_dim = heads.dim.next_multiple_of(GROUP);
+        let mut block_len = layers * heads.kv * 2 * padded_dim * BLOCK_TOKENS;
+        // At an even number of pages apart, a head's blocks would crowd into a few cache sets.
+        if block_len.is_multiple_of(2 * PAGE_HALVES) {
+            block_len += PAGE_HALVES;
+        }
+        Self { padded_dim, kv_heads: heads.kv, block_len }
+    }
+
+    /// The size of one head's keys in one block, and also of its values.
+    #[inline(always)]
+    fn keys_len(self) -> usize {
+        self.padded_dim * BLOCK_TOKENS
+    }
+
+    #[inline(always)]
+    pub fn head_offset(self, layer: usize, kv_head: usize) -> usize {
+        (layer * self.kv_heads + kv_head) * 2 * self.keys_len()
+    }
+
+    /// Stores one token's key and value, each `padded_dim` long, in the entry that starts at `entry`.
+    ///
+    /// Both saturate. A NaN key stays NaN and fails its request; a NaN value does not, because the
+    /// block's next owner multiplies the slots past its end by zero.
+    ///
+    /// # Safety
+    /// No other task touches that entry.
+    #[inline(always)]
+    pub unsafe fn store<S: Simd>(
+        self,
+        s: S,
+        cache: &Disjoint<u16>,
+        entry: usize,
+        slot: usize,
+        key: &[f32],
+        value: &[f32],
+    ) {
+        // SAFETY: passed on to the caller.
+        let (keys, values) = unsafe { cache.slice(entry..entry + 2 * self.keys_len()) }.split_at_mut(self.keys_len());
+        let (low, high) = (s.splat(-F16_MAX), s.splat(F16_MAX));
+        for dim in (0..self.padded_dim).step_by(S::LANES) {
+            let mut halves = [0; GROUP];
+            let target = &mut values[(dim / GROUP * BLOCK_TOKENS + slot) * GROUP + dim % GROUP..][..S::LANES];
+            // SAFETY: both have room for a vector.
+            unsafe {
+                s.store_f16(halves.as_mut_ptr(), s.min(high, s.max(low, s.read(key, dim))));
+                s.store_f16(target.as_mut_ptr(), s.min(s.max(s.read(value, dim), low), high));
+            }
+            for (lane, &half) in halves[..S::LANES].iter().enumerate() {
+                keys[(dim + lane) * BLOCK_TOKENS + slot] = half;
+            }
+        }
+    }
+}
+
+/// The past of one sequence, for one KV head of one layer. It is read in tiles of 64 positions.
+#[derive(Clone, Copy)]
+pub(super) struct Past<'a> {
+    pub layout: Layout,
+    /// The cache from this head's entry in block 0 onwards.
+    pub cache: &'a [u16],
+    pub blocks: &'a [u32],
+}
+
+impl<'a> Past<'a> {
+    /// The keys or values of a tile's blocks. Past the end, the last block stands in.
+    #[inline(always)]
+    fn tile(self, tile: usize, offset: usize) -> [&'a [u16]; BLOCKS_PER_SLAB] {
+        std::array::from_fn(|i| {
+            let block = self.blocks[(tile * BLOCKS_PER_SLAB + i).min(self.blocks.len() - 1)];
+            &self.cache[block as usize * self.layout.block_len + offset..][..self.layout.keys_len()]
+        })
+    }
+
+    /// One strip of a tile's dimensions as depth, its positions as columns.
+    #[inline(always)]
+    pub fn keys(self, tile: usize, strip: usize) -> Keys<'a> {
+        let steps = (self.layout.padded_dim - strip * WIDTH).min(WIDTH) / STEP;
+        Keys { blocks: self.tile(tile, 0).map(|keys| &keys[strip * WIDTH * BLOCK_TOKENS..]), steps }
+    }
+
+    /// A tile's first `positions` as depth, one strip of its dimensions as columns.
+    #[inline(always)]
+    pub fn values(self, tile: usize, strip: usize, positions: usize) -> Values<'a> {
+        let last_group = self.layout.padded_dim / GROUP - 1;
+        Values {
+            blocks: self.tile(tile, self.layout.keys_len()),
+            groups: std::array::from_fn(|i| (strip * WIDTH / GROUP + i).min(last_group) * GROUP * BLOCK_TOKENS),
+            steps: positions.min(WIDTH).div_ceil(STEP),
+        }
+    }
+
+    #[inline(always)]
+    pub fn keys_ahead(self, tile: usize, strip: usize) -> Ahead {
+        self.ahead(tile, strip, 0)
+    }
+
+    #[inline(always)]
+    pub fn values_ahead(self, tile: usize, strip: usize) -> Ahead {
+        self.ahead(tile, strip, self.layout.keys_len())
+    }
+
+    #[inline(always)]
+    fn ahead(self, tile: usize, strip: usize, offset: usize) -> Ahead {
+        if tile * BLOCKS_PER_SLAB >= self.blocks.len() {
+            return Ahead::NOTHING;
+        }
+        let runs = self.tile(tile, offset).map(|block| block[strip * WIDTH * BLOCK_TOKENS..].as_ptr().cast());
+        Ahead::new(runs, (self.layout.padded_dim - strip * WIDTH).min(WIDTH) * BLOCK_TOKENS * 2)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Keys<'a> {
+    blocks: [&'a [u16]; BLOCKS_PER_SLAB],
+    steps: usize,
+}
+
+impl Slab for Keys<'_> {
+    #[inline(always)]
+    fn steps(self) -> usize {
+        self.steps
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+        let block = self.blocks[column / BLOCK_TOKENS % BLOCKS_PER_SLAB];
+        // SAFETY: each block holds `steps` steps of dimensions.
+        unsafe { s.load_f16(block.as_ptr().add((step * STEP + offset) * BLOCK_TOKENS + column % BLOCK_TOKENS)) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Values<'a> {
+    blocks: [&'a [u16]; BLOCKS_PER_SLAB],
+    /// Where each 16 columns start in a block. Past the head's end, its last group stands in.
+    groups: [usize; WIDTH / GROUP],
+    steps: usize,
+}
+
+impl Slab for Values<'_> {
+    #[inline(always)]
+    fn steps(self) -> usize {
+        self.steps
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+        let block = self.blocks[step * STEP / BLOCK_TOKENS % BLOCKS_PER_SLAB];
+        let slot = step * STEP % BLOCK_TOKENS + offset;
+        let group = self.groups[column / GROUP % (WIDTH / GROUP)];
+        // SAFETY: every group lies inside each block.
+        unsafe { s.load_f16(block.as_ptr().add(group + slot * GROUP + column % GROUP)) }
+    }
+}

@@ -1,0 +1,115 @@
+//! Cuts a batch's attention into tasks. The same plan serves every layer.
+
+use std::ops::Range;
+
+use super::span::SPAN;
+use super::{BLOCK_TOKENS, Heads};
+
+/// Queries (tokens times the heads that share a KV head) in one task.
+const TASK_QUERIES: usize = 48;
+/// Up to this many, the spans become tasks of their own: one long sequence then keeps all cores busy.
+const SPLIT_QUERIES: usize = 24;
+
+/// The new tokens of one sequence in a batch. Segments take up consecutive rows.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment<'a> {
+    pub num_tokens: usize,
+    /// Of the first new token.
+    pub position: usize,
+    /// The sequence's KV blocks, up to at least its last new token.
+    pub blocks: &'a [u32],
+}
+
+/// Consecutive tokens of one sequence.
+#[derive(Clone)]
+pub(super) struct Run {
+    pub rows: Range<usize>,
+    pub position: usize,
+    /// In [`Plan::blocks`].
+    pub blocks: Range<usize>,
+}
+
+impl Run {
+    pub fn spans(&self) -> usize {
+        (self.position + self.rows.len()).div_ceil(SPAN)
+    }
+}
+
+pub(super) enum Task {
+    Whole(Run),
+    /// One span, whose result goes to a slot.
+    Span {
+        run: Run,
+        span: usize,
+        slot: usize,
+    },
+}
+
+pub(super) struct Plan {
+    pub blocks: Vec<u32>,
+    pub segments: Vec<Run>,
+    pub tasks: Vec<Task>,
+    /// The runs that were split, each with the slot of its first span.
+    pub merges: Vec<(Run, usize)>,
+    pub slots: usize,
+    group: usize,
+}
+
+impl Plan {
+    pub fn new(heads: Heads, max_rows: usize, max_table_entries: usize, slots: usize) -> Self {
+        Self {
+            blocks: Vec::with_capacity(max_table_entries),
+            segments: Vec::with_capacity(max_rows),
+            tasks: Vec::with_capacity(max_rows + slots),
+            merges: Vec::with_capacity(slots),
+            slots,
+            group: heads.group(),
+        }
+    }
+
+    pub fn max_queries(&self) -> usize {
+        TASK_QUERIES.max(self.group)
+    }
+
+    pub fn max_split_queries(&self) -> usize {
+        SPLIT_QUERIES.max(self.group)
+    }
+
+    pub fn num_rows(&self) -> usize {
+        self.segments.last().map_or(0, |segment| segment.rows.end)
+    }
+
+    pub fn rebuild<'a>(&mut self, segments: impl Iterator<Item = Segment<'a>>) {
+        self.blocks.clear();
+        self.segments.clear();
+        self.tasks.clear();
+        self.merges.clear();
+        let mut next_slot = 0;
+        for Segment { num_tokens, position, blocks } in segments {
+            let (first_row, first_block) = (self.num_rows(), self.blocks.len());
+            self.blocks.extend_from_slice(&blocks[..(position + num_tokens).div_ceil(BLOCK_TOKENS)]);
+            let run = |tokens: Range<usize>| Run {
+                rows: first_row + tokens.start..first_row + tokens.end,
+                position: position + tokens.start,
+                blocks: first_block..first_block + (position + tokens.end).div_ceil(BLOCK_TOKENS),
+            };
+            let whole = run(0..num_tokens);
+            self.segments.push(whole.clone());
+
+            let spans = whole.spans();
+            if spans > 1 && num_tokens * self.group <= self.max_split_queries() && next_slot + spans <= self.slots {
+                self.tasks.extend((0..spans).map(|span| Task::Span {
+                    run: whole.clone(),
+                    span,
+                    slot: next_slot + span,
+                }));
+                self.merges.push((whole, next_slot));
+                next_slot += spans;
+            } else {
+                let pieces = num_tokens.div_ceil(self.max_queries() / self.group);
+                let edge = |piece| num_tokens * piece / pieces;
+                self.tasks.extend((0..pieces).map(|piece| Task::Whole(run(edge(piece)..edge(piece + 1)))));
+            }
+        }
+    }
+}

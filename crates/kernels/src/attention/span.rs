@@ -1,0 +1,129 @@
+//! Attention over one span of positions, and the merging of spans.
+//!
+//! Spans are fixed, each is computed from nothing, and they are merged first to last. So a query
+//! gets the same bits in prefill, where one task walks its spans, and in decode, where they are
+//! spread over threads.
+
+use super::cache::Past;
+use crate::rows::{Line, Rows, WIDTH};
+use crate::simd::{Simd, math};
+use crate::tile::{self, Ahead, Sums};
+
+pub(super) const SPAN: usize = 256;
+const SPAN_TILES: usize = SPAN / WIDTH;
+
+/// A softmax that is not yet divided through. Scores are in base 2.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Weight {
+    max: f32,
+    /// Of `2^(score - max)`; zero if the query sees no position of the span.
+    pub sum: f32,
+}
+
+/// What some queries have gathered from one span or several.
+#[derive(Clone)]
+pub(super) struct Partial {
+    /// `[query, dim]`.
+    pub values: Rows,
+    pub weights: Box<[Weight]>,
+}
+
+impl Partial {
+    pub fn new(queries: usize, dim: usize) -> Self {
+        Self {
+            values: Rows::new(queries, dim.next_multiple_of(WIDTH)),
+            weights: vec![Weight::default(); queries].into(),
+        }
+    }
+
+    /// Attends to one span. Query `i` sees the positions below `visible(i)`, which must not fall as `i` rises.
+    #[inline(always)]
+    pub fn attend<S: Simd>(
+        &mut self,
+        s: S,
+        queries: &Rows,
+        visible: impl Fn(usize) -> usize,
+        past: Past,
+        span: usize,
+        scores: &mut Rows,
+    ) {
+        let in_span = |query| visible(query).saturating_sub(span * SPAN).min(SPAN);
+        let (count, first_tile) = (queries.count(), span * SPAN_TILES);
+        let positions = in_span(count - 1);
+        let tiles = positions.div_ceil(WIDTH);
+        let mode = |index| if index == 0 { Sums::Start } else { Sums::Continue };
+        scores.reset(count);
+        self.values.reset(count);
+
+        for tile in 0..tiles {
+            for strip in 0..queries.strips() {
+                let (keys, ahead) = (past.keys(first_tile + tile, strip), past.values_ahead(first_tile + tile, strip));
+                tile::multiply(s, queries.strip(strip), keys, scores.strip_mut(tile), mode(strip), ahead);
+            }
+        }
+        for query in 0..count {
+            self.weights[query] = exponentiate(s, scores, query, in_span(query), tiles);
+        }
+        for tile in 0..tiles {
+            for strip in 0..queries.strips() {
+                let values = past.values(first_tile + tile, strip, positions - tile * WIDTH);
+                let ahead = match positions {
+                    SPAN => past.keys_ahead(first_tile + SPAN_TILES + tile, strip),
+                    _ => Ahead::NOTHING,
+                };
+                tile::multiply(s, scores.strip(tile), values, self.values.strip_mut(strip), mode(tile), ahead);
+            }
+        }
+    }
+
+    /// Takes in the next span.
+    #[inline(always)]
+    pub fn merge(&mut self, next: &Self) {
+        for query in 0..self.values.count() {
+            let (old, new) = (self.weights[query], next.weights[query]);
+            if new.sum == 0.0 {
+                continue;
+            }
+            let shrink = (-(old.max - new.max).abs()).max(-64.0).exp2();
+            let (old_scale, new_scale) = if new.max > old.max { (shrink, 1.0) } else { (1.0, shrink) };
+            self.weights[query] = Weight { max: old.max.max(new.max), sum: old.sum * old_scale + new.sum * new_scale };
+            for strip in 0..self.values.strips() {
+                let (total, part) = (&mut self.values.strip_mut(strip)[query], &next.values.strip(strip)[query]);
+                total
+                    .iter_mut()
+                    .zip(part.iter())
+                    .for_each(|(total, part)| *total = *total * old_scale + part * new_scale);
+            }
+        }
+    }
+}
+
+/// Turns a query's first `visible` scores into `2^(score - max)`, and the rest of `tiles` into zero.
+#[inline(always)]
+fn exponentiate<S: Simd>(s: S, scores: &mut Rows, query: usize, visible: usize, tiles: usize) -> Weight {
+    let used = visible.div_ceil(WIDTH);
+    for tile in used..tiles {
+        scores.strip_mut(tile)[query] = Line::ZERO;
+    }
+    if !visible.is_multiple_of(WIDTH) {
+        scores.strip_mut(used - 1)[query][visible % WIDTH..].fill(f32::NEG_INFINITY);
+    }
+    let mut max = s.splat(f32::NEG_INFINITY);
+    for tile in 0..used {
+        let line = &scores.strip(tile)[query];
+        for at in (0..WIDTH).step_by(2 * S::LANES) {
+            max = s.max(s.max(s.read(&**line, at), s.read(&**line, at + S::LANES)), max);
+        }
+    }
+    let max = s.max_lane(max);
+    let mut sum = s.splat(0.0);
+    for tile in 0..used {
+        let line = &mut scores.strip_mut(tile)[query];
+        for at in (0..WIDTH).step_by(S::LANES) {
+            let weight = math::exp2(s, s.sub(s.read(&**line, at), s.splat(max)));
+            s.write(&mut **line, at, weight);
+            sum = s.add(sum, weight);
+        }
+    }
+    Weight { max, sum: s.sum_lanes(sum) }
+}

@@ -1,0 +1,38 @@
+//! CPU kernels and the thread pool that runs them. This crate knows no model.
+//!
+//! Every sum has one order, whatever the number of rows or threads, so a row's result never
+//! depends on its neighbours. No kernel allocates.
+
+mod attention;
+mod cpu;
+mod matmul;
+mod matrix;
+mod memory;
+mod pool;
+mod rows;
+mod rowwise;
+mod self_check;
+mod simd;
+mod tile;
+
+pub use attention::{Attention, BLOCK_TOKENS, Heads, Segment};
+pub use cpu::Cpu;
+pub use matmul::Epilogue;
+pub use matrix::{Format, Fusion, Matrix, Part};
+pub use rows::Rows;
+pub use rowwise::Peak;
+pub use simd::Isa;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("unknown instruction set `{0}`; this processor has: {available}", available = Isa::available_names())]
+    UnknownIsa(String),
+    #[error("the {isa} {kernel} kernel gives wrong results on this processor; set TAILRACE_ISA=portable")]
+    SelfCheck { isa: Isa, kernel: &'static str },
+    #[error("cannot reserve {bytes} bytes of memory: {cause}")]
+    Memory { bytes: usize, cause: std::io::Error },
+    #[error("cannot start a compute thread: {0}; lower --threads")]
+    Thread(std::io::Error),
+    #[error("{0}")]
+    Read(std::io::Error),
+}

@@ -1,0 +1,109 @@
+//! Rows times a packed matrix.
+
+use std::ops::Range;
+
+use crate::Cpu;
+use crate::matrix::{Format, Matrix, plain};
+use crate::rows::{Line, Rows, SharedRows, WIDTH};
+use crate::simd::{Simd, dispatch, math};
+use crate::tile::{self, Ahead, Slab, Sums};
+
+/// Rows in one task: enough to pay for widening each slab, few enough to stay in the L2 cache.
+pub(crate) const BAND_ROWS: usize = 96;
+
+/// What becomes of a product as it is stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Epilogue {
+    Store,
+    /// Added to what the output holds.
+    Add,
+    /// `silu(gate) * up`, of a matrix packed as [`Fusion::Gated`](crate::Fusion).
+    GatedSilu,
+}
+
+impl Cpu {
+    /// Multiplies `x` by `matrix`, adds its bias, and puts the result into `out` through `epilogue`.
+    pub fn matmul(&mut self, x: &Rows, matrix: &Matrix, epilogue: Epilogue, out: &mut Rows) {
+        let (isa, rows, panels) = (self.isa, x.count(), matrix.panels());
+        let columns_per_panel = if epilogue == Epilogue::GatedSilu { WIDTH / 2 } else { WIDTH };
+        assert!(x.width() == matrix.depth && out.width().div_ceil(columns_per_panel) == panels);
+        match epilogue {
+            Epilogue::Add => assert_eq!(out.count(), rows),
+            _ => out.reset(rows),
+        }
+        let (out, bands) = (out.share(), rows.div_ceil(BAND_ROWS));
+        self.pool.run_with(&mut self.sums, bands * panels, |sums, task| {
+            let (band, panel) = (task / panels, task % panels);
+            let band = rows * band / bands..rows * (band + 1) / bands;
+            let sums = &mut sums[..band.len()];
+            dispatch!(isa, |s| {
+                multiply_panel(s, x, band.clone(), matrix, panel, sums);
+                // SAFETY: no other task has both this band and this panel.
+                unsafe { store(s, sums, epilogue, &out, band.start, panel) }
+            })
+        });
+    }
+}
+
+#[inline(always)]
+fn multiply_panel<S: Simd>(s: S, x: &Rows, band: Range<usize>, matrix: &Matrix, panel: usize, sums: &mut [Line]) {
+    let bytes = matrix.panel(panel);
+    match matrix.format {
+        Format::F32 => multiply_slabs(s, x, band, bytes, plain::F32, sums),
+        Format::F16 => multiply_slabs(s, x, band, bytes, plain::F16, sums),
+        Format::Bf16 => multiply_slabs(s, x, band, bytes, plain::Bf16, sums),
+        Format::Bf16In12 => {
+            let codebook = &matrix.codebooks[panel];
+            multiply_slabs(s, x, band.clone(), bytes, |bytes| codebook.slab(bytes), sums);
+            codebook.correct(x, band.start, sums);
+        }
+    }
+    if let Some(bias) = matrix.bias.get(panel) {
+        for line in sums {
+            line.iter_mut().zip(bias.iter()).for_each(|(sum, bias)| *sum += bias);
+        }
+    }
+}
+
+#[inline(always)]
+fn multiply_slabs<'a, S: Simd, W: Slab, const BYTES: usize>(
+    s: S,
+    x: &Rows,
+    band: Range<usize>,
+    panel: &'a [u8],
+    as_slab: impl Fn(&'a [u8; BYTES]) -> W,
+    sums: &mut [Line],
+) {
+    for (strip, bytes) in panel.as_chunks::<BYTES>().0.iter().enumerate() {
+        let mode = if strip == 0 { Sums::Start } else { Sums::Continue };
+        tile::multiply(s, &x.strip(strip)[band.clone()], as_slab(bytes), sums, mode, after(bytes));
+    }
+}
+
+/// What to prefetch while `slab` is multiplied. A thread's next panel follows its last in memory.
+#[inline(always)]
+fn after(slab: &[u8]) -> Ahead {
+    let run = slab.len() / 4;
+    Ahead::new(std::array::from_fn(|i| slab.as_ptr().wrapping_add(slab.len() + i * run)), run)
+}
+
+/// # Safety
+/// No other task writes this panel's columns of these rows.
+#[inline(always)]
+unsafe fn store<S: Simd>(s: S, sums: &[Line], epilogue: Epilogue, out: &SharedRows, first_row: usize, panel: usize) {
+    const HALF: usize = WIDTH / 2;
+    for (row, sums) in (first_row..).zip(sums) {
+        // SAFETY: passed on to the caller.
+        let piece = |columns: usize| unsafe { out.piece(row, panel * columns, columns) };
+        match epilogue {
+            Epilogue::Store => piece(WIDTH).copy_from_slice(&**sums),
+            Epilogue::Add => piece(WIDTH).iter_mut().zip(sums.iter()).for_each(|(out, sum)| *out += sum),
+            Epilogue::GatedSilu => {
+                let out = piece(HALF);
+                for at in (0..HALF).step_by(S::LANES) {
+                    s.write(out, at, s.mul(math::silu(s, s.read(&**sums, at)), s.read(&**sums, HALF + at)));
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Weight matrices, packed once into the order in which they are read.
+//!
+//! A matrix is a run of panels, each 64 output columns wide; a panel is a run of slabs, each 64
+//! deep. Both dimensions are padded with zeros. Every instruction set reads the same bytes.
+
+mod pack;
+pub(crate) mod plain;
+pub(crate) mod twelve;
+
+pub use pack::{Fusion, Part};
+
+use crate::memory::Region;
+use crate::rows::{Line, Rows, WIDTH};
+
+/// How a matrix stores its weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    F32,
+    F16,
+    Bf16,
+    /// bf16 values in 12 bits, with nothing lost.
+    Bf16In12,
+}
+
+impl Format {
+    pub const ALL: [Self; 4] = [Self::F32, Self::F16, Self::Bf16, Self::Bf16In12];
+
+    pub(crate) const fn slab_bytes(self) -> usize {
+        match self {
+            Self::F32 => WIDTH * WIDTH * 4,
+            Self::F16 | Self::Bf16 => WIDTH * WIDTH * 2,
+            Self::Bf16In12 => WIDTH * WIDTH * 3 / 2,
+        }
+    }
+
+    /// The size of a matrix of this shape, padding included.
+    pub fn matrix_bytes(self, columns: usize, depth: usize) -> usize {
+        columns.div_ceil(WIDTH) * depth.div_ceil(WIDTH) * self.slab_bytes()
+    }
+}
+
+pub struct Matrix {
+    pub(crate) format: Format,
+    pub(crate) columns: usize,
+    pub(crate) depth: usize,
+    /// `[panel, slab]`.
+    pub(crate) slabs: Region,
+    /// One for each panel of a `Bf16In12` matrix.
+    pub(crate) codebooks: Vec<twelve::Codebook>,
+    /// One line for each panel, or none at all.
+    pub(crate) bias: Vec<Line>,
+}
+
+impl Matrix {
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    pub(crate) fn panels(&self) -> usize {
+        self.columns.div_ceil(WIDTH)
+    }
+
+    pub(crate) fn panel(&self, panel: usize) -> &[u8] {
+        let len = self.format.matrix_bytes(WIDTH, self.depth);
+        &self.slabs[panel * len..][..len]
+    }
+
+    /// Copies the weights of one output column into a row. This is how an embedding is looked up,
+    /// so that a model with tied embeddings holds them once.
+    pub fn read_column(&self, column: usize, out: &mut Rows, row: usize) {
+        assert!(column < self.columns && out.width() == self.depth);
+        let (panel, column) = (column / WIDTH, column % WIDTH);
+        for (strip, slab) in self.panel(panel).chunks_exact(self.format.slab_bytes()).enumerate() {
+            for (depth, value) in out.strip_mut(strip)[row].iter_mut().enumerate() {
+                *value = match self.format {
+                    Format::F32 => plain::F32::weight(slab, depth, column),
+                    Format::F16 => plain::F16::weight(slab, depth, column),
+                    Format::Bf16 => plain::Bf16::weight(slab, depth, column),
+                    Format::Bf16In12 => self.codebooks[panel].weight(slab, depth, column),
+                };
+            }
+        }
+        if let Some(codebook) = self.codebooks.get(panel) {
+            codebook.restore_outliers(column, out, row);
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Packs a checkpoint's tensors, a panel at a time, so that loading never holds a second copy.
+
+use std::io;
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use super::twelve::Codebook;
+use super::{Format, Matrix, plain};
+use crate::pool::Disjoint;
+use crate::rows::{Line, WIDTH};
+use crate::{Cpu, Error};
+
+/// Past one outlier in this many weights, correcting them costs more than 12 bits save.
+const WEIGHTS_PER_OUTLIER: usize = 500;
+const SAMPLED_PANELS: usize = 4;
+
+/// Fills the slice with a column's weights, and those of the columns after it.
+pub type ReadColumns<'a> = dyn Fn(usize, &mut [f32]) -> io::Result<()> + Sync + 'a;
+
+/// One linear layer of a checkpoint.
+#[derive(Clone, Copy)]
+pub struct Part<'a> {
+    pub columns: usize,
+    pub read: &'a ReadColumns<'a>,
+    pub bias: Option<&'a [f32]>,
+}
+
+/// How layers with the same input become one matrix.
+#[derive(Clone, Copy)]
+pub enum Fusion<'a> {
+    /// Their columns follow each other.
+    Stacked(&'a [Part<'a>]),
+    /// Each panel has 32 columns of `gate`, then the same 32 of `up`, for [`Epilogue::GatedSilu`](crate::Epilogue).
+    Gated { gate: Part<'a>, up: Part<'a> },
+}
+
+impl<'a> Fusion<'a> {
+    fn columns(self) -> usize {
+        match self {
+            Self::Stacked(parts) => parts.iter().map(|part| part.columns).sum(),
+            Self::Gated { gate, .. } => gate.columns.div_ceil(WIDTH / 2) * WIDTH,
+        }
+    }
+
+    /// What fills a panel: a part, which of its columns, and where in the panel they go.
+    fn sources(self, panel: usize) -> Vec<(Part<'a>, Range<usize>, usize)> {
+        let mut sources = Vec::new();
+        match self {
+            Self::Stacked(parts) => {
+                let mut first = 0;
+                for &part in parts {
+                    let (start, end) = (first.max(panel * WIDTH), (first + part.columns).min((panel + 1) * WIDTH));
+                    if start < end {
+                        sources.push((part, start - first..end - first, start % WIDTH));
+                    }
+                    first += part.columns;
+                }
+            }
+            Self::Gated { gate, up } => {
+                let columns = panel * WIDTH / 2..gate.columns.min((panel + 1) * WIDTH / 2);
+                sources.extend([(gate, columns.clone(), 0), (up, columns, WIDTH / 2)]);
+            }
+        }
+        sources
+    }
+
+    /// Reads a panel into `weights` as `[column, padded depth]`.
+    fn read(self, panel: usize, depth: usize, weights: &mut Vec<f32>) -> io::Result<()> {
+        let padded = depth.next_multiple_of(WIDTH);
+        weights.clear();
+        weights.resize(WIDTH * padded, 0.0);
+        for (part, columns, place) in self.sources(panel) {
+            let target = &mut weights[place * padded..][..columns.len() * padded];
+            if padded == depth {
+                (part.read)(columns.start, target)?;
+            } else {
+                for (column, target) in columns.zip(target.chunks_exact_mut(padded)) {
+                    (part.read)(column, &mut target[..depth])?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn bias(self) -> Vec<Line> {
+        let mut lines = Vec::new();
+        let panels = self.columns().div_ceil(WIDTH);
+        for panel in 0..panels {
+            for (part, columns, place) in self.sources(panel) {
+                if let Some(bias) = part.bias {
+                    lines.resize(panels, Line::ZERO);
+                    lines[panel][place..place + columns.len()].copy_from_slice(&bias[columns]);
+                }
+            }
+        }
+        lines
+    }
+
+    /// Judged on a few panels. A wrong guess costs speed, never a weight.
+    fn suits_twelve_bits(self, depth: usize) -> io::Result<bool> {
+        let panels = self.columns().div_ceil(WIDTH);
+        let (mut weights, mut seen, mut outliers) = (Vec::new(), 0, 0);
+        for panel in (0..panels).step_by(panels.div_ceil(SAMPLED_PANELS)) {
+            self.read(panel, depth, &mut weights)?;
+            outliers +=
+                Codebook::pack(&weights, &mut vec![0; Format::Bf16In12.matrix_bytes(WIDTH, depth)]).num_outliers();
+            seen += weights.len();
+        }
+        Ok(outliers * WEIGHTS_PER_OUTLIER <= seen)
+    }
+}
+
+impl Cpu {
+    /// Packs a matrix, rounding its weights if `format` cannot hold them. One that does not suit
+    /// `Bf16In12` becomes `Bf16`.
+    pub fn pack(&mut self, fusion: Fusion<'_>, depth: usize, mut format: Format) -> Result<Matrix, Error> {
+        let columns = fusion.columns();
+        assert!(columns > 0 && depth > 0);
+        if format == Format::Bf16In12 && !fusion.suits_twelve_bits(depth).map_err(Error::Read)? {
+            format = Format::Bf16;
+        }
+        let (panels, panel_bytes) = (columns.div_ceil(WIDTH), format.matrix_bytes(WIDTH, depth));
+        let mut slabs = self.arena.take(panels * panel_bytes)?;
+        let mut codebooks = vec![Codebook::default(); if format == Format::Bf16In12 { panels } else { 0 }];
+        let (shared_slabs, shared_codebooks) = (Disjoint::new(&mut slabs), Disjoint::new(&mut codebooks));
+        let failure = OnceLock::new();
+        self.pool.run_with(&mut vec![Vec::new(); self.pool.threads()], panels, |weights, panel| {
+            if let Err(error) = fusion.read(panel, depth, weights) {
+                _ = failure.set(error);
+                return;
+            }
+            // SAFETY: each task has a panel of its own.
+            let bytes = unsafe { shared_slabs.slice(panel * panel_bytes..(panel + 1) * panel_bytes) };
+            match format {
+                Format::F32 => transpose(weights, bytes, plain::F32::set),
+                Format::F16 => transpose(weights, bytes, plain::F16::set),
+                Format::Bf16 => transpose(weights, bytes, plain::Bf16::set),
+                Format::Bf16In12 => {
+                    // SAFETY: as above.
+                    let codebook = unsafe { shared_codebooks.slice(panel..panel + 1) };
+                    codebook[0] = Codebook::pack(weights, bytes);
+                }
+            }
+        });
+        match failure.into_inner() {
+            Some(error) => Err(Error::Read(error)),
+            None => Ok(Matrix { format, columns, depth, slabs, codebooks, bias: fusion.bias() }),
+        }
+    }
+}
+
+fn transpose(weights: &[f32], panel: &mut [u8], set: impl Fn(&mut [u8], usize, usize, f32)) {
+    let padded_depth = weights.len() / WIDTH;
+    let slab_bytes = panel.len() / (padded_depth / WIDTH);
+    for (first, slab) in (0..).step_by(WIDTH).zip(panel.chunks_exact_mut(slab_bytes)) {
+        for column in 0..WIDTH {
+            for (depth, &weight) in weights[column * padded_depth + first..][..WIDTH].iter().enumerate() {
+                set(slab, depth, column, weight);
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Slabs that hold each weight whole, little-endian.
+
+use half::{bf16, f16};
+
+use super::Format;
+use crate::rows::WIDTH;
+use crate::simd::Simd;
+use crate::tile::{STEP, Slab};
+
+/// `[depth, column]`.
+#[derive(Clone, Copy)]
+pub(crate) struct F32<'a>(pub &'a [u8; Format::F32.slab_bytes()]);
+
+/// `[depth, column]`.
+#[derive(Clone, Copy)]
+pub(crate) struct F16<'a>(pub &'a [u8; Format::F16.slab_bytes()]);
+
+/// `[depth / 2, column, depth % 2]`: a lane holds two weights, and one shift or mask widens either.
+#[derive(Clone, Copy)]
+pub(crate) struct Bf16<'a>(pub &'a [u8; Format::Bf16.slab_bytes()]);
+
+impl F32<'_> {
+    #[inline(always)]
+    fn at(depth: usize, column: usize) -> usize {
+        (depth * WIDTH + column) * 4
+    }
+
+    pub fn set(slab: &mut [u8], depth: usize, column: usize, weight: f32) {
+        slab[Self::at(depth, column)..][..4].copy_from_slice(&weight.to_le_bytes());
+    }
+
+    pub fn weight(slab: &[u8], depth: usize, column: usize) -> f32 {
+        f32::from_le_bytes(bytes(slab, Self::at(depth, column)))
+    }
+}
+
+impl F16<'_> {
+    #[inline(always)]
+    fn at(depth: usize, column: usize) -> usize {
+        (depth * WIDTH + column) * 2
+    }
+
+    pub fn set(slab: &mut [u8], depth: usize, column: usize, weight: f32) {
+        slab[Self::at(depth, column)..][..2].copy_from_slice(&f16::from_f32(weight).to_le_bytes());
+    }
+
+    pub fn weight(slab: &[u8], depth: usize, column: usize) -> f32 {
+        f16::from_le_bytes(bytes(slab, Self::at(depth, column))).to_f32()
+    }
+}
+
+impl Bf16<'_> {
+    #[inline(always)]
+    fn at(depth: usize, column: usize) -> usize {
+        (depth / 2 * WIDTH + column) * 4 + depth % 2 * 2
+    }
+
+    pub fn set(slab: &mut [u8], depth: usize, column: usize, weight: f32) {
+        slab[Self::at(depth, column)..][..2].copy_from_slice(&bf16::from_f32(weight).to_le_bytes());
+    }
+
+    pub fn weight(slab: &[u8], depth: usize, column: usize) -> f32 {
+        bf16::from_le_bytes(bytes(slab, Self::at(depth, column))).to_f32()
+    }
+}
+
+fn bytes<const N: usize>(slab: &[u8], at: usize) -> [u8; N] {
+    std::array::from_fn(|i| slab[at + i])
+}
+
+/// The first or second bf16 of each lane, as f32.
+#[inline(always)]
+pub(super) fn widen_bf16<S: Simd>(s: S, pairs: S::Bits, second: bool) -> S::Floats {
+    s.to_floats(if second { s.and(pairs, 0xffff_0000) } else { s.shift_left(pairs, 16) })
+}
+
+impl Slab for F32<'_> {
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+        // SAFETY: the caller keeps the position inside the slab.
+        unsafe { s.load(self.0.as_ptr().add(Self::at(step * STEP + offset, column)).cast()) }
+    }
+}
+
+impl Slab for F16<'_> {
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+        // SAFETY: the caller keeps the position inside the slab.
+        unsafe { s.load_f16(self.0.as_ptr().add(Self::at(step * STEP + offset, column)).cast()) }
+    }
+}
+
+impl Slab for Bf16<'_> {
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+        let at = step * Self::at(STEP, 0) + Self::at(offset & !1, column);
+        // SAFETY: the caller keeps the position inside the slab.
+        widen_bf16(s, unsafe { s.load_bits(self.0.as_ptr().add(at)) }, offset % 2 == 1)
+    }
+}

@@ -1,0 +1,145 @@
+//! bf16 weights in 12 bits, with nothing lost.
+//!
+//! The high byte of a weight (its sign and seven exponent bits) takes few values, so a nibble
+//! picks it from the panel's sixteen most common. The rare weight whose high byte is not among
+//! them is stored as the smallest value that fits, and put right from a side list.
+//!
+//! A step is three runs of 256 bytes: the low bytes of its first four depths, those of its last
+//! four, and the nibbles of both. Bytes are ordered so that zipping low with high bytes gives the
+//! pairs of [`Bf16`](super::plain::Bf16).
+
+use half::bf16;
+
+use super::Format;
+use super::plain::widen_bf16;
+use crate::rows::{Line, Rows, WIDTH};
+use crate::simd::Simd;
+use crate::tile::{STEP, Slab};
+
+const RUN: usize = WIDTH * 4;
+const STEP_BYTES: usize = 3 * RUN;
+const SLAB_BYTES: usize = Format::Bf16In12.slab_bytes();
+
+#[derive(Clone, Copy)]
+struct Outlier {
+    depth: u32,
+    column: u8,
+    weight: bf16,
+}
+
+/// What a panel needs beside its slabs.
+#[derive(Clone, Default)]
+pub(crate) struct Codebook {
+    /// By rising magnitude.
+    high_bytes: [u8; 16],
+    outliers: Vec<Outlier>,
+}
+
+/// Where a weight's low byte and nibble are in a slab, and the nibble's shift.
+#[inline(always)]
+fn place(depth: usize, column: usize) -> (usize, usize, usize) {
+    let (step, half) = (depth / STEP * STEP_BYTES, depth % STEP / 4);
+    let in_run = column / 4 * 16 + depth % 4 / 2 * 8 + column % 4 * 2 + depth % 2;
+    (step + half * RUN + in_run, step + 2 * RUN + in_run, 4 * half)
+}
+
+impl Codebook {
+    /// Packs `weights`, which is `[column, padded depth]`, into the zeroed `panel`.
+    pub fn pack(weights: &[f32], panel: &mut [u8]) -> Self {
+        let mut book = Self { high_bytes: most_common_high_bytes(weights), outliers: Vec::new() };
+        let mut nibbles = [None; 256];
+        for (nibble, &high) in (0u8..).zip(&book.high_bytes) {
+            nibbles[usize::from(high)] = Some(nibble);
+        }
+        let padded_depth = weights.len() / WIDTH;
+        for (first, slab) in (0..).step_by(WIDTH).zip(panel.as_chunks_mut::<SLAB_BYTES>().0) {
+            for column in 0..WIDTH {
+                for (depth, &weight) in weights[column * padded_depth + first..][..WIDTH].iter().enumerate() {
+                    let weight = bf16::from_f32(weight);
+                    let [low, high] = weight.to_le_bytes();
+                    let (low_at, nibble_at, shift) = place(depth, column);
+                    match nibbles[usize::from(high)] {
+                        Some(nibble) => {
+                            slab[low_at] = low;
+                            slab[nibble_at] |= nibble << shift;
+                        }
+                        None => {
+                            book.outliers.push(Outlier { depth: (first + depth) as u32, column: column as u8, weight })
+                        }
+                    }
+                }
+            }
+        }
+        book.outliers.shrink_to_fit();
+        book
+    }
+
+    pub fn num_outliers(&self) -> usize {
+        self.outliers.len()
+    }
+
+    #[inline(always)]
+    pub fn slab<'a>(&self, bytes: &'a [u8; SLAB_BYTES]) -> Twelve<'a> {
+        Twelve { bytes, high_bytes: self.high_bytes }
+    }
+
+    /// A weight as its slab has it: for an outlier, the stand-in.
+    pub fn weight(&self, slab: &[u8], depth: usize, column: usize) -> f32 {
+        let (low_at, nibble_at, shift) = place(depth, column);
+        bf16::from_le_bytes([slab[low_at], self.high_bytes[usize::from(slab[nibble_at] >> shift & 15)]]).to_f32()
+    }
+
+    pub fn restore_outliers(&self, column: usize, out: &mut Rows, row: usize) {
+        for outlier in self.outliers.iter().filter(|outlier| usize::from(outlier.column) == column) {
+            let depth = outlier.depth as usize;
+            out.strip_mut(depth / WIDTH)[row][depth % WIDTH] = outlier.weight.to_f32();
+        }
+    }
+
+    /// Adds to the sums of the rows from `first_row` on what the stand-ins left out.
+    #[inline(always)]
+    pub fn correct(&self, x: &Rows, first_row: usize, sums: &mut [Line]) {
+        let stand_in = bf16::from_le_bytes([0, self.high_bytes[0]]).to_f32();
+        for outlier in &self.outliers {
+            let (depth, missing) = (outlier.depth as usize, outlier.weight.to_f32() - stand_in);
+            for (sums, x) in sums.iter_mut().zip(&x.strip(depth / WIDTH)[first_row..]) {
+                sums[usize::from(outlier.column) % WIDTH] += x[depth % WIDTH] * missing;
+            }
+        }
+    }
+}
+
+fn most_common_high_bytes(weights: &[f32]) -> [u8; 16] {
+    // Several counters for each byte, or every increment would wait for the one before.
+    let mut counts = [[0u32; 4]; 256];
+    for four in weights.as_chunks::<4>().0 {
+        for (counter, weight) in four.iter().enumerate() {
+            counts[(weight.to_bits() >> 24) as usize][counter] += 1;
+        }
+    }
+    let mut bytes: [u8; 256] = std::array::from_fn(|byte| byte as u8);
+    bytes.sort_by_key(|&byte| std::cmp::Reverse(counts[usize::from(byte)].iter().sum::<u32>()));
+    bytes[..16].sort_by_key(|byte| byte & 0x7f);
+    std::array::from_fn(|nibble| bytes[nibble])
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Twelve<'a> {
+    bytes: &'a [u8; SLAB_BYTES],
+    high_bytes: [u8; 16],
+}
+
+impl Slab for Twelve<'_> {
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+        // SAFETY: the caller keeps the position inside the slab.
+        let (low, nibbles) = unsafe {
+            let start = self.bytes.as_ptr().add(step * STEP_BYTES + column * 4);
+            (s.load_bits(start.add(offset / 4 * RUN)), s.load_bits(start.add(2 * RUN)))
+        };
+        let nibbles = if offset < 4 { nibbles } else { s.shift_right(nibbles, 4) };
+        let high = s.look_up(&self.high_bytes, s.and(nibbles, 0x0f0f_0f0f));
+        let pairs = if offset % 4 < 2 { s.zip_low(low, high) } else { s.zip_high(low, high) };
+        widen_bf16(s, pairs, offset % 2 == 1)
+    }
+}

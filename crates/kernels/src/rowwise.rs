@@ -1,0 +1,100 @@
+//! Kernels that work on each row by itself.
+
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+use crate::Cpu;
+use crate::rows::{Rows, WIDTH};
+use crate::simd::{Simd, dispatch, math};
+
+const ROWS_PER_TASK: usize = 16;
+
+/// A row's largest value, at the first column that has it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Peak {
+    pub column: usize,
+    pub value: f32,
+}
+
+impl Cpu {
+    /// `out = x / sqrt(mean(x²) + epsilon) * weight`, for the given rows of `x`. `weight` has one row.
+    pub fn rms_norm(&mut self, x: &Rows, rows: Range<usize>, weight: &Rows, epsilon: f32, out: &mut Rows) {
+        assert!(x.width() == weight.width() && x.width() == out.width());
+        out.reset(rows.len());
+        let (isa, out) = (self.isa, out.share());
+        self.pool.run(rows.len().div_ceil(ROWS_PER_TASK), |task| {
+            dispatch!(isa, |s| {
+                for (to, from) in rows.clone().enumerate().skip(task * ROWS_PER_TASK).take(ROWS_PER_TASK) {
+                    let scale = 1.0 / (sum_of_squares(s, x, from) / x.width() as f32 + epsilon).sqrt();
+                    for strip in 0..x.strips() {
+                        let (x, weight) = (&x.strip(strip)[from], &weight.strip(strip)[0]);
+                        // SAFETY: each task has its own rows.
+                        let out = unsafe { out.piece(to, strip * WIDTH, WIDTH) };
+                        out.iter_mut().zip(x.iter().zip(weight.iter())).for_each(|(out, (x, w))| *out = x * scale * w);
+                    }
+                }
+            })
+        });
+    }
+
+    /// `None` if any value is NaN or infinite.
+    pub fn peak(&self, values: &[f32]) -> Option<Peak> {
+        dispatch!(self.isa, |s| peak(s, values))
+    }
+
+    /// `ln(sum(e^value))`, given the largest of the values.
+    pub fn log_sum_exp(&self, values: &[f32], max: f32) -> f32 {
+        dispatch!(self.isa, |s| log_sum_exp(s, values, max))
+    }
+}
+
+#[inline(always)]
+fn sum_of_squares<S: Simd>(s: S, x: &Rows, row: usize) -> f32 {
+    let mut sums = [s.splat(0.0); 4];
+    for strip in 0..x.strips() {
+        let line = &x.strip(strip)[row];
+        for vector in 0..WIDTH / S::LANES {
+            let value = s.read(&**line, vector * S::LANES);
+            sums[vector % 4] = s.mul_add(value, value, sums[vector % 4]);
+        }
+    }
+    s.sum_lanes(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3])))
+}
+
+#[inline(always)]
+fn peak<S: Simd>(s: S, values: &[f32]) -> Option<Peak> {
+    let (lines, rest) = values.as_chunks::<WIDTH>();
+    let (mut best, mut best_start) = (f32::NEG_INFINITY, 0);
+    // Zero times anything that is not finite is NaN.
+    let mut poison = s.splat(0.0);
+    let mut last = [f32::MIN; WIDTH];
+    last[..rest.len()].copy_from_slice(rest);
+    for (index, line) in lines.iter().chain([&last]).enumerate() {
+        let (mut max, mut zeros) = (s.splat(f32::NEG_INFINITY), s.splat(0.0));
+        for at in (0..WIDTH).step_by(S::LANES) {
+            max = s.max(s.read(line, at), max);
+            zeros = s.mul_add(s.read(line, at), s.splat(0.0), zeros);
+        }
+        poison = s.add(poison, zeros);
+        let max = s.max_lane(max);
+        if max > best {
+            (best, best_start) = (max, index * WIDTH);
+        }
+    }
+    let column = best_start + values[best_start..].iter().position(|&value| value == best)?;
+    (s.sum_lanes(poison) == 0.0).then_some(Peak { column, value: best })
+}
+
+#[inline(always)]
+fn log_sum_exp<S: Simd>(s: S, values: &[f32], max: f32) -> f32 {
+    let (lines, rest) = values.as_chunks::<WIDTH>();
+    let mut total: f64 = rest.iter().map(|value| f64::from(value - max).exp()).sum();
+    for line in lines {
+        let mut sum = s.splat(0.0);
+        for at in (0..WIDTH).step_by(S::LANES) {
+            sum = s.add(sum, math::exp2(s, s.mul(s.sub(s.read(line, at), s.splat(max)), s.splat(LOG2_E))));
+        }
+        total += f64::from(s.sum_lanes(sum));
+    }
+    max + total.ln() as f32
+}

@@ -1,0 +1,75 @@
+use std::arch::x86_64::*;
+
+use super::{Simd, intrinsics};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
+}
+
+/// Folds the eight lanes with a 128-bit operation.
+macro_rules! reduce {
+    ($operation:ident, $value:expr) => {{
+        let four = $operation(_mm256_castps256_ps128($value), _mm256_extractf128_ps::<1>($value));
+        let two = $operation(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32($operation(two, _mm_movehdup_ps(two)))
+    }};
+}
+
+impl Simd for Avx2 {
+    const LANES: usize = 8;
+    const REGISTERS: usize = 16;
+    type Floats = __m256;
+    type Bits = __m256i;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn run<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { run(kernel) }
+    }
+
+    intrinsics! {
+        unsafe:
+        fn load(from: *const f32) -> __m256 = _mm256_loadu_ps(from);
+        fn load_f16(from: *const u16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
+        fn load_bits(from: *const u8) -> __m256i = _mm256_loadu_si256(from.cast());
+        fn store(to: *mut f32, value: __m256) = _mm256_storeu_ps(to, value);
+        fn store_f16(to: *mut u16, value: __m256) =
+            _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m256 = _mm256_set1_ps(value);
+        fn add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        fn sub(a: __m256, b: __m256) -> __m256 = _mm256_sub_ps(a, b);
+        fn mul(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        fn div(a: __m256, b: __m256) -> __m256 = _mm256_div_ps(a, b);
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 = _mm256_fmadd_ps(a, b, c);
+        fn max(a: __m256, b: __m256) -> __m256 = _mm256_max_ps(a, b);
+        fn min(a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
+        fn zero_if_less(a: __m256, b: __m256, value: __m256) -> __m256 =
+            _mm256_and_ps(_mm256_cmp_ps::<_CMP_NLT_UQ>(a, b), value);
+        fn sum_lanes(value: __m256) -> f32 = reduce!(_mm_add_ps, value);
+        fn max_lane(value: __m256) -> f32 = reduce!(_mm_max_ps, value);
+
+        fn to_bits(value: __m256) -> __m256i = _mm256_castps_si256(value);
+        fn to_floats(bits: __m256i) -> __m256 = _mm256_castsi256_ps(bits);
+        fn and(bits: __m256i, mask: u32) -> __m256i = _mm256_and_si256(bits, _mm256_set1_epi32(mask as i32));
+        fn shift_left(bits: __m256i, count: u32) -> __m256i = _mm256_sllv_epi32(bits, _mm256_set1_epi32(count as i32));
+        fn shift_right(bits: __m256i, count: u32) -> __m256i = _mm256_srlv_epi32(bits, _mm256_set1_epi32(count as i32));
+        fn look_up(table: &[u8; 16], indices: __m256i) -> __m256i =
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices);
+        fn zip_low(a: __m256i, b: __m256i) -> __m256i = _mm256_unpacklo_epi8(a, b);
+        fn zip_high(a: __m256i, b: __m256i) -> __m256i = _mm256_unpackhi_epi8(a, b);
+    }
+}

@@ -1,0 +1,67 @@
+use std::arch::x86_64::*;
+
+use super::{Simd, intrinsics};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl");
+        present.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+    type Floats = __m512;
+    type Bits = __m512i;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+        fn run<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { run(kernel) }
+    }
+
+    intrinsics! {
+        unsafe:
+        fn load(from: *const f32) -> __m512 = _mm512_loadu_ps(from);
+        fn load_f16(from: *const u16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
+        fn load_bits(from: *const u8) -> __m512i = _mm512_loadu_si512(from.cast());
+        fn store(to: *mut f32, value: __m512) = _mm512_storeu_ps(to, value);
+        fn store_f16(to: *mut u16, value: __m512) =
+            _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m512 = _mm512_set1_ps(value);
+        fn add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        fn sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
+        fn mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        fn div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        fn max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+        fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
+        fn zero_if_less(a: __m512, b: __m512, value: __m512) -> __m512 =
+            _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(a, b), value);
+        fn sum_lanes(value: __m512) -> f32 = _mm512_reduce_add_ps(value);
+        fn max_lane(value: __m512) -> f32 = _mm512_reduce_max_ps(value);
+
+        fn to_bits(value: __m512) -> __m512i = _mm512_castps_si512(value);
+        fn to_floats(bits: __m512i) -> __m512 = _mm512_castsi512_ps(bits);
+        fn and(bits: __m512i, mask: u32) -> __m512i = _mm512_and_si512(bits, _mm512_set1_epi32(mask as i32));
+        fn shift_left(bits: __m512i, count: u32) -> __m512i = _mm512_sllv_epi32(bits, _mm512_set1_epi32(count as i32));
+        fn shift_right(bits: __m512i, count: u32) -> __m512i = _mm512_srlv_epi32(bits, _mm512_set1_epi32(count as i32));
+        fn look_up(table: &[u8; 16], indices: __m512i) -> __m512i =
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices);
+        fn zip_low(a: __m512i, b: __m512i) -> __m512i = _mm512_unpacklo_epi8(a, b);
+        fn zip_high(a: __m512i, b: __m512i) -> __m512i = _mm512_unpackhi_epi8(a, b);
+    }
+}

@@ -1,0 +1,208 @@
+//! The thin vector layer that every kernel is written over, and the choice of instruction set.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+pub(crate) mod math;
+mod portable;
+
+use std::{fmt, str::FromStr};
+
+use crate::Error;
+
+/// Vector operations. Holding a value of an implementing type proves that the processor has them.
+///
+/// They compile to single instructions only inside [`Simd::enter`], so whatever lies between that
+/// call and them must be `#[inline(always)]`.
+pub(crate) trait Simd: Copy + Send + Sync {
+    /// 32-bit lanes in a vector: 4, 8 or 16.
+    const LANES: usize;
+    const REGISTERS: usize;
+    type Floats: Copy;
+    type Bits: Copy;
+
+    /// Runs `kernel`, compiled for this instruction set.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    /// # Safety
+    /// `from` is readable for `LANES` values. No load or store needs alignment.
+    unsafe fn load(self, from: *const f32) -> Self::Floats;
+    /// # Safety
+    /// `from` is readable for `LANES` values.
+    unsafe fn load_f16(self, from: *const u16) -> Self::Floats;
+    /// # Safety
+    /// `from` is readable for `4 * LANES` bytes.
+    unsafe fn load_bits(self, from: *const u8) -> Self::Bits;
+    /// # Safety
+    /// `to` is writable for `LANES` values.
+    unsafe fn store(self, to: *mut f32, value: Self::Floats);
+    /// Rounds to the nearest f16.
+    ///
+    /// # Safety
+    /// `to` is writable for `LANES` values.
+    unsafe fn store_f16(self, to: *mut u16, value: Self::Floats);
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// `if a > b { a } else { b }`: with a NaN on either side, `b`.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `if a < b { a } else { b }`: with a NaN on either side, `b`.
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `if a < b { 0.0 } else { value }`.
+    fn zero_if_less(self, a: Self::Floats, b: Self::Floats, value: Self::Floats) -> Self::Floats;
+    fn sum_lanes(self, value: Self::Floats) -> f32;
+    fn max_lane(self, value: Self::Floats) -> f32;
+
+    fn to_bits(self, value: Self::Floats) -> Self::Bits;
+    fn to_floats(self, bits: Self::Bits) -> Self::Floats;
+    fn and(self, bits: Self::Bits, mask: u32) -> Self::Bits;
+    fn shift_left(self, bits: Self::Bits, count: u32) -> Self::Bits;
+    fn shift_right(self, bits: Self::Bits, count: u32) -> Self::Bits;
+    /// Replaces each byte, which must be under 16, by that entry of `table`.
+    fn look_up(self, table: &[u8; 16], indices: Self::Bits) -> Self::Bits;
+    /// Within every 16 bytes, alternates the first eight bytes of `a` and of `b`.
+    fn zip_low(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+    /// Within every 16 bytes, alternates the last eight bytes of `a` and of `b`.
+    fn zip_high(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
+
+    /// The vector that starts at `values[at]`.
+    #[inline(always)]
+    fn read(self, values: &[f32], at: usize) -> Self::Floats {
+        // SAFETY: the slicing checks the bounds.
+        unsafe { self.load(values[at..at + Self::LANES].as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn write(self, values: &mut [f32], at: usize, value: Self::Floats) {
+        // SAFETY: the slicing checks the bounds.
+        unsafe { self.store(values[at..at + Self::LANES].as_mut_ptr(), value) }
+    }
+}
+
+/// Implements [`Simd`] methods, each as one expression of intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    (unsafe: $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        unsafe fn $name(self, $($argument: $type),*) $(-> $result)? {
+            // SAFETY: `self` proves the instruction set, and the caller vouches for the pointer.
+            unsafe { $body }
+        }
+    )*};
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` proves the instruction set.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Isa(pub(crate) Detected);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Detected {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable(portable::Portable),
+}
+
+/// Evaluates `$kernel` with `$simd` bound to the [`Simd`] value of `$isa`.
+macro_rules! dispatch {
+    ($isa:expr, |$simd:ident| $kernel:expr) => {
+        match $isa.0 {
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Detected::Avx512($simd) => $crate::simd::enter!($simd, $kernel),
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Detected::Avx2($simd) => $crate::simd::enter!($simd, $kernel),
+            $crate::simd::Detected::Portable($simd) => $crate::simd::enter!($simd, $kernel),
+        }
+    };
+}
+
+/// Evaluates `$kernel` in a function of its own, compiled for the instruction set of `$simd`.
+macro_rules! enter {
+    ($simd:ident, $kernel:expr) => {
+        $crate::simd::Simd::enter(
+            $simd,
+            #[inline(always)]
+            || $kernel,
+        )
+    };
+}
+pub(crate) use {dispatch, enter};
+
+impl Isa {
+    pub const PORTABLE: Self = Self(Detected::Portable(portable::Portable));
+
+    /// All that this processor has, fastest first.
+    pub fn available() -> impl Iterator<Item = Self> {
+        let detected = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Detected::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Detected::Avx2),
+            Some(Self::PORTABLE.0),
+        ];
+        detected.into_iter().flatten().map(Self)
+    }
+
+    pub fn best() -> Self {
+        Self::available().next().unwrap_or(Self::PORTABLE)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx2(_) => "avx2",
+            Detected::Portable(_) => "portable",
+        }
+    }
+
+    pub(crate) fn available_names() -> String {
+        Self::available().map(Self::name).collect::<Vec<_>>().join(", ")
+    }
+}
+
+impl FromStr for Isa {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        Self::available()
+            .find(|isa| isa.name().eq_ignore_ascii_case(name.trim()))
+            .ok_or_else(|| Error::UnknownIsa(name.to_owned()))
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

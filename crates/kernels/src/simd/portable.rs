@@ -1,0 +1,120 @@
+//! Plain arrays, which the compiler vectorises with whatever the target always has.
+
+use std::array::from_fn;
+
+use half::f16;
+
+use super::Simd;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Portable;
+
+type Floats = [f32; 4];
+type Bits = [u32; 4];
+
+#[inline(always)]
+fn byte(bits: Bits, index: usize) -> u8 {
+    bits[index / 4].to_le_bytes()[index % 4]
+}
+
+#[inline(always)]
+fn from_bytes(byte: impl Fn(usize) -> u8) -> Bits {
+    from_fn(|lane| u32::from_le_bytes(from_fn(|i| byte(4 * lane + i))))
+}
+
+macro_rules! plain {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            $body
+        }
+    )*};
+}
+
+impl Simd for Portable {
+    const LANES: usize = 4;
+    const REGISTERS: usize = 16;
+    type Floats = Floats;
+    type Bits = Bits;
+
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> Floats {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<Floats>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const u16) -> Floats {
+        // SAFETY: the caller vouches for the pointer.
+        let halves = unsafe { from.cast::<[u16; 4]>().read_unaligned() };
+        // Without branches, so that it vectorises: move the fields into place, then rebias the exponent.
+        from_fn(|i| {
+            let half = u32::from(halves[i]);
+            let magnitude = f32::from_bits((half & 0x7fff) << 13) * f32::from_bits(239 << 23);
+            let not_finite = if half & 0x7c00 == 0x7c00 { 0xff << 23 } else { 0 };
+            f32::from_bits(magnitude.to_bits() | not_finite | (half & 0x8000) << 16)
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn load_bits(self, from: *const u8) -> Bits {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<Bits>().read_unaligned() }.map(u32::from_le)
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut f32, value: Floats) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { to.cast::<Floats>().write_unaligned(value) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_f16(self, to: *mut u16, value: Floats) {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { to.cast::<[f16; 4]>().write_unaligned(value.map(f16::from_f32)) }
+    }
+
+    plain! {
+        fn splat(value: f32) -> Floats = [value; 4];
+        fn add(a: Floats, b: Floats) -> Floats = from_fn(|i| a[i] + b[i]);
+        fn sub(a: Floats, b: Floats) -> Floats = from_fn(|i| a[i] - b[i]);
+        fn mul(a: Floats, b: Floats) -> Floats = from_fn(|i| a[i] * b[i]);
+        fn div(a: Floats, b: Floats) -> Floats = from_fn(|i| a[i] / b[i]);
+        // Not fused: without the instruction, fusing is a slow library call.
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats = from_fn(|i| a[i] * b[i] + c[i]);
+        fn max(a: Floats, b: Floats) -> Floats = from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] });
+        fn min(a: Floats, b: Floats) -> Floats = from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] });
+        fn zero_if_less(a: Floats, b: Floats, value: Floats) -> Floats =
+            from_fn(|i| if a[i] < b[i] { 0.0 } else { value[i] });
+        fn sum_lanes(value: Floats) -> f32 = (value[0] + value[2]) + (value[1] + value[3]);
+        fn max_lane(value: Floats) -> f32 = value[0].max(value[2]).max(value[1].max(value[3]));
+
+        fn to_bits(value: Floats) -> Bits = value.map(f32::to_bits);
+        fn to_floats(bits: Bits) -> Floats = bits.map(f32::from_bits);
+        fn and(bits: Bits, mask: u32) -> Bits = bits.map(|lane| lane & mask);
+        fn shift_left(bits: Bits, count: u32) -> Bits = bits.map(|lane| lane << count);
+        fn shift_right(bits: Bits, count: u32) -> Bits = bits.map(|lane| lane >> count);
+        fn look_up(table: &[u8; 16], indices: Bits) -> Bits = from_bytes(|i| table[usize::from(byte(indices, i) & 15)]);
+        fn zip_low(a: Bits, b: Bits) -> Bits = from_bytes(|i| byte([a, b][i % 2], i / 2));
+        fn zip_high(a: Bits, b: Bits) -> Bits = from_bytes(|i| byte([a, b][i % 2], 8 + i / 2));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn widens_every_f16() {
+        for bits in 0..=u16::MAX {
+            // SAFETY: the array has a value for each lane.
+            let actual = unsafe { Portable.load_f16([bits; 4].as_ptr()) }[0];
+            let expected = f16::from_bits(bits).to_f32();
+            assert!(actual.to_bits() == expected.to_bits() || actual.is_nan() && expected.is_nan(), "{bits:#x}");
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! The one multiply-add kernel: any number of rows times a slab, 64 deep and 64 wide.
+//!
+//! Weights, keys and values are all slabs. Lanes run across the columns, so there is no horizontal
+//! sum, and each output adds its products in order of depth, whatever the shape of the tile.
+
+use std::mem::MaybeUninit;
+
+use crate::rows::{Line, WIDTH};
+use crate::simd::{Simd, enter, prefetch};
+
+/// Depth covered by one turn of the inner loop.
+pub(crate) const STEP: usize = 8;
+pub(crate) const SLAB_STEPS: usize = WIDTH / STEP;
+const TILE_ROWS: usize = 6;
+/// With more rows than this, a slab is widened to f32 once, and the copy serves every tile.
+const DIRECT_ROWS: usize = 4;
+
+pub(crate) trait Slab: Copy {
+    /// How much of the depth is in use, in steps.
+    #[inline(always)]
+    fn steps(self) -> usize {
+        SLAB_STEPS
+    }
+
+    /// The vector at depth `step * STEP + offset` that starts at `column`.
+    ///
+    /// # Safety
+    /// `step < self.steps()`, `offset < STEP`, and `column` is a multiple of `LANES` below 64.
+    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats;
+}
+
+/// Repeats `$body` for each offset in a step. As constants, they let a slab's decoding fold away.
+macro_rules! each_offset {
+    (|$offset:ident| $body:block) => {
+        each_offset!($offset, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($offset:ident, $body:block, $($value:literal)*) => {{$({
+        let $offset: usize = $value;
+        $body
+    })*}};
+}
+
+/// Memory to pull into the cache while a slab is multiplied: four equal runs, since a core reads
+/// several streams faster than one.
+#[derive(Clone, Copy)]
+pub(crate) struct Ahead {
+    runs: [*const u8; 4],
+    done: usize,
+    len: usize,
+    per_turn: usize,
+}
+
+impl Ahead {
+    pub const NOTHING: Self = Self::new([std::ptr::null(); 4], 0);
+
+    #[inline(always)]
+    pub const fn new(runs: [*const u8; 4], len: usize) -> Self {
+        Self { runs, done: 0, len, per_turn: len }
+    }
+
+    /// Paces the requests evenly over `turns` calls of `advance`.
+    #[inline(always)]
+    pub fn spread_over(&mut self, turns: usize) {
+        self.per_turn = (self.len as u32).div_ceil(turns as u32) as usize;
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self, requested: &mut usize) {
+        *requested = self.len.min(*requested + self.per_turn);
+        while self.done < *requested {
+            for run in self.runs {
+                prefetch(run.wrapping_add(self.done));
+            }
+            self.done += 64;
+        }
+    }
+}
+
+/// Whether a product replaces the sums or adds to them.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Sums {
+    Start,
+    Continue,
+}
+
+/// `sums[row] (+)= x[row] * slab`.
+#[inline(always)]
+pub(crate) fn multiply<S: Simd>(s: S, x: &[Line], slab: impl Slab, sums: &mut [Line], mode: Sums, mut ahead: Ahead) {
+    assert!(x.len() == sums.len() && slab.steps() <= SLAB_STEPS);
+    let rows = x.len();
+    if rows <= DIRECT_ROWS {
+        ahead.spread_over(slab.steps() * WIDTH / (S::LANES * tile_vectors::<S>(rows)));
+        return match rows {
+            0 => (),
+            1 => tile::<S, 1>(s, x, slab, sums, mode, &mut ahead),
+            2 => tile::<S, 2>(s, x, slab, sums, mode, &mut ahead),
+            3 => tile::<S, 3>(s, x, slab, sums, mode, &mut ahead),
+            _ => tile::<S, 4>(s, x, slab, sums, mode, &mut ahead),
+        };
+    }
+    let mut buffer = MaybeUninit::uninit();
+    multiply_widened(s, x, Widened::new(s, slab, &mut buffer), sums, mode, ahead);
+}
+
+fn multiply_widened<S: Simd>(s: S, x: &[Line], slab: Widened, sums: &mut [Line], mode: Sums, mut ahead: Ahead) {
+    let tiles = x.len().div_ceil(TILE_ROWS);
+    ahead.spread_over(tiles * slab.steps() * WIDTH / (S::LANES * tile_vectors::<S>(TILE_ROWS)));
+    let mut start = 0;
+    for tiles_left in (1..=tiles).rev() {
+        // Even heights, because a tile of one or two rows would wait on its own sums.
+        let end = start + ((x.len() - start) as u32).div_ceil(tiles_left as u32) as usize;
+        let (x, sums) = (&x[start..end], &mut sums[start..end]);
+        match x.len() {
+            3 => tile::<S, 3>(s, x, slab, sums, mode, &mut ahead),
+            4 => tile::<S, 4>(s, x, slab, sums, mode, &mut ahead),
+            5 => tile::<S, 5>(s, x, slab, sums, mode, &mut ahead),
+            _ => tile::<S, 6>(s, x, slab, sums, mode, &mut ahead),
+        }
+        start = end;
+    }
+}
+
+/// How many vectors wide a tile can be and still leave registers for its operands.
+const fn tile_vectors<S: Simd>(rows: usize) -> usize {
+    if rows * 4 + 8 <= S::REGISTERS { 4 } else { 2 }
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices are what keeps the tile in registers")]
+fn tile<S: Simd, const ROWS: usize>(
+    s: S,
+    x: &[Line],
+    slab: impl Slab,
+    sums: &mut [Line],
+    mode: Sums,
+    ahead: &mut Ahead,
+) {
+    let x: &[Line; ROWS] = x.try_into().expect("as many rows as the tile has");
+    let sums: &mut [Line; ROWS] = sums.try_into().expect("as many rows as the tile has");
+    enter!(s, {
+        let vectors = const { tile_vectors::<S>(ROWS) };
+        let (mut pending, mut requested) = (*ahead, ahead.done);
+        for pass in 0..WIDTH / (vectors * S::LANES) {
+            let column = |vector: usize| (pass * vectors + vector) * S::LANES;
+            let mut held = [[s.splat(0.0); 4]; ROWS];
+            if mode == Sums::Continue {
+                for row in 0..ROWS {
+                    for vector in 0..vectors {
+                        held[row][vector] = s.read(&*sums[row], column(vector));
+                    }
+                }
+            }
+            for step in 0..slab.steps().min(SLAB_STEPS) {
+                pending.advance(&mut requested);
+                each_offset!(|offset| {
+                    let mut weights = [s.splat(0.0); 4];
+                    for vector in 0..vectors {
+                        // SAFETY: the loops keep all three in range.
+                        weights[vector] = unsafe { slab.load(s, step, offset, column(vector)) };
+                    }
+                    for row in 0..ROWS {
+                        let value = s.splat(x[row][step * STEP + offset]);
+                        for vector in 0..vectors {
+                            held[row][vector] = s.mul_add(weights[vector], value, held[row][vector]);
+                        }
+                    }
+                });
+            }
+            for row in 0..ROWS {
+                for vector in 0..vectors {
+                    s.write(&mut *sums[row], column(vector), held[row][vector]);
+                }
+            }
+        }
+        ahead.done = pending.done;
+    })
+}
+
+/// A slab as f32, small enough for the L1 cache. Only its first `steps` are initialised.
+#[derive(Clone, Copy)]
+struct Widened<'a> {
+    lines: &'a MaybeUninit<[Line; WIDTH]>,
+    steps: usize,
+}
+
+impl<'a> Widened<'a> {
+    #[inline(always)]
+    fn new<S: Simd>(s: S, slab: impl Slab, lines: &'a mut MaybeUninit<[Line; WIDTH]>) -> Self {
+        let start = lines.as_mut_ptr().cast::<f32>();
+        for step in 0..slab.steps() {
+            for vector in 0..WIDTH / S::LANES {
+                let column = vector * S::LANES;
+                let mut values = [s.splat(0.0); STEP];
+                // All loads come before any store, so that they can share their decoding.
+                // SAFETY: the loops keep all three in range.
+                each_offset!(|offset| { values[offset] = unsafe { slab.load(s, step, offset, column) } });
+                for (offset, value) in values.into_iter().enumerate() {
+                    // SAFETY: `multiply` checked that the slab is no deeper than the buffer.
+                    unsafe { s.store(start.add((step * STEP + offset) * WIDTH + column), value) };
+                }
+            }
+        }
+        Self { lines, steps: slab.steps() }
+    }
+}
+
+impl Slab for Widened<'_> {
+    #[inline(always)]
+    fn steps(self) -> usize {
+        self.steps
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+        // SAFETY: `new` wrote every vector that the caller may ask for.
+        unsafe { s.load(self.lines.as_ptr().cast::<f32>().add((step * STEP + offset) * WIDTH + column)) }
+    }
+}

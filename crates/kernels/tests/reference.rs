@@ -1,0 +1,267 @@
+//! Every kernel, on every instruction set that this machine has, against a plain f64 loop at ragged sizes.
+
+use fastrand::Rng;
+use half::{bf16, f16};
+use tailrace_kernels::{
+    Attention, BLOCK_TOKENS, Cpu, Epilogue, Format, Fusion, Heads, Isa, Matrix, Part, Rows, Segment,
+};
+
+type Table = Vec<Vec<f32>>;
+
+fn cpus() -> impl Iterator<Item = Cpu> {
+    Isa::available().map(|isa| Cpu::new(isa, 3).unwrap())
+}
+
+fn random(rng: &mut Rng, rows: usize, width: usize) -> Table {
+    (0..rows).map(|_| (0..width).map(|_| rng.f32() + rng.f32() - 1.0).collect()).collect()
+}
+
+fn to_rows(table: &[Vec<f32>]) -> Rows {
+    let mut rows = Rows::new(table.len(), table[0].len());
+    table.iter().enumerate().for_each(|(row, values)| rows.write(row, 0, values));
+    rows
+}
+
+fn to_table(rows: &Rows) -> Table {
+    let mut table = vec![vec![0.0; rows.width()]; rows.count()];
+    table.iter_mut().enumerate().for_each(|(row, values)| rows.read(row, 0, values));
+    table
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f64 {
+    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+#[track_caller]
+fn assert_close(actual: &Table, tolerance: f64, context: &str, expected: impl Fn(usize, usize) -> f64) {
+    for (row, values) in actual.iter().enumerate() {
+        for (column, &value) in values.iter().enumerate() {
+            let expected = expected(row, column);
+            let error = (f64::from(value) - expected).abs();
+            assert!(error <= tolerance * (1.0 + expected.abs()), "{context} [{row}, {column}]: {value} != {expected}");
+        }
+    }
+}
+
+/// Weights that `format` holds exactly, a few of them far from the rest in size.
+fn weights(rng: &mut Rng, columns: usize, depth: usize, format: Format) -> Table {
+    let mut table = random(rng, columns, depth);
+    for weight in table.iter_mut().flatten() {
+        if rng.usize(..1500) == 0 {
+            *weight *= 4f32.powi(rng.i32(-20..4));
+        }
+        *weight = match format {
+            Format::F32 => *weight,
+            Format::F16 => f16::from_f32(*weight).to_f32(),
+            Format::Bf16 | Format::Bf16In12 => bf16::from_f32(*weight).to_f32(),
+        };
+    }
+    table
+}
+
+fn reader(table: &Table) -> impl Fn(usize, &mut [f32]) -> std::io::Result<()> {
+    |first, out| {
+        out.iter_mut().zip(table[first..].iter().flatten()).for_each(|(out, &weight)| *out = weight);
+        Ok(())
+    }
+}
+
+fn pack(cpu: &mut Cpu, table: &Table, format: Format) -> Matrix {
+    let part = Part { columns: table.len(), read: &reader(table), bias: None };
+    cpu.pack(Fusion::Stacked(&[part]), table[0].len(), format).unwrap()
+}
+
+#[test]
+fn stacked_products_with_bias_and_residual() {
+    let mut rng = Rng::with_seed(1);
+    for mut cpu in cpus() {
+        for format in Format::ALL {
+            for (count, depth) in [(1, 1), (2, 64), (3, 200), (4, 65), (5, 128), (7, 63), (17, 130), (101, 70)] {
+                let (a, b) = (weights(&mut rng, 70, depth, format), weights(&mut rng, 91, depth, format));
+                let (bias, x, residual) =
+                    (random(&mut rng, 1, 91), random(&mut rng, count, depth), random(&mut rng, count, 161));
+                let parts = [
+                    Part { columns: 70, read: &reader(&a), bias: None },
+                    Part { columns: 91, read: &reader(&b), bias: Some(&bias[0]) },
+                ];
+                let matrix = cpu.pack(Fusion::Stacked(&parts), depth, format).unwrap();
+                assert_eq!(matrix.format(), format);
+                let product = |row: usize, column: usize| match column.checked_sub(70) {
+                    None => dot(&x[row], &a[column]),
+                    Some(column) => dot(&x[row], &b[column]) + f64::from(bias[0][column]),
+                };
+                let context = format!("{} {format:?} {count}x{depth}", cpu.isa());
+                let mut out = to_rows(&residual);
+                cpu.matmul(&to_rows(&x), &matrix, Epilogue::Add, &mut out);
+                assert_close(&to_table(&out), 1e-5, &context, |r, c| product(r, c) + f64::from(residual[r][c]));
+                cpu.matmul(&to_rows(&x), &matrix, Epilogue::Store, &mut out);
+                assert_close(&to_table(&out), 1e-5, &context, product);
+            }
+        }
+    }
+}
+
+#[test]
+fn gated_products() {
+    let mut rng = Rng::with_seed(2);
+    for mut cpu in cpus() {
+        for (count, columns, scale) in [(1, 1, 1.0), (3, 32, 1.0), (9, 97, 1.0), (2, 128, 1000.0)] {
+            let (gate, up) = (random(&mut rng, columns, 50), random(&mut rng, columns, 50));
+            let mut x = random(&mut rng, count, 50);
+            x.iter_mut().flatten().for_each(|value| *value *= scale);
+            let fusion = Fusion::Gated {
+                gate: Part { columns, read: &reader(&gate), bias: None },
+                up: Part { columns, read: &reader(&up), bias: None },
+            };
+            let matrix = cpu.pack(fusion, 50, Format::F32).unwrap();
+            let mut out = Rows::new(count, columns);
+            cpu.matmul(&to_rows(&x), &matrix, Epilogue::GatedSilu, &mut out);
+            assert_close(&to_table(&out), 1e-4, cpu.isa().name(), |row, column| {
+                let gate = dot(&x[row], &gate[column]);
+                gate / (1.0 + (-gate).exp()) * dot(&x[row], &up[column])
+            });
+        }
+    }
+}
+
+#[test]
+fn a_rows_product_ignores_its_neighbours() {
+    let mut rng = Rng::with_seed(3);
+    for mut cpu in cpus() {
+        for format in Format::ALL {
+            let matrix = pack(&mut cpu, &weights(&mut rng, 130, 200, format), format);
+            let x = random(&mut rng, 200, 200);
+            let mut multiply = |x: &[Vec<f32>]| {
+                let mut out = Rows::new(x.len(), 130);
+                cpu.matmul(&to_rows(x), &matrix, Epilogue::Store, &mut out);
+                to_table(&out)
+            };
+            let together = multiply(&x);
+            for count in 1..20 {
+                assert_eq!(multiply(&x[count..2 * count]), together[count..2 * count], "{format:?}, {count} rows");
+            }
+        }
+    }
+}
+
+#[test]
+fn packing_loses_no_weight() {
+    let (mut rng, mut cpu) = (Rng::with_seed(4), Cpu::new(Isa::best(), 2).unwrap());
+    let mut check = |table: &Table, format: Format| {
+        let matrix = pack(&mut cpu, table, format);
+        let mut out = Rows::new(table.len(), table[0].len());
+        (0..table.len()).for_each(|column| matrix.read_column(column, &mut out, column));
+        assert_eq!(&to_table(&out), table, "{format:?}");
+        matrix.format()
+    };
+    for format in Format::ALL {
+        assert_eq!(check(&weights(&mut rng, 150, 300, format), format), format);
+    }
+    let scattered = (0..64).map(|_| (0..64).map(|_| 2f32.powi(rng.i32(-100..100))).collect()).collect();
+    assert_eq!(check(&scattered, Format::Bf16In12), Format::Bf16);
+}
+
+#[test]
+fn norms() {
+    let mut rng = Rng::with_seed(5);
+    for mut cpu in cpus() {
+        let (x, weight) = (random(&mut rng, 40, 150), random(&mut rng, 1, 150));
+        let mut out = Rows::new(40, 150);
+        cpu.rms_norm(&to_rows(&x), 3..40, &to_rows(&weight), 0.01, &mut out);
+        assert_eq!(out.count(), 37);
+        assert_close(&to_table(&out), 1e-6, cpu.isa().name(), |row, column| {
+            let x = &x[row + 3];
+            f64::from(x[column]) * f64::from(weight[0][column]) / (dot(x, x) / 150.0 + 0.01).sqrt()
+        });
+    }
+}
+
+#[test]
+fn peaks_and_normalisers() {
+    let mut rng = Rng::with_seed(6);
+    for cpu in cpus() {
+        for len in [1, 63, 64, 1000] {
+            let mut values: Vec<f32> = (0..len).map(|_| rng.f32() * 80.0 - 100.0).collect();
+            let first = rng.usize(..len);
+            (values[first], values[len - 1]) = (-19.0, -19.0);
+            assert_eq!(cpu.peak(&values).map(|peak| (peak.column, peak.value)), Some((first, -19.0)));
+            let expected = values.iter().map(|&value| f64::from(value).exp()).sum::<f64>().ln();
+            assert!((f64::from(cpu.log_sum_exp(&values, -19.0)) - expected).abs() < 1e-5);
+            for broken in [f32::NAN, f32::INFINITY] {
+                let mut values = values.clone();
+                values[rng.usize(..len)] = broken;
+                assert_eq!(cpu.peak(&values), None);
+            }
+        }
+    }
+}
+
+fn frequencies(heads: Heads) -> Vec<f32> {
+    (0..heads.dim / 2).map(|i| 0.7f32.powi(i as i32)).collect()
+}
+
+/// Feeds `qkv` to the second of two layers in chunks, through scattered blocks that an earlier owner left full of NaN.
+fn attend(cpu: &mut Cpu, heads: Heads, qkv: &Table, chunk: usize) -> Table {
+    let mut blocks: Vec<u32> = (0..qkv.len().div_ceil(BLOCK_TOKENS) as u32).collect();
+    Rng::with_seed(7).shuffle(&mut blocks);
+    let slots = blocks.len() * BLOCK_TOKENS;
+    let mut attention = Attention::new(cpu, heads, 2, &frequencies(heads), blocks.len(), slots).unwrap();
+    let mut out = Rows::new(slots, heads.query * heads.dim);
+    let mut feed = |position: usize, rows: &[Vec<f32>]| {
+        attention.begin([Segment { num_tokens: rows.len(), position, blocks: &blocks }].into_iter());
+        cpu.attend(&mut attention, 1, &to_rows(rows), &mut out);
+        to_table(&out)
+    };
+    assert!(feed(0, &vec![vec![f32::NAN; qkv[0].len()]; slots]).iter().flatten().all(|value| value.is_nan()));
+    qkv.chunks(chunk).enumerate().flat_map(|(index, rows)| feed(index * chunk, rows)).collect()
+}
+
+fn reference_attention(heads: Heads, qkv: &Table) -> Vec<Vec<f64>> {
+    let Heads { query, kv, dim } = heads;
+    let head = |position: usize, head: usize| &qkv[position][head * dim..][..dim];
+    let rotated = |position: usize, index: usize| {
+        let (x, mut out) = (head(position, index), vec![0.0; dim]);
+        for (i, frequency) in frequencies(heads).into_iter().enumerate() {
+            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            (out[i], out[i + dim / 2]) = (x[i] * cos - x[i + dim / 2] * sin, x[i + dim / 2] * cos + x[i] * sin);
+        }
+        out
+    };
+    let cached = |values: &[f32]| values.iter().map(|&value| f16::from_f32(value).to_f32()).collect::<Vec<_>>();
+    let mut out = vec![Vec::new(); qkv.len()];
+    for index in 0..query {
+        let kv_head = index / (query / kv);
+        let keys: Table = (0..qkv.len()).map(|at| cached(&rotated(at, query + kv_head))).collect();
+        let values: Table = (0..qkv.len()).map(|at| cached(head(at, query + kv + kv_head))).collect();
+        for (position, out) in out.iter_mut().enumerate() {
+            let q = rotated(position, index);
+            let weights: Vec<f64> =
+                keys[..=position].iter().map(|key| (dot(&q, key) / (dim as f64).sqrt()).exp()).collect();
+            let total: f64 = weights.iter().sum();
+            out.extend(
+                (0..dim).map(|i| weights.iter().zip(&values).map(|(w, v)| w * f64::from(v[i])).sum::<f64>() / total),
+            );
+        }
+    }
+    out
+}
+
+#[test]
+fn attention_is_right_and_the_same_in_any_chunks() {
+    let mut rng = Rng::with_seed(8);
+    for (query, kv, dim, tokens) in [(3, 1, 8, 600), (2, 2, 64, 70), (4, 2, 100, 37), (1, 1, 128, 270), (50, 1, 2, 20)]
+    {
+        let heads = Heads { query, kv, dim };
+        let mut qkv = random(&mut rng, tokens, (query + 2 * kv) * dim);
+        qkv.iter_mut().flatten().for_each(|value| *value *= 4.0);
+        let expected = reference_attention(heads, &qkv);
+        for mut cpu in cpus() {
+            let context = format!("{} {heads:?}", cpu.isa());
+            let whole = attend(&mut cpu, heads, &qkv, tokens);
+            assert_close(&whole, 1e-5, &context, |row, column| expected[row][column]);
+            for chunk in [1, 5, 37] {
+                assert!(attend(&mut cpu, heads, &qkv, chunk) == whole, "{context} in chunks of {chunk}");
+            }
+        }
+    }
+}

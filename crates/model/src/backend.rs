@@ -1,0 +1,126 @@
+//! The narrow waist below the engine. The engine never sees a tensor, and a back end never sees a request.
+
+use std::ops::Range;
+
+pub use tailrace_kernels::BLOCK_TOKENS;
+
+pub trait Backend: Send {
+    fn capacity(&self) -> Capacity;
+
+    /// What it runs on, for people to read.
+    fn describe(&self) -> String;
+
+    /// Runs the batch's tokens, leaving their keys and values in their blocks. Calls `sink`, in
+    /// order, with each row that wants something and what it wants.
+    ///
+    /// A row's output depends on its sequence's tokens alone: not on the rest of the batch, on how
+    /// the sequence was cut into steps, or on which blocks it has.
+    fn step(&mut self, batch: &Batch, sink: &mut dyn FnMut(usize, Output<'_>));
+}
+
+/// What a back end was built to hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub vocab_size: usize,
+    pub context: usize,
+    pub kv_blocks: usize,
+    /// Sequences in one step.
+    pub max_batch: usize,
+    /// Rows in one step; more than `max_batch`.
+    pub step_tokens: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    Nothing,
+    ArgMax,
+    Logits,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Output<'a> {
+    ArgMax(u32),
+    Logits(Logits<'a>),
+    /// A logit was NaN or infinite.
+    NotFinite,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Logits<'a> {
+    /// `[vocab_size]`.
+    pub values: &'a [f32],
+    pub arg_max: u32,
+    /// A token's log-probability is its logit less this.
+    pub log_sum_exp: f32,
+}
+
+/// One sequence's share of a batch.
+#[derive(Clone, Debug)]
+pub struct Segment<'a> {
+    pub rows: Range<usize>,
+    /// Of its first row.
+    pub position: usize,
+    pub blocks: &'a [u32],
+}
+
+/// The rows of one step: one for each new token. It is cleared and refilled, so a step allocates nothing.
+#[derive(Debug)]
+pub struct Batch {
+    tokens: Vec<u32>,
+    wants: Vec<Want>,
+    blocks: Vec<u32>,
+    /// Rows, position, and the block table's place in `blocks`.
+    segments: Vec<(Range<usize>, usize, Range<usize>)>,
+}
+
+impl Batch {
+    pub fn new(capacity: Capacity) -> Self {
+        Self {
+            tokens: Vec::with_capacity(capacity.step_tokens),
+            wants: Vec::with_capacity(capacity.step_tokens),
+            blocks: Vec::with_capacity(capacity.table_entries()),
+            segments: Vec::with_capacity(capacity.max_batch),
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.tokens.clear();
+        self.wants.clear();
+        self.blocks.clear();
+        self.segments.clear();
+    }
+
+    /// Adds a sequence's new tokens, the first at `position`. `blocks` must reach to the last of them.
+    pub fn push(&mut self, position: usize, blocks: &[u32], rows: impl IntoIterator<Item = (u32, Want)>) {
+        let (first_row, first_block) = (self.tokens.len(), self.blocks.len());
+        for (token, want) in rows {
+            self.tokens.push(token);
+            self.wants.push(want);
+        }
+        self.blocks.extend_from_slice(blocks);
+        self.segments.push((first_row..self.tokens.len(), position, first_block..self.blocks.len()));
+    }
+
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    pub fn wants(&self) -> &[Want] {
+        &self.wants
+    }
+
+    pub fn segments(&self) -> impl Iterator<Item = Segment<'_>> {
+        self.segments.iter().cloned().map(|(rows, position, table)| Segment {
+            rows,
+            position,
+            blocks: &self.blocks[table],
+        })
+    }
+}
+
+impl Capacity {
+    /// The most blocks that the tables of one batch can list.
+    pub(crate) fn table_entries(self) -> usize {
+        self.max_batch * self.context.div_ceil(BLOCK_TOKENS).min(self.kv_blocks)
+    }
+}

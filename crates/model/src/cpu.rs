@@ -1,0 +1,130 @@
+//! The device operations on a CPU.
+
+use std::ops::Range;
+
+use tailrace_checkpoint::{Dtype, ModelSpec, Tensor};
+use tailrace_kernels::{Attention, Cpu, Epilogue, Format, Fusion, Heads, Isa, Matrix, Part, Rows, Segment};
+
+use crate::device::Device;
+use crate::weights::{Linear, MatrixSource};
+use crate::{Batch, Capacity, Error, Logits, Output, Want};
+
+pub(crate) struct CpuDevice {
+    cpu: Cpu,
+    /// One row of logits, in order. It has room for the widest rows that were made.
+    logits: Vec<f32>,
+}
+
+impl CpuDevice {
+    pub fn new(isa: Isa, threads: usize) -> Result<Self, Error> {
+        Ok(Self { cpu: Cpu::new(isa, threads)?, logits: Vec::new() })
+    }
+
+    fn format(&self, source: &MatrixSource) -> Format {
+        match source.dtype() {
+            // Without a byte shuffle, unpacking costs more than the memory traffic it saves.
+            Dtype::Bf16 if self.cpu.isa() == Isa::PORTABLE => Format::Bf16,
+            Dtype::Bf16 => Format::Bf16In12,
+            Dtype::F16 => Format::F16,
+            Dtype::F32 => Format::F32,
+        }
+    }
+}
+
+fn heads(spec: &ModelSpec) -> Heads {
+    Heads { query: spec.num_heads, kv: spec.num_kv_heads, dim: spec.head_dim }
+}
+
+impl Device for CpuDevice {
+    type Rows = Rows;
+    type Matrix = Matrix;
+    type Vector = Rows;
+    type Attention = Attention;
+
+    fn describe(&self) -> String {
+        let threads = self.cpu.threads();
+        format!("{}, {threads} thread{}", self.cpu.isa(), if threads == 1 { "" } else { "s" })
+    }
+
+    fn matrix_bytes(&self, source: &MatrixSource) -> usize {
+        self.format(source).matrix_bytes(source.columns(), source.depth)
+    }
+
+    fn kv_block_bytes(&self, spec: &ModelSpec) -> usize {
+        heads(spec).block_bytes(spec.num_layers)
+    }
+
+    fn load_matrix(&mut self, source: &MatrixSource) -> Result<Matrix, Error> {
+        let mut contents = Vec::new();
+        for Linear { weight, bias, columns } in &source.parts {
+            let read = move |column: usize, out: &mut [f32]| weight.read(column * source.depth, out);
+            contents.push((*columns, read, bias.as_ref().map(Tensor::to_vec).transpose()?));
+        }
+        let parts: Vec<_> = contents
+            .iter()
+            .map(|(columns, read, bias)| Part { columns: *columns, read, bias: bias.as_deref() })
+            .collect();
+        let fusion =
+            if source.gated { Fusion::Gated { gate: parts[0], up: parts[1] } } else { Fusion::Stacked(&parts) };
+        Ok(self.cpu.pack(fusion, source.depth, self.format(source))?)
+    }
+
+    fn load_vector(&mut self, source: &Tensor) -> Result<Rows, Error> {
+        let values = source.to_vec()?;
+        let mut vector = Rows::new(1, values.len());
+        vector.write(0, 0, &values);
+        Ok(vector)
+    }
+
+    fn new_rows(&mut self, capacity: usize, width: usize) -> Rows {
+        self.logits.resize(width.max(self.logits.len()), 0.0);
+        Rows::new(capacity, width)
+    }
+
+    fn new_attention(&mut self, spec: &ModelSpec, capacity: Capacity) -> Result<Attention, Error> {
+        let (blocks, rows) = (capacity.kv_blocks, capacity.step_tokens);
+        Ok(Attention::new(&self.cpu, heads(spec), spec.num_layers, &spec.rope_frequencies, blocks, rows)?)
+    }
+
+    fn embed(&mut self, embedding: &Matrix, tokens: &[u32], out: &mut Rows) {
+        out.reset(tokens.len());
+        tokens.iter().enumerate().for_each(|(row, &token)| embedding.read_column(token as usize, out, row));
+    }
+
+    fn norm(&mut self, x: &Rows, rows: Range<usize>, weight: &Rows, epsilon: f32, out: &mut Rows) {
+        self.cpu.rms_norm(x, rows, weight, epsilon, out);
+    }
+
+    fn project(&mut self, x: &Rows, matrix: &Matrix, epilogue: Epilogue, out: &mut Rows) {
+        self.cpu.matmul(x, matrix, epilogue, out);
+    }
+
+    fn begin_attention(&mut self, attention: &mut Attention, batch: &Batch) {
+        attention.begin(batch.segments().map(|it| Segment {
+            num_tokens: it.rows.len(),
+            position: it.position,
+            blocks: it.blocks,
+        }));
+    }
+
+    fn attend(&mut self, attention: &mut Attention, layer: usize, qkv: &Rows, out: &mut Rows) {
+        self.cpu.attend(attention, layer, qkv, out);
+    }
+
+    fn retain(&mut self, x: &mut Rows, rows: &[usize]) {
+        x.retain(rows);
+    }
+
+    fn output(&mut self, logits: &Rows, row: usize, want: Want) -> Output<'_> {
+        let values = &mut self.logits[..logits.width()];
+        logits.read(row, 0, values);
+        let Some(peak) = self.cpu.peak(values) else { return Output::NotFinite };
+        let arg_max = peak.column as u32;
+        match want {
+            Want::Logits => {
+                Output::Logits(Logits { log_sum_exp: self.cpu.log_sum_exp(values, peak.value), values, arg_max })
+            }
+            _ => Output::ArgMax(arg_max),
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! How much memory there is, and how much of it the KV cache gets.
+
+use std::fs;
+use std::path::Path;
+
+use crate::{BLOCK_TOKENS, Error};
+
+/// For activations, the tokenizer and the server.
+const OVERHEAD_BYTES: usize = 200 << 20;
+/// The prefix cache fills whatever it is given, so the default stops at the larger of these.
+const AMPLE_BYTES: usize = 2 << 30;
+const AMPLE_CONTEXTS: usize = 4;
+
+pub(crate) struct Budget {
+    /// `None` where the system does not say.
+    pub available: Option<usize>,
+    pub weight_bytes: usize,
+    pub block_bytes: usize,
+}
+
+impl Budget {
+    /// Unless told a size, the cache is ample, within half of what the weights leave; it takes more
+    /// than half only to hold one full context.
+    pub fn kv_blocks(&self, kv_cache_bytes: Option<usize>, context: usize) -> Result<usize, Error> {
+        let available = self.available.unwrap_or(usize::MAX);
+        let needed = self.weight_bytes + OVERHEAD_BYTES + self.block_bytes;
+        if needed > available {
+            let (needed, available) = (gibibytes(needed), gibibytes(available));
+            return Err(Error::Settings(format!("the model needs {needed} of memory, and {available} is available")));
+        }
+        let spare_blocks = (available - needed) / self.block_bytes + 1;
+        let full_context = context.div_ceil(BLOCK_TOKENS);
+        let blocks = match kv_cache_bytes {
+            None => {
+                let ample = (AMPLE_BYTES / self.block_bytes).max(AMPLE_CONTEXTS * full_context);
+                ample.min(spare_blocks / 2).max(full_context.min(spare_blocks))
+            }
+            Some(bytes) if bytes < self.block_bytes => {
+                let smallest = self.block_bytes;
+                return Err(Error::Settings(format!(
+                    "--kv-cache must be at least {smallest} bytes for this model; got {bytes}"
+                )));
+            }
+            Some(bytes) => bytes / self.block_bytes,
+        };
+        if blocks > spare_blocks {
+            let spare = gibibytes(spare_blocks * self.block_bytes);
+            return Err(Error::Settings(format!(
+                "--kv-cache is more than the {spare} of memory that the weights leave"
+            )));
+        }
+        Ok(blocks.min(u32::MAX as usize))
+    }
+}
+
+fn gibibytes(bytes: usize) -> String {
+    format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+/// The memory that the machine has free, within the limit of the container.
+pub(crate) fn available() -> Option<usize> {
+    available_under(Path::new("/"))
+}
+
+fn available_under(root: &Path) -> Option<usize> {
+    let read = |path: &str| fs::read_to_string(root.join(path)).ok();
+    let free = read("proc/meminfo").and_then(|text| {
+        let kibibytes = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.split_whitespace().next()?;
+        Some(kibibytes.parse::<usize>().ok()? << 10)
+    });
+    // Any of the process's control groups (v2), or the container's own (v1), may set a limit.
+    let groups = read("proc/self/cgroup").unwrap_or_default();
+    let group = Path::new(groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default());
+    let files = group.ancestors().map(|group| format!("sys/fs/cgroup/{}/memory.max", group.display()));
+    let files = files.chain(["sys/fs/cgroup/memory/memory.limit_in_bytes".to_owned()]);
+    files.filter_map(|file| read(&file)?.trim().parse().ok()).chain(free).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn a_containers_limit_wins_over_the_machines_memory() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |path: &str, text: &str| {
+            let path = root.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        };
+        write("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable:    8000 kB\n");
+        write("proc/self/cgroup", "0::/pod/app\n");
+        write("sys/fs/cgroup/pod/app/memory.max", "max\n");
+        assert_eq!(available_under(root.path()), Some(8000 * 1024));
+        write("sys/fs/cgroup/pod/memory.max", "5000\n");
+        assert_eq!(available_under(root.path()), Some(5000));
+    }
+
+    #[test]
+    fn the_cache_fits_in_what_the_weights_leave() {
+        let budget = Budget { available: Some(1300 * MIB), weight_bytes: 1000 * MIB, block_bytes: MIB };
+        let blocks = |bytes, context| budget.kv_blocks(bytes, context).map_err(|error| error.to_string());
+        assert_eq!(blocks(None, 160), Ok(50));
+        assert_eq!(Budget { available: None, ..budget }.kv_blocks(None, 160).unwrap(), 2048);
+        assert_eq!(blocks(None, 16 * 80), Ok(80));
+        assert_eq!(blocks(None, 16 * 500), Ok(100));
+        assert_eq!(blocks(Some(7 * MIB), 160), Ok(7));
+        assert!(blocks(Some(101 * MIB), 160).unwrap_err().contains("--kv-cache is more than"));
+        assert!(blocks(Some(5), 160).unwrap_err().contains("at least 1048576"));
+        let error = Budget { weight_bytes: 4096 * MIB, ..budget }.kv_blocks(None, 160).unwrap_err();
+        assert_eq!(error.to_string(), "the model needs 4.2 GiB of memory, and 1.3 GiB is available");
+    }
+}

@@ -1,0 +1,119 @@
+//! SageMaker Runtime, as AWS's own host serves it in front of a container.
+
+use axum::body::Body;
+use axum::extract::{Path, State};
+use axum::http::{HeaderMap, HeaderValue};
+use axum::response::Response;
+use futures_util::StreamExt;
+use tailrace_wire::sagemaker::{self, RuntimeError};
+use tailrace_wire::{Reply, read_invocation};
+
+use crate::exchange::{Exchange, Output};
+use crate::{Server, body};
+
+const DEFAULT_VARIANT: HeaderValue = HeaderValue::from_static("AllTraffic");
+
+#[derive(Clone, Copy, PartialEq)]
+enum Operation {
+    Invoke,
+    InvokeWithResponseStream,
+}
+
+pub(crate) async fn invoke(
+    State(server): State<Server>,
+    Path(name): Path<String>,
+    headers: HeaderMap,
+    body: Body,
+) -> Response {
+    finish(run(Operation::Invoke, &server, &name, &headers, body).await, &headers)
+}
+
+pub(crate) async fn invoke_with_response_stream(
+    State(server): State<Server>,
+    Path(name): Path<String>,
+    headers: HeaderMap,
+    body: Body,
+) -> Response {
+    finish(run(Operation::InvokeWithResponseStream, &server, &name, &headers, body).await, &headers)
+}
+
+async fn run(
+    operation: Operation,
+    server: &Server,
+    endpoint: &str,
+    headers: &HeaderMap,
+    body: Body,
+) -> Result<Response, RuntimeError> {
+    let bytes = body::read(body, server.options.max_body_bytes)
+        .await
+        .map_err(|error| RuntimeError::validation(error.message()))?;
+    check_headers(headers)?;
+    if !server.answers_to(endpoint) {
+        return Err(RuntimeError::no_such_endpoint(endpoint));
+    }
+    let model = server.model().map_err(|error| RuntimeError::unavailable(error.message()))?;
+    let model_error = |reply: Reply| RuntimeError::from_container(endpoint, &reply);
+    let context = server.context(model, operation == Operation::InvokeWithResponseStream);
+    let call = read_invocation(body::content_type(headers), &bytes, context);
+    let call = call.map_err(|(dialect, error)| model_error(dialect.error(&error)))?;
+    let streams = call.stream;
+    let exchange = Exchange::begin(model, call).await.map_err(model_error)?;
+    match operation {
+        Operation::InvokeWithResponseStream => Ok(framed(exchange)),
+        Operation::Invoke if streams => gathered(exchange).await.map(body::whole).map_err(model_error),
+        Operation::Invoke => exchange.whole().await.map(body::whole).map_err(model_error),
+    }
+}
+
+fn check_headers(headers: &HeaderMap) -> Result<(), RuntimeError> {
+    for (name, limit) in sagemaker::HEADER_LIMITS {
+        if headers.get(name).is_some_and(|value| value.len() > limit || value.to_str().is_err()) {
+            return Err(RuntimeError::validation(&format!(
+                "the header {name} must be at most {limit} ASCII characters"
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn framed(exchange: Exchange) -> Response {
+    let content_type = HeaderValue::from_static(exchange.dialect().stream_content_type());
+    let frames = exchange.stream().map(|output| match output {
+        Output::Record(record) => Ok(sagemaker::part(&record)),
+        Output::Failure { error, .. } => Ok(sagemaker::stream_error(error.message())),
+    });
+    let mut response = body::streamed(sagemaker::EVENT_STREAM, frames);
+    response.headers_mut().insert("x-amzn-sagemaker-content-type", content_type);
+    response
+}
+
+/// InvokeEndpoint waits for the end of a container's stream, and returns it as one body.
+async fn gathered(exchange: Exchange) -> Result<Reply, Reply> {
+    let (dialect, mut bytes) = (exchange.dialect(), Vec::new());
+    let mut outputs = std::pin::pin!(exchange.stream());
+    while let Some(output) = outputs.next().await {
+        match output {
+            Output::Record(record) => bytes.extend_from_slice(&record),
+            Output::Failure { error, .. } => return Err(dialect.error(&error)),
+        }
+    }
+    Ok(Reply { status: 200, content_type: dialect.stream_content_type(), body: bytes.into() })
+}
+
+fn finish(result: Result<Response, RuntimeError>, request_headers: &HeaderMap) -> Response {
+    // There is one variant, and it answers to any name.
+    let variant = request_headers.get("x-amzn-sagemaker-target-variant").cloned().unwrap_or(DEFAULT_VARIANT);
+    let (mut response, name, value) = match result {
+        Ok(response) => (response, "x-amzn-invoked-production-variant", variant),
+        Err(error) => (body::whole(error.reply), "x-amzn-errortype", HeaderValue::from_static(error.error_type)),
+    };
+    response.headers_mut().insert(name, value);
+    response.headers_mut().insert("x-amzn-requestid", request_id());
+    response
+}
+
+fn request_id() -> HeaderValue {
+    let hex = format!("{:032x}", fastrand::u128(..));
+    let id = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-");
+    HeaderValue::try_from(id).expect("hex digits and hyphens are valid in a header")
+}

@@ -1,0 +1,101 @@
+//! The envelope that SageMaker Runtime puts around a container's bytes. It knows no dialect.
+
+use aws_smithy_eventstream::frame::write_message_to;
+use aws_smithy_types::event_stream::{Header, HeaderValue, Message};
+use bytes::Bytes;
+use serde_json::json;
+
+use crate::{JSON, Reply};
+
+pub const EVENT_STREAM: &str = "application/vnd.amazon.eventstream";
+/// There is no account; messages that name one use this.
+const ACCOUNT: &str = "000000000000";
+/// The service model's limit on a message.
+const MESSAGE_CHARS: usize = 2048;
+/// Well under what the SDKs take in one frame.
+const MAX_PART_BYTES: usize = 8 << 20;
+
+/// The request headers whose length the API limits. botocore leaves the check to the server.
+pub const HEADER_LIMITS: [(&str, usize); 12] = [
+    ("Content-Type", 1024),
+    ("Accept", 1024),
+    ("X-Amzn-SageMaker-Accept", 1024),
+    ("X-Amzn-SageMaker-Custom-Attributes", 1024),
+    ("X-Amzn-SageMaker-Target-Model", 1024),
+    ("X-Amzn-SageMaker-Target-Variant", 63),
+    ("X-Amzn-SageMaker-Target-Container-Hostname", 63),
+    ("X-Amzn-SageMaker-Inference-Component", 63),
+    ("X-Amzn-SageMaker-Inference-Id", 64),
+    ("X-Amzn-SageMaker-Enable-Explanations", 64),
+    ("X-Amzn-SageMaker-Prefix-Aware-Id", 64),
+    ("X-Amzn-SageMaker-Session-Id", 256),
+];
+
+fn frame(headers: [(&'static str, &'static str); 3], payload: &[u8], out: &mut Vec<u8>) {
+    let headers = headers.map(|(name, value)| Header::new(name, HeaderValue::String(value.into())));
+    let message = Message::new_from_parts(headers.into(), Bytes::copy_from_slice(payload));
+    write_message_to(&message, out).expect("the headers and the payload are within the format's limits");
+}
+
+/// `record` as a `PayloadPart` event. Only one that is too large for a frame becomes several.
+pub fn part(record: &[u8]) -> Bytes {
+    let headers =
+        [(":event-type", "PayloadPart"), (":content-type", "application/octet-stream"), (":message-type", "event")];
+    let mut frames = Vec::new();
+    record.chunks(MAX_PART_BYTES).for_each(|payload| frame(headers, payload, &mut frames));
+    frames.into()
+}
+
+/// Ends a stream that has failed. Just closing it would look like success to botocore.
+pub fn stream_error(message: &str) -> Bytes {
+    let headers = [(":exception-type", "ModelStreamError"), (":content-type", JSON), (":message-type", "exception")];
+    let mut bytes = Vec::new();
+    frame(headers, json!({"Message": clip(message), "ErrorCode": "StreamBroken"}).to_string().as_bytes(), &mut bytes);
+    bytes.into()
+}
+
+fn clip(message: &str) -> &str {
+    message.char_indices().nth(MESSAGE_CHARS).map_or(message, |(end, _)| &message[..end])
+}
+
+/// An error of the Runtime API.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RuntimeError {
+    /// For the header `x-amzn-ErrorType`.
+    pub error_type: &'static str,
+    pub reply: Reply,
+}
+
+impl RuntimeError {
+    pub fn validation(message: &str) -> Self {
+        Self { error_type: "ValidationError", reply: Reply::json(400, &json!({"Message": clip(message)})) }
+    }
+
+    pub fn no_such_endpoint(name: &str) -> Self {
+        let message = format!("Endpoint {name} of account {ACCOUNT} not found.");
+        let body = json!({"ErrorCode": "NO_SUCH_ENDPOINT", "Message": clip(&message)});
+        Self { error_type: "ValidationError", reply: Reply::json(400, &body) }
+    }
+
+    /// The SDKs retry this one.
+    pub fn unavailable(message: &str) -> Self {
+        Self { error_type: "ServiceUnavailable", reply: Reply::json(503, &json!({"Message": clip(message)})) }
+    }
+
+    /// How the Runtime passes on a container's error reply.
+    pub fn from_container(endpoint: &str, reply: &Reply) -> Self {
+        let (side, code) = match reply.status {
+            ..500 => ("client", "CLIENT_ERROR_FROM_MODEL"),
+            _ => ("server", "INTERNAL_FAILURE_FROM_MODEL"),
+        };
+        let (status, original) = (reply.status, String::from_utf8_lossy(&reply.body));
+        let body = json!({
+            "ErrorCode": code,
+            "Message": clip(&format!("Received {side} error ({status}) from primary with message \"{original}\".")),
+            "OriginalStatusCode": status,
+            "OriginalMessage": clip(&original),
+            "LogStreamArn": format!("arn:aws:logs:us-east-1:{ACCOUNT}:log-group:/aws/sagemaker/Endpoints/{endpoint}"),
+        });
+        Self { error_type: "ModelError", reply: Reply::json(424, &body) }
+    }
+}

@@ -1,0 +1,143 @@
+use serde_json::{Value, json};
+use tailrace_core::{End, Event, FinishReason, Piece, Prompt, Request, Start, Token, Usage};
+use tailrace_wire::{Call, Context, Dialect, read_invocation, sagemaker};
+
+const CONTEXT: Context = Context { model: "m", now: 7, always_stream: false };
+
+fn read(body: &str) -> Call {
+    read_invocation(Some("application/json"), body.as_bytes(), CONTEXT).unwrap_or_else(|(_, error)| panic!("{error}"))
+}
+
+fn request(body: Value) -> Request {
+    read(&body.to_string()).requests.remove(0)
+}
+
+/// The records of a stream whose tokens have these texts; an empty last one is an end token.
+fn records(mut call: Call, texts: &[&str]) -> Vec<String> {
+    let piece = |(index, text): (usize, &&str)| {
+        let token =
+            Token { id: 5, bytes: text.as_bytes().into(), special: text.is_empty(), logprob: Some(-0.5), top: vec![] };
+        Event::Piece(Piece { text: text.to_string(), token, is_last: index + 1 == texts.len() })
+    };
+    let usage = Usage { prompt_tokens: 3, completion_tokens: texts.len(), ..Usage::default() };
+    let end = Event::End(End { reason: FinishReason::EndToken, usage });
+    let events = [Event::Start(Start::default())].into_iter().chain(texts.iter().enumerate().map(piece)).chain([end]);
+    let mut records: Vec<_> = events.flat_map(|event| call.writer.event(0, event)).collect();
+    records.extend(call.writer.end());
+    records.into_iter().map(|record| String::from_utf8(record.into()).unwrap()).collect()
+}
+
+#[test]
+fn plain_text_is_told_from_json() {
+    for (content_type, body, prompt) in [
+        ("application/json", "Today the weather", "Today the weather"),
+        ("application/json", "\u{feff}Today\r\n", "Today"),
+        ("application/json", "[INST] hi", "[INST] hi"),
+        ("application/json", r#""a\nb""#, "a\nb"),
+        ("application/json", "1.50", "1.50"),
+        ("application/json", "null", "null"),
+        ("Text/Plain; charset=utf-8", r#"{"inputs": "x"}"#, r#"{"inputs": "x"}"#),
+        ("application/x-text", "{broken", "{broken"),
+        ("application/x-text", r#""quoted""#, "quoted"),
+    ] {
+        let call = read_invocation(Some(content_type), body.as_bytes(), CONTEXT).ok().unwrap();
+        assert_eq!((call.writer.dialect(), call.stream), (Dialect::Text, true));
+        assert_eq!(
+            (&call.requests[0].prompt, call.requests[0].max_tokens),
+            (&Prompt::Text(prompt.to_owned()), Some(100))
+        );
+    }
+    assert_eq!(read("\u{feff}\r\n{\"inputs\": \"x\"}\r\n").writer.dialect(), Dialect::Tgi);
+}
+
+#[test]
+fn a_bad_body_is_refused_with_its_cause() {
+    let deep = "[".repeat(100_000);
+    for (body, status, cause) in [
+        ("", 400, "empty"),
+        (r#"{"inputs": "x""#, 400, "line 1 column 14"),
+        (r#"[ {"text""#, 400, "not valid JSON"),
+        (&deep, 400, "recursion limit"),
+        ("[1]", 400, "`inputs`, `messages` or `prompt`"),
+        (r#"{"inputs": "x", "prompt": "y"}"#, 400, "`inputs` and `prompt`"),
+        (r#"{"inputs": ""}"#, 422, "Input validation error: `inputs` cannot be empty"),
+        (r#"{"inputs": "x", "parameters": {"max_new_tokens": 0}}"#, 422, "`max_new_tokens` must be"),
+        (r#"{"inputs": "x", "parameters": {"top_k": -2}}"#, 422, "`top_k` must be"),
+        (r#"{"inputs": "x", "parameters": {"watermark": true}}"#, 422, "`watermark` is not supported"),
+        (r#"{"prompt": "x", "temperature": "hot"}"#, 400, "`temperature` must be a number"),
+        (r#"{"prompt": "x", "temperature": 2.5}"#, 400, "from 0 to 2"),
+        (r#"{"prompt": "x", "top_p": 0}"#, 400, "`top_p` must be"),
+        (r#"{"prompt": "x", "max_tokens": 0}"#, 400, "`max_tokens` must be"),
+        (r#"{"prompt": "x", "seed": 1e30}"#, 400, "`seed` must be"),
+        (r#"{"prompt": "x", "stop": [""]}"#, 400, "`stop` string cannot be empty"),
+        (r#"{"prompt": [1, -1]}"#, 400, "`prompt` must be"),
+        (r#"{"messages": []}"#, 400, "at least one message"),
+        (r#"{"messages": [{"content": "x"}]}"#, 400, "`role`"),
+        (r#"{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}"#, 400, "only text"),
+        (r#"{"messages": [{"role": "user", "content": "x"}], "top_logprobs": 2}"#, 400, "needs `logprobs: true`"),
+    ] {
+        let (dialect, error) = read_invocation(None, body.as_bytes(), CONTEXT).err().expect(body);
+        let reply = dialect.error(&error);
+        assert!(reply.status == status && String::from_utf8_lossy(&reply.body).contains(cause), "{reply:?}");
+    }
+    assert!(read_invocation(None, b"caf\xe9", CONTEXT).err().unwrap().1.message().contains("not UTF-8"));
+}
+
+#[test]
+fn tgi_samples_when_any_control_is_in_use() {
+    for (parameters, temperature) in [
+        (json!(null), 1.0),
+        (json!({}), 0.0),
+        (json!({"top_p": 1.0, "top_k": null, "repetition_penalty": 1, "unknown": 1}), 0.0),
+        (json!({"do_sample": true, "temperature": 0}), 0.0),
+        (json!({"do_sample": true}), 1.0),
+        (json!({"do_sample": false, "temperature": 0.5}), 0.5),
+        (json!({"top_k": 5}), 1.0),
+    ] {
+        assert_eq!(request(json!({"inputs": "x", "parameters": parameters})).sampling.temperature, temperature);
+    }
+}
+
+#[test]
+fn openai_prompts_come_in_four_shapes() {
+    let prompts = |prompt| {
+        read(&json!({"prompt": prompt}).to_string()).requests.into_iter().map(|r| r.prompt).collect::<Vec<_>>()
+    };
+    let (text, tokens) = (|text: &str| Prompt::Text(text.to_owned()), |ids: &[u32]| Prompt::Tokens(ids.into()));
+    assert_eq!(prompts(json!("a")), [text("a")]);
+    assert_eq!(prompts(json!(["a", "b"])), [text("a"), text("b")]);
+    assert_eq!(prompts(json!([1, 2])), [tokens(&[1, 2])]);
+    assert_eq!(prompts(json!([[1], [2, 3]])), [tokens(&[1]), tokens(&[2, 3])]);
+}
+
+#[test]
+fn text_parts_end_after_whitespace() {
+    assert_eq!(
+        records(read("Go to"), &[" New", " Y", "ork", ".\n", "It", ""]),
+        ["Go ", "to ", "New ", "York.\n", "It"]
+    );
+    assert_eq!(records(read("水"), &["水"; 17]), ["水".repeat(16), "水".repeat(2)]);
+}
+
+#[test]
+fn tgi_sends_the_last_token_and_the_end_in_one_record() {
+    let call = read(r#"{"inputs": "Oh", "parameters": {"details": true}, "stream": true}"#);
+    let expected = [
+        r#"{"index":1,"token":{"id":5,"text":" Hi","logprob":-0.5,"special":false},"generated_text":null,"details":null}"#,
+        concat!(
+            r#"{"index":2,"token":{"id":5,"text":"","logprob":-0.5,"special":true},"generated_text":"Oh Hi","#,
+            r#""details":{"finish_reason":"eos_token","generated_tokens":2,"seed":null,"input_length":3}}"#,
+        ),
+    ];
+    assert_eq!(records(call, &[" Hi", ""]), expected.map(|record| format!("data: {record}\n\n")));
+}
+
+#[test]
+fn a_part_is_framed_as_aws_frames_it() {
+    let expected = concat!(
+        "0000006d00000059163785c50b3a6576656e742d7479706507000b5061796c6f6164506172740d3a636f6e74656e742d74797065",
+        "0700186170706c69636174696f6e2f6f637465742d73747265616d0d3a6d6573736167652d747970650700056576656e7454686520",
+        "6704a786",
+    );
+    assert_eq!(sagemaker::part(b"The ").iter().map(|byte| format!("{byte:02x}")).collect::<String>(), expected);
+}

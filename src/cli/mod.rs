@@ -1,0 +1,14 @@
+//! The commands. Answers go to standard output; everything else goes to standard error.
+
+mod model_args;
+pub mod run;
+pub mod serve;
+mod size;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+/// Like `eprintln!`, except that a closed standard error is no reason to panic.
+pub fn note(message: impl Display) {
+    _ = writeln!(io::stderr(), "{message}");
+}

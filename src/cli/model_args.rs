@@ -1,0 +1,58 @@
+use std::num::NonZero;
+
+use clap::builder::BoolishValueParser;
+use tailrace::Options;
+
+use super::size;
+
+/// The flags of every command that loads a model.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelArgs {
+    /// Branch, tag or commit of a hub model [default: main]
+    #[arg(long, env = "TAILRACE_REVISION")]
+    revision: Option<String>,
+
+    /// Compute threads [default: the cores that this process may use]
+    #[arg(long, env = "TAILRACE_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+
+    /// Instruction set: avx512, avx2 or portable [default: the fastest that the processor has]
+    #[arg(long, env = "TAILRACE_ISA")]
+    isa: Option<String>,
+
+    /// Most tokens in a prompt and its answer together [default: the model's]
+    #[arg(long, env = "TAILRACE_CONTEXT", value_name = "TOKENS")]
+    context: Option<NonZero<usize>>,
+
+    /// Memory for keys and values, such as 2GiB [default: by the model and the free memory]
+    #[arg(long, env = "TAILRACE_KV_CACHE", value_name = "SIZE", value_parser = size::parse)]
+    kv_cache: Option<usize>,
+
+    /// Reuse the work done on prompts that begin alike [default: on]
+    #[arg(long, env = "TAILRACE_PREFIX_CACHE", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    prefix_cache: Option<bool>,
+
+    /// Most requests that run at once [default: 64]
+    #[arg(long, env = "TAILRACE_MAX_BATCH", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    max_batch: Option<u16>,
+
+    /// Most requests that wait beside those; more are refused [default: 256]
+    #[arg(long, env = "TAILRACE_MAX_QUEUE", value_name = "N")]
+    max_queue: Option<usize>,
+}
+
+impl From<ModelArgs> for Options {
+    fn from(args: ModelArgs) -> Self {
+        let mut options = Self::default();
+        options.revision = args.revision;
+        options.threads = args.threads.and_then(NonZero::new);
+        options.isa = args.isa;
+        options.context = args.context;
+        options.kv_cache = args.kv_cache;
+        options.prefix_cache = args.prefix_cache;
+        options.max_batch = args.max_batch.and_then(NonZero::new);
+        options.max_queue = args.max_queue;
+        options
+    }
+}

@@ -1,0 +1,34 @@
+mod cli;
+
+use std::io::{self, ErrorKind};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Runs an open language model and streams its tokens to any client.
+#[derive(Parser)]
+#[command(version)]
+enum Command {
+    /// Stream an answer to the terminal
+    Run(cli::run::Args),
+    /// Answer SageMaker and OpenAI clients
+    Serve(cli::serve::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Run(args) => cli::run::main(args),
+        Command::Serve(args) => cli::serve::main(args),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever read the answer, such as `head`, has had enough.
+        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) => {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            cli::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
