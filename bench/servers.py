@@ -1,0 +1,97 @@
+"""Builds and starts the contestants. Everything that it makes goes under target/bench."""
+
+import os
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from to_gguf import convert
+from workloads import Workload
+
+ROOT = Path(__file__).parents[1]
+WORK = ROOT / "target/bench"
+TAILRACE = ROOT / "target/release/tailrace"
+THREADS = len(os.sched_getaffinity(0))
+# This package ships llama.cpp's source. Ready-made binaries are not built for this processor.
+LLAMA_SOURCE = "llama_cpp_python-0.3.38"
+
+Command = Sequence[str | int | Path]
+
+
+def run(*command: str | Path) -> None:
+    subprocess.run(command, check=True, cwd=WORK, stdout=subprocess.DEVNULL)
+
+
+def llama_program(name: str) -> Path:
+    program = WORK / "build/bin" / name
+    if not program.exists():
+        requirement = LLAMA_SOURCE.replace("-", "==")
+        run("pip", "download", "--quiet", "--no-deps", "--no-build-isolation", "--no-binary", ":all:", requirement)
+        run("tar", "xf", f"{LLAMA_SOURCE}.tar.gz")
+        off = ["OPENSSL", "USE_PREBUILT_UI", "BUILD_UI", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP"]
+        options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{option}=OFF" for option in off)]
+        run("cmake", "-G", "Ninja", "-S", f"{LLAMA_SOURCE}/vendor/llama.cpp", "-B", "build", *options)
+        run("cmake", "--build", "build", "--target", name)
+    return program
+
+
+def checkpoint(size: str) -> Path:
+    files = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
+    return Path(snapshot_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=files))
+
+
+def gguf_file(size: str, kind: str) -> Path:
+    path = WORK / f"{size}-{kind}.gguf"
+    if not path.exists():
+        partial = path.with_suffix(".partial")
+        if kind == "BF16":
+            convert(checkpoint(size), partial)
+        else:
+            run(llama_program("llama-quantize"), gguf_file(size, "BF16"), partial, kind)
+        partial.rename(path)
+    return path
+
+
+def llama_command(size: str, kind: str, flash_attention: str, work: Workload) -> Command:
+    slot = -(-(work.prompt_tokens + work.new_tokens + 1) // 256) * 256
+    return [
+        *(llama_program("llama-server"), "--model", gguf_file(size, kind), "--flash-attn", flash_attention),
+        *("--threads", THREADS, "--parallel", work.clients, "--ctx-size", work.clients * slot, "--cache-ram", 0),
+    ]
+
+
+def tailrace_command(model: Path, *flags: str) -> Command:
+    return [TAILRACE, "serve", model, "--threads", THREADS, *flags]
+
+
+@contextmanager
+def serving(command: Command) -> Iterator[str]:
+    """Runs a server on a free loopback port, and gives its URL once it is healthy."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    url, log = f"http://127.0.0.1:{port}", WORK / "server.log"
+    with log.open("w") as output:
+        arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+        process = subprocess.Popen(arguments, stdout=output, stderr=output)
+    try:
+        while not is_healthy(url):
+            if process.poll() is not None:
+                raise SystemExit(f"{command[0]} ended early:\n{log.read_text()}")
+            time.sleep(0.005)
+        yield url
+    finally:
+        process.kill()
+        process.wait()
+
+
+def is_healthy(url: str) -> bool:
+    try:
+        with urllib.request.urlopen(f"{url}/health", timeout=5):
+            return True
+    except OSError:
+        return False

@@ -1,0 +1,68 @@
+"""The work that each server is timed on, through its OpenAI route.
+
+Prompts are fresh random token ids, so a prefix cache cannot help, and every reply must have exactly
+the length that was asked for.
+"""
+
+import json
+import random
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, NamedTuple
+
+
+class Workload(NamedTuple):
+    clients: int
+    requests: int
+    prompt_tokens: int
+    new_tokens: int
+    rate: Literal["decode", "prefill", "output"]
+
+
+WARM_UP = Workload(1, 1, 16, 8, "decode")
+WORKLOADS = {
+    "decode": Workload(1, 1, 32, 96, "decode"),
+    "prefill": Workload(1, 1, 1024, 1, "prefill"),
+    "serve16": Workload(16, 32, 128, 64, "output"),
+    "long-prefill": Workload(1, 1, 4096, 1, "prefill"),
+    "long-decode": Workload(1, 1, 4096, 64, "decode"),
+}
+
+
+def stream(url: str, prompt: list[int], new_tokens: int) -> tuple[float, float]:
+    """The seconds until the first and the last piece of one streamed completion."""
+    body = {
+        "prompt": prompt,
+        "max_tokens": new_tokens,
+        "temperature": 0,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
+    start, arrivals, usage = time.perf_counter(), [], None
+    with urllib.request.urlopen(request, timeout=900) as reply:
+        for line in reply:
+            if line.startswith(b"data: {"):
+                record = json.loads(line[6:])
+                usage = record.get("usage") or usage
+                if record.get("choices"):
+                    arrivals.append(time.perf_counter() - start)
+    counted = usage and (usage["prompt_tokens"], usage["completion_tokens"])
+    if counted != (len(prompt), new_tokens):
+        raise SystemExit(f"{url}: asked for {len(prompt)} + {new_tokens} tokens, got {counted}")
+    return arrivals[0], arrivals[-1]
+
+
+def tokens_per_second(url: str, work: Workload, seed: int) -> float:
+    ids = random.Random(seed)
+    prompts = [[ids.randrange(1000, 20000) for _ in range(work.prompt_tokens)] for _ in range(work.requests)]
+    start = time.perf_counter()
+    with ThreadPoolExecutor(work.clients) as pool:
+        times = list(pool.map(lambda prompt: stream(url, prompt, work.new_tokens), prompts))
+    if work.rate == "output":
+        return work.requests * work.new_tokens / (time.perf_counter() - start)
+    first, last = times[0]
+    return work.prompt_tokens / first if work.rate == "prefill" else (work.new_tokens - 1) / (last - first)

@@ -1,0 +1,34 @@
+import os
+import sys
+
+import pytest
+from harness import MODEL, Server
+
+for name in [name for name in os.environ if name.startswith(("TAILRACE_", "AWS_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="test",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    NO_PROXY="127.0.0.1",
+    no_proxy="127.0.0.1",
+)
+
+
+def refuse_all_but_loopback(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        host = arguments[1][0] if event == "socket.connect" else arguments[0]
+        if host not in ("127.0.0.1", b"127.0.0.1"):
+            raise RuntimeError(f"a client tried to reach {host}")
+
+
+sys.addaudithook(refuse_all_but_loopback)
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server(MODEL) as server:
+        yield server

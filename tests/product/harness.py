@@ -1,0 +1,102 @@
+"""Starts the real binary, and talks to it."""
+
+import http.client
+import json
+import os
+import re
+import socket
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import boto3
+import openai
+from botocore.config import Config
+
+ROOT = Path(__file__).parents[2]
+BINARY = os.environ.get("TEST_BINARY") or str(ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/tailrace")
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def reference(model=MODEL):
+    """What transformers makes of this model, from tests/reference/make.py."""
+    return json.loads((ROOT / f"tests/reference/{model.split('/')[1]}.json").read_text())
+
+
+def tailrace(*arguments, env=None, **options):
+    environment = os.environ | (env or {})
+    options.setdefault("stdin", None if "input" in options else subprocess.DEVNULL)
+    command = [BINARY, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, encoding="utf-8", env=environment, timeout=900, **options)
+
+
+def assert_fails(result, *causes):
+    lines = result.stderr.splitlines()
+    assert result.returncode == 1 and len(lines) == 1 and lines[0].startswith("error: "), result
+    assert all(cause in lines[0] for cause in causes), lines[0]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return result
+
+
+class Server:
+    def __init__(self, *arguments, env=None, wrapper=(), wait=True):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        command = [*wrapper, BINARY, "serve", *map(str, arguments), "--host", "127.0.0.1", "--port", str(self.port)]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {}))
+        self.log = ""
+        self.reader = threading.Thread(target=self.read_log)
+        self.reader.start()
+        if wait:
+            wait_for(lambda: "Try: " in self.log or not self.reader.is_alive(), seconds=900)
+            assert "Try: " in self.log, self.log
+
+    def read_log(self):
+        for line in self.process.stderr:
+            self.log += line
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self.reader.join()
+        assert "panicked" not in self.log, self.log
+
+    def send(self, method, path, body=None, headers=None):
+        """Sends a request, and returns its connection without waiting for the reply."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
+        return connection
+
+    def call(self, method, path, body=None, headers=None):
+        reply = self.send(method, path, body, headers).getresponse()
+        return reply.status, reply.read().decode()
+
+    def health(self):
+        status, body = self.call("GET", "/health")
+        assert status == 200, body
+        return json.loads(body)
+
+    def threads(self):
+        return int(re.search(r"(\d+) thread", self.log)[1])
+
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    def runtime(self):
+        config = Config(retries={"total_max_attempts": 1}, read_timeout=300)
+        return boto3.client("sagemaker-runtime", endpoint_url=self.url, config=config)

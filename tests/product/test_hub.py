@@ -1,0 +1,78 @@
+"""Downloads and the cache."""
+
+import pytest
+from fake_hub import COMMIT, WEIGHTS, FakeHub
+from harness import Server, assert_fails, tailrace, wait_for
+from huggingface_hub import try_to_load_from_cache
+
+
+@pytest.fixture
+def hub(tmp_path):
+    hub = FakeHub(tmp_path)
+    yield hub
+    hub.close()
+
+
+def run(hub, model="org/tiny", *flags, **env):
+    return tailrace("run", model, "abc", "--max-tokens", 4, *flags, env=hub.env | env)
+
+
+def test_the_cache_is_the_standard_one_and_works_without_the_hub(hub, tmp_path):
+    assert_fails(run(hub, HF_HUB_OFFLINE="1"), "HF_HUB_OFFLINE")
+    first = run(hub)
+    assert first.returncode == 0, first
+    with open(try_to_load_from_cache("org/tiny", WEIGHTS, cache_dir=tmp_path / "hub"), "rb") as cached:
+        assert cached.read() == hub.files[WEIGHTS]
+    again = [run(hub), run(hub, "org/tiny", "--revision", "refs/pr/1"), run(hub, HF_HUB_OFFLINE="1")]
+    hub.close()
+    again += [run(hub), run(hub, "org/tiny", "--revision", COMMIT)]
+    assert [result.stdout for result in again] == [first.stdout] * 5 and len(hub.downloads) == 1
+    assert_fails(run(hub, "org/gated"), "cannot fetch org/gated", "refused")
+
+
+def test_a_download_resumes_after_a_break_and_after_a_kill(hub):
+    def break_off_then_hang(data):
+        hub.may_download.clear()
+        return data[:1000]
+
+    hub.tamper = break_off_then_hang
+    with Server("org/tiny", env=hub.env, wait=False):
+        wait_for(lambda: len(hub.downloads) == 2)
+    hub.tamper = lambda data: data[:40_000]
+    hub.may_download.set()
+    assert run(hub).returncode == 0
+    assert [headers["Range"] for headers in hub.downloads] == [None, "bytes=1000-", "bytes=1000-", "bytes=41000-"]
+
+
+def test_a_damaged_download_is_never_used(hub):
+    hub.tamper = lambda data: data[:-1] + bytes([data[-1] ^ 1])
+    assert_fails(run(hub), WEIGHTS, "damaged")
+    hub.tamper = lambda data: data
+    assert run(hub).returncode == 0
+
+
+def test_a_token_opens_a_gate_and_goes_nowhere_else(hub, tmp_path):
+    assert_fails(run(hub, "org/gated"), "org/gated is gated", "HF_TOKEN")
+    (tmp_path / "token").write_bytes(b"hf_secret\r\n")
+    assert run(hub, "org/gated").returncode == 0
+    assert [headers["Authorization"] for headers in hub.downloads] == [None]
+
+
+def test_what_cannot_be_run_is_named_before_any_weights_are_fetched(hub):
+    assert_fails(run(hub, "org/absent"), "org/absent", "no such model")
+    assert_fails(run(hub, "org/tiny", "--revision", "v9"), "no revision `v9`")
+    assert_fails(run(hub, "./no/such/folder"), "neither a folder nor a hub id")
+    hub.files["config.json"] = b'{"model_type": "mamba"}'
+    assert_fails(run(hub), "`mamba` is not supported")
+    assert hub.downloads == []
+
+
+def test_not_loaded_is_not_healthy_and_cut_off_weights_never_are(hub):
+    hub.files[WEIGHTS] = hub.files[WEIGHTS][:-100]
+    hub.may_download.clear()
+    with Server("org/tiny", env=hub.env, wait=False) as server:
+        wait_for(lambda: hub.downloads)
+        assert [server.call("GET", path)[0] for path in ("/ping", "/health")] == [503, 503]
+        hub.may_download.set()
+        assert server.process.wait(timeout=60) == 1
+    assert len(server.log.splitlines()) == 1 and "model.safetensors: cut off" in server.log
