@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from to_gguf import convert
 from workloads import Workload
 
@@ -41,8 +41,10 @@ def llama_program(name: str) -> Path:
 
 
 def checkpoint(size: str) -> Path:
-    files = ["config.json", "generation_config.json", "tokenizer*.json", "model.safetensors"]
-    return Path(snapshot_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=files))
+    # File by file, because a mirror of the hub may not list a repository.
+    names = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+    paths = [hf_hub_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", name) for name in names]
+    return Path(paths[0]).parent
 
 
 def gguf_file(size: str, kind: str) -> Path:

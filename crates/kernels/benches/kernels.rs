@@ -1,6 +1,6 @@
 //! Times the matrix and attention kernels alone, at the shapes of SmolLM2-360M.
 //!
-//!     cargo bench -p tailrace-kernels [-- FILTER]
+//!     cargo bench -p tailrace-kernels [-- int8,attention]
 //!
 //! `TAILRACE_ISA` picks the instruction set. Each figure is the best of several runs over more
 //! memory than any cache holds.
@@ -90,7 +90,8 @@ fn attention(cpu: &mut Cpu) {
 
 fn main() {
     let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
-    let wanted = |name: &str| filter.as_ref().is_none_or(|filter| name.eq_ignore_ascii_case(filter));
+    let wanted =
+        |name: &str| filter.as_ref().is_none_or(|filter| filter.split(',').any(|one| name.eq_ignore_ascii_case(one)));
     let isa = std::env::var("TAILRACE_ISA").map_or(Isa::best(), |name| name.parse().unwrap());
     let mut cpu = Cpu::new(isa, std::thread::available_parallelism().unwrap().get()).unwrap();
     println!("{isa}, {} threads", cpu.threads());

@@ -1,7 +1,8 @@
 use crate::matmul::BAND_ROWS;
 use crate::memory::Arena;
 use crate::pool::Pool;
-use crate::rows::Line;
+use crate::quantized::QuantizedLine;
+use crate::rows::{Line, WIDTH};
 use crate::{Error, Isa, self_check};
 
 /// An instruction set and a pool of threads. The kernels are its methods.
@@ -11,6 +12,8 @@ pub struct Cpu {
     pub(crate) arena: Arena,
     /// `[thread, row]`: the running sums of a panel.
     pub(crate) sums: Vec<[Line; BAND_ROWS]>,
+    /// `[strip, row]`: the input of an integer product.
+    pub(crate) quantized: Vec<QuantizedLine>,
 }
 
 impl Cpu {
@@ -23,7 +26,13 @@ impl Cpu {
     pub(crate) fn unchecked(isa: Isa, threads: usize) -> Result<Self, Error> {
         let pool = Pool::new(threads).map_err(Error::Thread)?;
         let sums = vec![[Line::ZERO; BAND_ROWS]; pool.threads()];
-        Ok(Self { isa, pool, arena: Arena::default(), sums })
+        Ok(Self { isa, pool, arena: Arena::default(), sums, quantized: Vec::new() })
+    }
+
+    /// Makes room to multiply this many rows by a quantised matrix, so that doing so will not allocate.
+    pub fn reserve(&mut self, rows: usize, depth: usize) {
+        let lines = rows * depth.div_ceil(WIDTH);
+        self.quantized.resize(lines.max(self.quantized.len()), QuantizedLine::ZERO);
     }
 
     pub fn isa(&self) -> Isa {

@@ -3,12 +3,14 @@
 //! Every sum has one order, whatever the number of rows or threads, so a row's result never
 //! depends on its neighbours. No kernel allocates.
 
+mod ahead;
 mod attention;
 mod cpu;
 mod matmul;
 mod matrix;
 mod memory;
 mod pool;
+mod quantized;
 mod rows;
 mod rowwise;
 mod self_check;
@@ -18,7 +20,8 @@ mod tile;
 pub use attention::{Attention, BLOCK_TOKENS, Heads, Segment};
 pub use cpu::Cpu;
 pub use matmul::Epilogue;
-pub use matrix::{Format, Fusion, Matrix, Part};
+pub use matrix::{Format, Fusion, Matrix, Part, Shape};
+pub use memory::Mapped;
 pub use rows::Rows;
 pub use rowwise::Peak;
 pub use simd::Isa;

@@ -3,10 +3,13 @@
 use std::ops::Range;
 
 use crate::Cpu;
+use crate::ahead::Ahead;
 use crate::matrix::{Format, Matrix, plain};
+use crate::quantized::{self, Int4, Int8, QuantizedLine};
 use crate::rows::{Line, Rows, SharedRows, WIDTH};
-use crate::simd::{Simd, dispatch, math};
-use crate::tile::{self, Ahead, Slab, Sums};
+use crate::simd::dot::dispatch_dot;
+use crate::simd::{Isa, Simd, dispatch, math};
+use crate::tile::{self, Slab, Sums};
 
 /// Rows in one task: enough to pay for widening each slab, few enough to stay in the L2 cache.
 pub(crate) const BAND_ROWS: usize = 96;
@@ -31,37 +34,50 @@ impl Cpu {
             Epilogue::Add => assert_eq!(out.count(), rows),
             _ => out.reset(rows),
         }
-        let (out, bands) = (out.share(), rows.div_ceil(BAND_ROWS));
+        if matches!(matrix.format, Format::Int8 | Format::Int4) {
+            self.reserve(rows, matrix.depth);
+            quantized::quantize_rows(isa, &mut self.pool, x, &mut self.quantized);
+        }
+        let (out, bands, quantized) = (out.share(), rows.div_ceil(BAND_ROWS), &self.quantized);
         self.pool.run_with(&mut self.sums, bands * panels, |sums, task| {
             let (band, panel) = (task / panels, task % panels);
             let band = rows * band / bands..rows * (band + 1) / bands;
-            let sums = &mut sums[..band.len()];
+            let (first_row, sums) = (band.start, &mut sums[..band.len()]);
+            multiply_panel(isa, x, quantized, band, matrix, panel, sums);
             dispatch!(isa, |s| {
-                multiply_panel(s, x, band.clone(), matrix, panel, sums);
+                if let Some(bias) = matrix.bias.get(panel) {
+                    sums.iter_mut()
+                        .for_each(|line| line.iter_mut().zip(bias.iter()).for_each(|(sum, bias)| *sum += bias));
+                }
                 // SAFETY: no other task has both this band and this panel.
-                unsafe { store(s, sums, epilogue, &out, band.start, panel) }
+                unsafe { store(s, sums, epilogue, &out, first_row, panel) }
             })
         });
     }
 }
 
-#[inline(always)]
-fn multiply_panel<S: Simd>(s: S, x: &Rows, band: Range<usize>, matrix: &Matrix, panel: usize, sums: &mut [Line]) {
+fn multiply_panel(
+    isa: Isa,
+    x: &Rows,
+    quantized: &[QuantizedLine],
+    band: Range<usize>,
+    matrix: &Matrix,
+    panel: usize,
+    sums: &mut [Line],
+) {
     let bytes = matrix.panel(panel);
+    let strip = |strip: usize| &quantized[strip * x.count()..][band.clone()];
     match matrix.format {
-        Format::F32 => multiply_slabs(s, x, band, bytes, plain::F32, sums),
-        Format::F16 => multiply_slabs(s, x, band, bytes, plain::F16, sums),
-        Format::Bf16 => multiply_slabs(s, x, band, bytes, plain::Bf16, sums),
+        Format::F32 => dispatch!(isa, |s| multiply_slabs(s, x, band, bytes, plain::F32, sums)),
+        Format::F16 => dispatch!(isa, |s| multiply_slabs(s, x, band, bytes, plain::F16, sums)),
+        Format::Bf16 => dispatch!(isa, |s| multiply_slabs(s, x, band, bytes, plain::Bf16, sums)),
         Format::Bf16In12 => {
             let codebook = &matrix.codebooks[panel];
-            multiply_slabs(s, x, band.clone(), bytes, |bytes| codebook.slab(bytes), sums);
+            dispatch!(isa, |s| multiply_slabs(s, x, band.clone(), bytes, |bytes| codebook.slab(bytes), sums));
             codebook.correct(x, band.start, sums);
         }
-    }
-    if let Some(bias) = matrix.bias.get(panel) {
-        for line in sums {
-            line.iter_mut().zip(bias.iter()).for_each(|(sum, bias)| *sum += bias);
-        }
+        Format::Int8 => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int8>(d, strip, bytes, sums)),
+        Format::Int4 => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int4>(d, strip, bytes, sums)),
     }
 }
 
@@ -76,15 +92,8 @@ fn multiply_slabs<'a, S: Simd, W: Slab, const BYTES: usize>(
 ) {
     for (strip, bytes) in panel.as_chunks::<BYTES>().0.iter().enumerate() {
         let mode = if strip == 0 { Sums::Start } else { Sums::Continue };
-        tile::multiply(s, &x.strip(strip)[band.clone()], as_slab(bytes), sums, mode, after(bytes));
+        tile::multiply(s, &x.strip(strip)[band.clone()], as_slab(bytes), sums, mode, Ahead::after(bytes));
     }
-}
-
-/// What to prefetch while `slab` is multiplied. A thread's next panel follows its last in memory.
-#[inline(always)]
-fn after(slab: &[u8]) -> Ahead {
-    let run = slab.len() / 4;
-    Ahead::new(std::array::from_fn(|i| slab.as_ptr().wrapping_add(slab.len() + i * run)), run)
 }
 
 /// # Safety

@@ -1,9 +1,10 @@
 //! Large buffers, mapped straight from the system: zeroed, resident only once touched, and on huge
 //! pages where there are any, since streaming weights through small pages thrashes the TLB.
 
-use std::ops::{Deref, DerefMut};
-use std::slice;
+use std::fs::File;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
+use std::{io, slice};
 
 use memmap2::{MmapOptions, MmapRaw};
 
@@ -13,42 +14,67 @@ const HUGE_PAGE: usize = 2 << 20;
 const ARENA_CHUNK: usize = 256 << 20;
 const CACHE_LINE: usize = 64;
 
-/// Sole access to a part of a mapping. It starts on a cache line.
-pub(crate) struct Region {
+/// Read-only bytes in a mapping of a file, or of memory that is no longer written.
+#[derive(Clone)]
+pub struct Mapped {
     mapping: Arc<MmapRaw>,
     offset: usize,
     len: usize,
 }
 
-impl Region {
-    pub fn zeroed(len: usize) -> Result<Self, Error> {
-        let mapping = MmapOptions::new().len(len.saturating_add(HUGE_PAGE)).no_reserve_swap().map_anon();
-        let mapping = MmapRaw::from(mapping.map_err(|cause| Error::Memory { bytes: len, cause })?);
-        #[cfg(target_os = "linux")]
-        let _ = mapping.advise(memmap2::Advice::HugePage);
-        let offset = mapping.as_ptr().align_offset(HUGE_PAGE);
-        Ok(Self { mapping: Arc::new(mapping), offset, len })
+impl Mapped {
+    /// The file must not be changed in place while this lives. Replacing or deleting it is fine.
+    pub fn open(file: &File) -> io::Result<Self> {
+        let mapping = MmapOptions::new().map_raw_read_only(file)?;
+        advise_huge_pages(&mapping);
+        Ok(Self { offset: 0, len: mapping.len(), mapping: Arc::new(mapping) })
     }
 
-    pub fn as_halves_mut(&mut self) -> &mut [u16] {
-        // SAFETY: the region is aligned, and any two bytes are a `u16`.
-        unsafe { slice::from_raw_parts_mut(self.as_mut_ptr().cast(), self.len / 2) }
+    pub fn slice(&self, range: Range<usize>) -> Option<Self> {
+        let len = self.get(range.clone())?.len();
+        Some(Self { mapping: Arc::clone(&self.mapping), offset: self.offset + range.start, len })
     }
 }
 
-impl Deref for Region {
+impl Deref for Mapped {
     type Target = [u8];
 
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
-        // SAFETY: the range lies inside the live mapping, and no other region covers it.
+        // SAFETY: the range lies inside the live mapping, and only a `Region`'s owner writes to one.
         unsafe { slice::from_raw_parts(self.mapping.as_ptr().add(self.offset), self.len) }
     }
 }
 
-impl DerefMut for Region {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`.
-        unsafe { slice::from_raw_parts_mut(self.mapping.as_mut_ptr().add(self.offset), self.len) }
+fn advise_huge_pages(_mapping: &MmapRaw) {
+    #[cfg(target_os = "linux")]
+    let _ = _mapping.advise(memmap2::Advice::HugePage);
+}
+
+/// Sole access to a part of an anonymous mapping. It starts on a cache line.
+pub(crate) struct Region(Mapped);
+
+impl Region {
+    pub fn zeroed(len: usize) -> Result<Self, Error> {
+        let mapping = MmapOptions::new().len(len.saturating_add(HUGE_PAGE)).no_reserve_swap().map_anon();
+        let mapping = MmapRaw::from(mapping.map_err(|cause| Error::Memory { bytes: len, cause })?);
+        advise_huge_pages(&mapping);
+        let offset = mapping.as_ptr().align_offset(HUGE_PAGE);
+        Ok(Self(Mapped { mapping: Arc::new(mapping), offset, len }))
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the range lies inside the live, writable mapping, and nothing else covers it.
+        unsafe { slice::from_raw_parts_mut(self.0.mapping.as_mut_ptr().add(self.0.offset), self.0.len) }
+    }
+
+    pub fn halves_mut(&mut self) -> &mut [u16] {
+        // SAFETY: the region is aligned, and any two bytes are a `u16`.
+        unsafe { slice::from_raw_parts_mut(self.bytes_mut().as_mut_ptr().cast(), self.0.len / 2) }
+    }
+
+    pub fn freeze(self) -> Mapped {
+        self.0
     }
 }
 
@@ -61,12 +87,11 @@ pub(crate) struct Arena {
 impl Arena {
     pub fn take(&mut self, len: usize) -> Result<Region, Error> {
         let padded = len.next_multiple_of(CACHE_LINE);
-        let whole = match self.spare.take() {
-            Some(spare) if spare.len >= padded => spare,
+        let Region(whole) = match self.spare.take() {
+            Some(spare) if spare.0.len >= padded => spare,
             _ => Region::zeroed(padded.max(ARENA_CHUNK))?,
         };
-        let mapping = Arc::clone(&whole.mapping);
-        self.spare = Some(Region { mapping, offset: whole.offset + padded, len: whole.len - padded });
-        Ok(Region { len, ..whole })
+        self.spare = Some(Region(Mapped { offset: whole.offset + padded, len: whole.len - padded, ..whole.clone() }));
+        Ok(Region(Mapped { len, ..whole }))
     }
 }

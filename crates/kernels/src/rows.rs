@@ -91,6 +91,11 @@ impl Rows {
         unsafe { self.share().write(row, column, values) }
     }
 
+    /// `[strip, row]`.
+    pub(crate) fn lines(&self) -> &[Line] {
+        &self.lines[..self.strips() * self.count]
+    }
+
     pub(crate) fn strips(&self) -> usize {
         self.width.div_ceil(WIDTH)
     }

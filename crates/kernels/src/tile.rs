@@ -4,9 +4,11 @@
 //! sum, and each output adds its products in order of depth, whatever the shape of the tile.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
+use crate::ahead::Ahead;
 use crate::rows::{Line, WIDTH};
-use crate::simd::{Simd, enter, prefetch};
+use crate::simd::{Simd, enter};
 
 /// Depth covered by one turn of the inner loop.
 pub(crate) const STEP: usize = 8;
@@ -29,51 +31,21 @@ pub(crate) trait Slab: Copy {
     unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats;
 }
 
-/// Repeats `$body` for each offset in a step. As constants, they let a slab's decoding fold away.
-macro_rules! each_offset {
-    (|$offset:ident| $body:block) => {
-        each_offset!($offset, $body, 0 1 2 3 4 5 6 7)
-    };
-    ($offset:ident, $body:block, $($value:literal)*) => {{$({
-        let $offset: usize = $value;
+/// Repeats `$body` for each value. As constants, they let a slab's decoding fold away.
+macro_rules! unroll {
+    ($name:ident in [$($value:literal),*] $body:block) => {{$({
+        let $name: usize = $value;
         $body
     })*}};
 }
+pub(crate) use unroll;
 
-/// Memory to pull into the cache while a slab is multiplied: four equal runs, since a core reads
-/// several streams faster than one.
-#[derive(Clone, Copy)]
-pub(crate) struct Ahead {
-    runs: [*const u8; 4],
-    done: usize,
-    len: usize,
-    per_turn: usize,
-}
-
-impl Ahead {
-    pub const NOTHING: Self = Self::new([std::ptr::null(); 4], 0);
-
-    #[inline(always)]
-    pub const fn new(runs: [*const u8; 4], len: usize) -> Self {
-        Self { runs, done: 0, len, per_turn: len }
-    }
-
-    /// Paces the requests evenly over `turns` calls of `advance`.
-    #[inline(always)]
-    pub fn spread_over(&mut self, turns: usize) {
-        self.per_turn = (self.len as u32).div_ceil(turns as u32) as usize;
-    }
-
-    #[inline(always)]
-    pub fn advance(&mut self, requested: &mut usize) {
-        *requested = self.len.min(*requested + self.per_turn);
-        while self.done < *requested {
-            for run in self.runs {
-                prefetch(run.wrapping_add(self.done));
-            }
-            self.done += 64;
-        }
-    }
+/// Cuts `rows` into `tiles` of even height, because a tile of one or two rows would wait on its own sums.
+#[inline(always)]
+pub(crate) fn even_tiles(rows: usize, tiles: usize) -> impl Iterator<Item = Range<usize>> {
+    let (height, taller) = ((rows as u32 / tiles as u32) as usize, (rows as u32 % tiles as u32) as usize);
+    let edge = move |tile: usize| tile * height + tile.min(taller);
+    (0..tiles).map(move |tile| edge(tile)..edge(tile + 1))
 }
 
 /// Whether a product replaces the sums or adds to them.
@@ -105,18 +77,14 @@ pub(crate) fn multiply<S: Simd>(s: S, x: &[Line], slab: impl Slab, sums: &mut [L
 fn multiply_widened<S: Simd>(s: S, x: &[Line], slab: Widened, sums: &mut [Line], mode: Sums, mut ahead: Ahead) {
     let tiles = x.len().div_ceil(TILE_ROWS);
     ahead.spread_over(tiles * slab.steps() * WIDTH / (S::LANES * tile_vectors::<S>(TILE_ROWS)));
-    let mut start = 0;
-    for tiles_left in (1..=tiles).rev() {
-        // Even heights, because a tile of one or two rows would wait on its own sums.
-        let end = start + ((x.len() - start) as u32).div_ceil(tiles_left as u32) as usize;
-        let (x, sums) = (&x[start..end], &mut sums[start..end]);
+    for rows in even_tiles(x.len(), tiles) {
+        let (x, sums) = (&x[rows.clone()], &mut sums[rows]);
         match x.len() {
             3 => tile::<S, 3>(s, x, slab, sums, mode, &mut ahead),
             4 => tile::<S, 4>(s, x, slab, sums, mode, &mut ahead),
             5 => tile::<S, 5>(s, x, slab, sums, mode, &mut ahead),
             _ => tile::<S, 6>(s, x, slab, sums, mode, &mut ahead),
         }
-        start = end;
     }
 }
 
@@ -139,7 +107,7 @@ fn tile<S: Simd, const ROWS: usize>(
     let sums: &mut [Line; ROWS] = sums.try_into().expect("as many rows as the tile has");
     enter!(s, {
         let vectors = const { tile_vectors::<S>(ROWS) };
-        let (mut pending, mut requested) = (*ahead, ahead.done);
+        let mut pending = *ahead;
         for pass in 0..WIDTH / (vectors * S::LANES) {
             let column = |vector: usize| (pass * vectors + vector) * S::LANES;
             let mut held = [[s.splat(0.0); 4]; ROWS];
@@ -151,8 +119,8 @@ fn tile<S: Simd, const ROWS: usize>(
                 }
             }
             for step in 0..slab.steps().min(SLAB_STEPS) {
-                pending.advance(&mut requested);
-                each_offset!(|offset| {
+                pending.advance();
+                unroll!(offset in [0, 1, 2, 3, 4, 5, 6, 7] {
                     let mut weights = [s.splat(0.0); 4];
                     for vector in 0..vectors {
                         // SAFETY: the loops keep all three in range.
@@ -172,7 +140,7 @@ fn tile<S: Simd, const ROWS: usize>(
                 }
             }
         }
-        ahead.done = pending.done;
+        *ahead = pending;
     })
 }
 
@@ -193,7 +161,7 @@ impl<'a> Widened<'a> {
                 let mut values = [s.splat(0.0); STEP];
                 // All loads come before any store, so that they can share their decoding.
                 // SAFETY: the loops keep all three in range.
-                each_offset!(|offset| { values[offset] = unsafe { slab.load(s, step, offset, column) } });
+                unroll!(offset in [0, 1, 2, 3, 4, 5, 6, 7] { values[offset] = unsafe { slab.load(s, step, offset, column) } });
                 for (offset, value) in values.into_iter().enumerate() {
                     // SAFETY: `multiply` checked that the slab is no deeper than the buffer.
                     unsafe { s.store(start.add((step * STEP + offset) * WIDTH + column), value) };

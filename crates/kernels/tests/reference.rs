@@ -3,10 +3,12 @@
 use fastrand::Rng;
 use half::{bf16, f16};
 use tailrace_kernels::{
-    Attention, BLOCK_TOKENS, Cpu, Epilogue, Format, Fusion, Heads, Isa, Matrix, Part, Rows, Segment,
+    Attention, BLOCK_TOKENS, Cpu, Epilogue, Format, Fusion, Heads, Isa, Mapped, Matrix, Part, Rows, Segment,
 };
 
 type Table = Vec<Vec<f32>>;
+
+const EXACT: [Format; 4] = [Format::F32, Format::F16, Format::Bf16, Format::Bf16In12];
 
 fn cpus() -> impl Iterator<Item = Cpu> {
     Isa::available().map(|isa| Cpu::new(isa, 3).unwrap())
@@ -51,7 +53,7 @@ fn weights(rng: &mut Rng, columns: usize, depth: usize, format: Format) -> Table
             *weight *= 4f32.powi(rng.i32(-20..4));
         }
         *weight = match format {
-            Format::F32 => *weight,
+            Format::F32 | Format::Int8 | Format::Int4 => *weight,
             Format::F16 => f16::from_f32(*weight).to_f32(),
             Format::Bf16 | Format::Bf16In12 => bf16::from_f32(*weight).to_f32(),
         };
@@ -75,7 +77,7 @@ fn pack(cpu: &mut Cpu, table: &Table, format: Format) -> Matrix {
 fn stacked_products_with_bias_and_residual() {
     let mut rng = Rng::with_seed(1);
     for mut cpu in cpus() {
-        for format in Format::ALL {
+        for format in EXACT {
             for (count, depth) in [(1, 1), (2, 64), (3, 200), (4, 65), (5, 128), (7, 63), (17, 130), (101, 70)] {
                 let (a, b) = (weights(&mut rng, 70, depth, format), weights(&mut rng, 91, depth, format));
                 let (bias, x, residual) =
@@ -85,7 +87,7 @@ fn stacked_products_with_bias_and_residual() {
                     Part { columns: 91, read: &reader(&b), bias: Some(&bias[0]) },
                 ];
                 let matrix = cpu.pack(Fusion::Stacked(&parts), depth, format).unwrap();
-                assert_eq!(matrix.format(), format);
+                assert_eq!(matrix.shape().format, format);
                 let product = |row: usize, column: usize| match column.checked_sub(70) {
                     None => dot(&x[row], &a[column]),
                     Some(column) => dot(&x[row], &b[column]) + f64::from(bias[0][column]),
@@ -131,14 +133,13 @@ fn a_rows_product_ignores_its_neighbours() {
         for format in Format::ALL {
             let matrix = pack(&mut cpu, &weights(&mut rng, 130, 200, format), format);
             let x = random(&mut rng, 200, 200);
-            let mut multiply = |x: &[Vec<f32>]| {
-                let mut out = Rows::new(x.len(), 130);
-                cpu.matmul(&to_rows(x), &matrix, Epilogue::Store, &mut out);
-                to_table(&out)
-            };
-            let together = multiply(&x);
+            let together = multiply(&mut cpu, &x, &matrix);
             for count in 1..20 {
-                assert_eq!(multiply(&x[count..2 * count]), together[count..2 * count], "{format:?}, {count} rows");
+                assert_eq!(
+                    multiply(&mut cpu, &x[count..2 * count], &matrix),
+                    together[count..2 * count],
+                    "{format:?}, {count} rows"
+                );
             }
         }
     }
@@ -149,16 +150,90 @@ fn packing_loses_no_weight() {
     let (mut rng, mut cpu) = (Rng::with_seed(4), Cpu::new(Isa::best(), 2).unwrap());
     let mut check = |table: &Table, format: Format| {
         let matrix = pack(&mut cpu, table, format);
-        let mut out = Rows::new(table.len(), table[0].len());
-        (0..table.len()).for_each(|column| matrix.read_column(column, &mut out, column));
-        assert_eq!(&to_table(&out), table, "{format:?}");
-        matrix.format()
+        assert_eq!(&columns(&matrix), table, "{format:?}");
+        matrix.shape().format
     };
-    for format in Format::ALL {
+    for format in EXACT {
         assert_eq!(check(&weights(&mut rng, 150, 300, format), format), format);
     }
     let scattered = (0..64).map(|_| (0..64).map(|_| 2f32.powi(rng.i32(-100..100))).collect()).collect();
     assert_eq!(check(&scattered, Format::Bf16In12), Format::Bf16);
+}
+
+fn columns(matrix: &Matrix) -> Table {
+    let shape = matrix.shape();
+    let mut out = Rows::new(shape.columns, shape.depth);
+    (0..shape.columns).for_each(|column| matrix.read_column(column, &mut out, column));
+    to_table(&out)
+}
+
+fn multiply(cpu: &mut Cpu, x: &[Vec<f32>], matrix: &Matrix) -> Table {
+    let mut out = Rows::new(x.len(), matrix.shape().columns);
+    cpu.matmul(&to_rows(x), matrix, Epilogue::Store, &mut out);
+    to_table(&out)
+}
+
+/// The root of the squared error over the squared signal.
+fn relative_error(actual: &Table, expected: impl Fn(usize, usize) -> f64) -> f64 {
+    let cells = || (0..actual.len()).flat_map(|row| (0..actual[0].len()).map(move |column| (row, column)));
+    let error: f64 = cells().map(|(r, c)| (f64::from(actual[r][c]) - expected(r, c)).powi(2)).sum();
+    (error / cells().map(|(r, c)| expected(r, c).powi(2)).sum::<f64>()).sqrt()
+}
+
+#[test]
+fn quantised_products_are_off_by_their_rounding_alone() {
+    // 64 normal values reach about 2.6 deviations. In 127 steps, rounding costs 2.6 / 127 / sqrt(12) = 0.6%;
+    // the best 16 fixed levels for a normal distribution cost 9.7%, and a scale for each group must beat that.
+    const INT8_ERROR: f64 = 0.007;
+    let mut rng = Rng::with_seed(9);
+    for (format, weight_error) in [(Format::Int8, INT8_ERROR), (Format::Int4, 0.09)] {
+        for (count, depth) in [(1, 640), (2, 64), (5, 200), (11, 130), (13, 128), (101, 70)] {
+            let (table, mut x) = (random(&mut rng, 161, depth), random(&mut rng, count, depth));
+            x[0][3] = 40.0;
+            let mut decoded = Vec::new();
+            for mut cpu in cpus() {
+                let matrix = pack(&mut cpu, &table, format);
+                let weights = columns(&matrix);
+                assert!(relative_error(&weights, |r, c| table[r][c].into()) < weight_error, "{format:?} {depth}");
+                let error = relative_error(&multiply(&mut cpu, &x, &matrix), |r, c| dot(&x[r], &weights[c]));
+                assert!(error < INT8_ERROR, "{} {format:?} {count}x{depth}: {error}", cpu.isa());
+                decoded.push(weights);
+            }
+            assert!(decoded.iter().all(|weights| *weights == decoded[0]), "every processor quantises alike");
+        }
+    }
+}
+
+#[test]
+fn quantised_products_survive_zeros_extremes_and_nan() {
+    for (mut cpu, format) in
+        [Format::Int8, Format::Int4].into_iter().flat_map(|format| cpus().map(move |cpu| (cpu, format)))
+    {
+        // A lone value turns into 64 of the largest code, where 16-bit sums would saturate.
+        let lone = |value: f32| Vec::from_iter((0..64).map(|at| if at == 0 { value } else { 0.0 }));
+        let matrix = pack(&mut cpu, &vec![lone(2.0), lone(0.0), lone(f32::NAN)], format);
+        let out = multiply(&mut cpu, &[lone(3.0), lone(-3.0), lone(0.0), lone(f32::NAN)], &matrix);
+        assert!((out[0][0] - 6.0).abs() < 0.01 && (out[1][0] + 6.0).abs() < 0.01, "{out:?}");
+        assert!(out[0][1] == 0.0 && out[2][0] == 0.0 && out[3][0].is_nan() && out[0][2].is_nan(), "{out:?}");
+    }
+}
+
+#[test]
+fn a_stored_matrix_maps_back_whole_or_not_at_all() {
+    let (mut rng, mut cpu) = (Rng::with_seed(10), Cpu::new(Isa::best(), 2).unwrap());
+    for format in Format::ALL {
+        let (table, x) = (weights(&mut rng, 100, 150, format), random(&mut rng, 3, 150));
+        let part = Part { columns: 100, read: &reader(&table), bias: Some(&table[0][..100]) };
+        let matrix = cpu.pack(Fusion::Stacked(&[part]), 150, format).unwrap();
+        let mut file = tempfile::tempfile().unwrap();
+        matrix.write_to(&mut file).unwrap();
+        let bytes = Mapped::open(&file).unwrap();
+        assert_eq!(
+            multiply(&mut cpu, &x, &Matrix::map(matrix.shape(), &bytes).unwrap()),
+            multiply(&mut cpu, &x, &matrix)
+        );
+        assert!(Matrix::map(matrix.shape(), &bytes.slice(0..bytes.len() - 1).unwrap()).is_none());
+    }
 }
 
 #[test]

@@ -142,7 +142,7 @@ impl Cpu {
         assert!(qkv.count() == plan.num_rows() && qkv.width() == (heads.query + 2 * heads.kv) * heads.dim);
         assert!(out.width() == heads.query * heads.dim && layout.head_offset(layer + 1, 0) <= layout.block_len);
         out.reset(qkv.count());
-        let (isa, cache) = (self.isa, cache.as_halves_mut());
+        let (isa, cache) = (self.isa, cache.halves_mut());
         let job = Job { heads, layout, layer, plan, rotary, qkv, out: out.share() };
 
         let shared_cache = Disjoint::new(cache);

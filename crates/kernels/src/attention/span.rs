@@ -5,9 +5,10 @@
 //! spread over threads.
 
 use super::cache::Past;
+use crate::ahead::Ahead;
 use crate::rows::{Line, Rows, WIDTH};
 use crate::simd::{Simd, math};
-use crate::tile::{self, Ahead, Sums};
+use crate::tile::{self, Sums};
 
 pub(super) const SPAN: usize = 256;
 const SPAN_TILES: usize = SPAN / WIDTH;

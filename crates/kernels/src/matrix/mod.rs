@@ -5,11 +5,16 @@
 
 mod pack;
 pub(crate) mod plain;
+mod stored;
 pub(crate) mod twelve;
 
-pub use pack::{Fusion, Part};
+use std::array::from_fn;
 
-use crate::memory::Region;
+pub use pack::{Fusion, Part};
+pub use stored::Shape;
+
+use crate::memory::Mapped;
+use crate::quantized::{Coding, Int4, Int8};
 use crate::rows::{Line, Rows, WIDTH};
 
 /// How a matrix stores its weights.
@@ -20,16 +25,22 @@ pub enum Format {
     Bf16,
     /// bf16 values in 12 bits, with nothing lost.
     Bf16In12,
+    /// 8.25 bits a weight.
+    Int8,
+    /// 4.25 bits a weight.
+    Int4,
 }
 
 impl Format {
-    pub const ALL: [Self; 4] = [Self::F32, Self::F16, Self::Bf16, Self::Bf16In12];
+    pub const ALL: [Self; 6] = [Self::F32, Self::F16, Self::Bf16, Self::Bf16In12, Self::Int8, Self::Int4];
 
     pub(crate) const fn slab_bytes(self) -> usize {
         match self {
             Self::F32 => WIDTH * WIDTH * 4,
             Self::F16 | Self::Bf16 => WIDTH * WIDTH * 2,
             Self::Bf16In12 => WIDTH * WIDTH * 3 / 2,
+            Self::Int8 => Int8::SLAB_BYTES,
+            Self::Int4 => Int4::SLAB_BYTES,
         }
     }
 
@@ -44,7 +55,7 @@ pub struct Matrix {
     pub(crate) columns: usize,
     pub(crate) depth: usize,
     /// `[panel, slab]`.
-    pub(crate) slabs: Region,
+    pub(crate) slabs: Mapped,
     /// One for each panel of a `Bf16In12` matrix.
     pub(crate) codebooks: Vec<twelve::Codebook>,
     /// One line for each panel, or none at all.
@@ -52,8 +63,8 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    pub fn format(&self) -> Format {
-        self.format
+    pub fn shape(&self) -> Shape {
+        Shape { format: self.format, columns: self.columns, depth: self.depth, has_bias: !self.bias.is_empty() }
     }
 
     pub(crate) fn panels(&self) -> usize {
@@ -71,15 +82,17 @@ impl Matrix {
         assert!(column < self.columns && out.width() == self.depth);
         let (panel, column) = (column / WIDTH, column % WIDTH);
         for (strip, slab) in self.panel(panel).chunks_exact(self.format.slab_bytes()).enumerate() {
-            for (depth, value) in out.strip_mut(strip)[row].iter_mut().enumerate() {
-                *value = match self.format {
-                    Format::F32 => plain::F32::weight(slab, depth, column),
-                    Format::F16 => plain::F16::weight(slab, depth, column),
-                    Format::Bf16 => plain::Bf16::weight(slab, depth, column),
-                    Format::Bf16In12 => self.codebooks[panel].weight(slab, depth, column),
-                };
-            }
+            *out.strip_mut(strip)[row] = match self.format {
+                Format::F32 => from_fn(|depth| plain::F32::weight(slab, depth, column)),
+                Format::F16 => from_fn(|depth| plain::F16::weight(slab, depth, column)),
+                Format::Bf16 => from_fn(|depth| plain::Bf16::weight(slab, depth, column)),
+                Format::Bf16In12 => from_fn(|depth| self.codebooks[panel].weight(slab, depth, column)),
+                Format::Int8 => Int8::column(slab, column),
+                Format::Int4 => Int4::column(slab, column),
+            };
         }
+        // Rounding leaves quantised padding a little off zero.
+        out.strip_mut((self.depth - 1) / WIDTH)[row][(self.depth - 1) % WIDTH + 1..].fill(0.0);
         if let Some(codebook) = self.codebooks.get(panel) {
             codebook.restore_outliers(column, out, row);
         }

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use super::twelve::Codebook;
 use super::{Format, Matrix, plain};
 use crate::pool::Disjoint;
+use crate::quantized::{self, Int4, Int8};
 use crate::rows::{Line, WIDTH};
 use crate::{Cpu, Error};
 
@@ -122,8 +123,8 @@ impl Cpu {
         let (panels, panel_bytes) = (columns.div_ceil(WIDTH), format.matrix_bytes(WIDTH, depth));
         let mut slabs = self.arena.take(panels * panel_bytes)?;
         let mut codebooks = vec![Codebook::default(); if format == Format::Bf16In12 { panels } else { 0 }];
-        let (shared_slabs, shared_codebooks) = (Disjoint::new(&mut slabs), Disjoint::new(&mut codebooks));
-        let failure = OnceLock::new();
+        let (shared_slabs, shared_codebooks) = (Disjoint::new(slabs.bytes_mut()), Disjoint::new(&mut codebooks));
+        let (isa, failure) = (self.isa, OnceLock::new());
         self.pool.run_with(&mut vec![Vec::new(); self.pool.threads()], panels, |weights, panel| {
             if let Err(error) = fusion.read(panel, depth, weights) {
                 _ = failure.set(error);
@@ -135,6 +136,8 @@ impl Cpu {
                 Format::F32 => transpose(weights, bytes, plain::F32::set),
                 Format::F16 => transpose(weights, bytes, plain::F16::set),
                 Format::Bf16 => transpose(weights, bytes, plain::Bf16::set),
+                Format::Int8 => quantized::pack::<Int8>(isa, weights, bytes),
+                Format::Int4 => quantized::pack::<Int4>(isa, weights, bytes),
                 Format::Bf16In12 => {
                     // SAFETY: as above.
                     let codebook = unsafe { shared_codebooks.slice(panel..panel + 1) };
@@ -144,7 +147,7 @@ impl Cpu {
         });
         match failure.into_inner() {
             Some(error) => Err(Error::Read(error)),
-            None => Ok(Matrix { format, columns, depth, slabs, codebooks, bias: fusion.bias() }),
+            None => Ok(Matrix { format, columns, depth, slabs: slabs.freeze(), codebooks, bias: fusion.bias() }),
         }
     }
 }

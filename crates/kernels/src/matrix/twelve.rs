@@ -74,6 +74,27 @@ impl Codebook {
         book
     }
 
+    /// The table, the number of outliers as a u32, and for each its depth (u32), column (u8) and weight.
+    pub fn write_to(&self, out: &mut Vec<u8>) {
+        out.extend(self.high_bytes.into_iter().chain((self.outliers.len() as u32).to_le_bytes()));
+        for Outlier { depth, column, weight } in &self.outliers {
+            out.extend(depth.to_le_bytes().into_iter().chain([*column]).chain(weight.to_le_bytes()));
+        }
+    }
+
+    pub fn read_from(bytes: &mut &[u8], panel_depth: usize) -> Option<Self> {
+        let (&high_bytes, rest) = bytes.split_first_chunk()?;
+        let (&count, rest) = rest.split_first_chunk()?;
+        let (outliers, rest) = rest.split_at_checked(7 * u32::from_le_bytes(count) as usize)?;
+        *bytes = rest;
+        let outlier = |&[a, b, c, d, column, low, high]: &[u8; 7]| {
+            let (depth, weight) = (u32::from_le_bytes([a, b, c, d]), bf16::from_le_bytes([low, high]));
+            let is_inside = (depth as usize) < panel_depth.next_multiple_of(WIDTH) && usize::from(column) < WIDTH;
+            is_inside.then_some(Outlier { depth, column, weight })
+        };
+        Some(Self { high_bytes, outliers: outliers.as_chunks().0.iter().map(outlier).collect::<Option<_>>()? })
+    }
+
     pub fn num_outliers(&self) -> usize {
         self.outliers.len()
     }

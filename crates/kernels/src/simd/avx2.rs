@@ -1,5 +1,6 @@
 use std::arch::x86_64::*;
 
+use super::dot::Dot;
 use super::{Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -62,6 +63,8 @@ impl Simd for Avx2 {
         fn sum_lanes(value: __m256) -> f32 = reduce!(_mm_add_ps, value);
         fn max_lane(value: __m256) -> f32 = reduce!(_mm_max_ps, value);
 
+        fn splat_bits(value: u32) -> __m256i = _mm256_set1_epi32(value as i32);
+        fn convert(integers: __m256i) -> __m256 = _mm256_cvtepi32_ps(integers);
         fn to_bits(value: __m256) -> __m256i = _mm256_castps_si256(value);
         fn to_floats(bits: __m256i) -> __m256 = _mm256_castsi256_ps(bits);
         fn and(bits: __m256i, mask: u32) -> __m256i = _mm256_and_si256(bits, _mm256_set1_epi32(mask as i32));
@@ -71,5 +74,28 @@ impl Simd for Avx2 {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast())), indices);
         fn zip_low(a: __m256i, b: __m256i) -> __m256i = _mm256_unpacklo_epi8(a, b);
         fn zip_high(a: __m256i, b: __m256i) -> __m256i = _mm256_unpackhi_epi8(a, b);
+    }
+}
+
+impl Dot for Avx2 {
+    type Simd = Self;
+    const CENTRES: bool = true;
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        Simd::enter(self, kernel)
+    }
+
+    intrinsics! {
+        // `vpmaddubsw` saturates on unsigned bytes over 127, so the signs move to the weights.
+        fn dot(sums: __m256i, weights: __m256i, x: __m256i) -> __m256i =
+            Self(()).dot_small(sums, _mm256_abs_epi8(x), _mm256_sign_epi8(_mm256_xor_si256(weights, _mm256_set1_epi8(-128)), x));
+        fn dot_small(sums: __m256i, weights: __m256i, x: __m256i) -> __m256i =
+            _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(weights, x), _mm256_set1_epi16(1)));
     }
 }

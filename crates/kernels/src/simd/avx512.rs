@@ -1,16 +1,22 @@
 use std::arch::x86_64::*;
 
+use super::avx2::Avx2;
+use super::dot::Dot;
 use super::{Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512(Avx2);
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl");
-        present.then_some(Self(()))
+        Avx2::detect().filter(|_| present).map(Self)
+    }
+
+    pub fn vnni(self) -> Result<Vnni, Avx2> {
+        if is_x86_feature_detected!("avx512vnni") { Ok(Vnni(self)) } else { Err(self.0) }
     }
 }
 
@@ -54,6 +60,8 @@ impl Simd for Avx512 {
         fn sum_lanes(value: __m512) -> f32 = _mm512_reduce_add_ps(value);
         fn max_lane(value: __m512) -> f32 = _mm512_reduce_max_ps(value);
 
+        fn splat_bits(value: u32) -> __m512i = _mm512_set1_epi32(value as i32);
+        fn convert(integers: __m512i) -> __m512 = _mm512_cvtepi32_ps(integers);
         fn to_bits(value: __m512) -> __m512i = _mm512_castps_si512(value);
         fn to_floats(bits: __m512i) -> __m512 = _mm512_castsi512_ps(bits);
         fn and(bits: __m512i, mask: u32) -> __m512i = _mm512_and_si512(bits, _mm512_set1_epi32(mask as i32));
@@ -63,5 +71,34 @@ impl Simd for Avx512 {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices);
         fn zip_low(a: __m512i, b: __m512i) -> __m512i = _mm512_unpacklo_epi8(a, b);
         fn zip_high(a: __m512i, b: __m512i) -> __m512i = _mm512_unpackhi_epi8(a, b);
+    }
+}
+
+/// AVX-512 with `vpdpbusd`: Cascade Lake, Zen 4 and later.
+#[derive(Clone, Copy)]
+pub(crate) struct Vnni(Avx512);
+
+impl Dot for Vnni {
+    type Simd = Avx512;
+    const CENTRES: bool = false;
+
+    #[inline(always)]
+    fn simd(self) -> Avx512 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+        fn run<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `detect` and `vnni` found these features.
+        unsafe { run(kernel) }
+    }
+
+    intrinsics! {
+        fn dot(sums: __m512i, weights: __m512i, x: __m512i) -> __m512i = _mm512_dpbusd_epi32(sums, weights, x);
+        fn dot_small(sums: __m512i, weights: __m512i, x: __m512i) -> __m512i = _mm512_dpbusd_epi32(sums, weights, x);
     }
 }

@@ -4,7 +4,10 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+pub(crate) mod dot;
 pub(crate) mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use std::{fmt, str::FromStr};
@@ -59,6 +62,9 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn sum_lanes(self, value: Self::Floats) -> f32;
     fn max_lane(self, value: Self::Floats) -> f32;
 
+    fn splat_bits(self, value: u32) -> Self::Bits;
+    /// Each lane's signed integer, as a float.
+    fn convert(self, integers: Self::Bits) -> Self::Floats;
     fn to_bits(self, value: Self::Floats) -> Self::Bits;
     fn to_floats(self, bits: Self::Bits) -> Self::Floats;
     fn and(self, bits: Self::Bits, mask: u32) -> Self::Bits;
@@ -86,7 +92,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
 }
 
 /// Implements [`Simd`] methods, each as one expression of intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     (unsafe: $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? = $body:expr;)*) => {$(
         #[inline(always)]
@@ -103,7 +109,7 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
 
 /// An instruction set that this processor has.
@@ -116,6 +122,8 @@ pub(crate) enum Detected {
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon),
     Portable(portable::Portable),
 }
 
@@ -127,6 +135,8 @@ macro_rules! dispatch {
             $crate::simd::Detected::Avx512($simd) => $crate::simd::enter!($simd, $kernel),
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Detected::Avx2($simd) => $crate::simd::enter!($simd, $kernel),
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Detected::Neon($simd) => $crate::simd::enter!($simd, $kernel),
             $crate::simd::Detected::Portable($simd) => $crate::simd::enter!($simd, $kernel),
         }
     };
@@ -154,6 +164,8 @@ impl Isa {
             avx512::Avx512::detect().map(Detected::Avx512),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Detected::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Some(Detected::Neon(neon::Neon)),
             Some(Self::PORTABLE.0),
         ];
         detected.into_iter().flatten().map(Self)
@@ -169,6 +181,8 @@ impl Isa {
             Detected::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Detected::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Detected::Neon(_) => "neon",
             Detected::Portable(_) => "portable",
         }
     }
@@ -203,6 +217,11 @@ pub(crate) fn prefetch(address: *const u8) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }

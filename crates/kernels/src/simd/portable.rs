@@ -5,6 +5,7 @@ use std::array::from_fn;
 use half::f16;
 
 use super::Simd;
+use super::dot::Dot;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Portable;
@@ -93,6 +94,8 @@ impl Simd for Portable {
         fn sum_lanes(value: Floats) -> f32 = (value[0] + value[2]) + (value[1] + value[3]);
         fn max_lane(value: Floats) -> f32 = value[0].max(value[2]).max(value[1].max(value[3]));
 
+        fn splat_bits(value: u32) -> Bits = [value; 4];
+        fn convert(integers: Bits) -> Floats = integers.map(|lane| lane as i32 as f32);
         fn to_bits(value: Floats) -> Bits = value.map(f32::to_bits);
         fn to_floats(bits: Bits) -> Floats = bits.map(f32::from_bits);
         fn and(bits: Bits, mask: u32) -> Bits = bits.map(|lane| lane & mask);
@@ -101,6 +104,24 @@ impl Simd for Portable {
         fn look_up(table: &[u8; 16], indices: Bits) -> Bits = from_bytes(|i| table[usize::from(byte(indices, i) & 15)]);
         fn zip_low(a: Bits, b: Bits) -> Bits = from_bytes(|i| byte([a, b][i % 2], i / 2));
         fn zip_high(a: Bits, b: Bits) -> Bits = from_bytes(|i| byte([a, b][i % 2], 8 + i / 2));
+    }
+}
+
+impl Dot for Portable {
+    type Simd = Self;
+    const CENTRES: bool = false;
+
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    plain! {
+        fn simd() -> Self = Self;
+        fn dot(sums: Bits, weights: Bits, x: Bits) -> Bits = from_fn(|lane| {
+            let products = (4 * lane..4 * lane + 4).map(|i| i32::from(byte(weights, i)) * i32::from(byte(x, i) as i8));
+            sums[lane].wrapping_add_signed(products.sum())
+        });
+        fn dot_small(sums: Bits, weights: Bits, x: Bits) -> Bits = Self.dot(sums, weights, x);
     }
 }
 

@@ -1,0 +1,52 @@
+//! Prefetching, paced so that memory is read while the multipliers are busy.
+
+use std::array::from_fn;
+
+use crate::simd::prefetch;
+
+const CACHE_LINE: usize = 64;
+
+/// Memory to pull into the cache while a slab is multiplied: four equal runs, since a core reads
+/// several streams faster than one.
+#[derive(Clone, Copy)]
+pub(crate) struct Ahead {
+    runs: [*const u8; 4],
+    len: usize,
+    per_turn: usize,
+    /// Bytes of each run that should have been asked for by now, and that have.
+    due: usize,
+    done: usize,
+}
+
+impl Ahead {
+    pub const NOTHING: Self = Self::new([std::ptr::null(); 4], 0);
+
+    #[inline(always)]
+    pub const fn new(runs: [*const u8; 4], len: usize) -> Self {
+        Self { runs, len, per_turn: len, due: 0, done: 0 }
+    }
+
+    /// For weights, which are read in order: a thread's next panel follows its last in memory.
+    #[inline(always)]
+    pub fn after(slab: &[u8]) -> Self {
+        let run = slab.len() / 4;
+        Self::new(from_fn(|i| slab.as_ptr().wrapping_add(slab.len() + i * run)), run)
+    }
+
+    /// Paces the requests evenly over `turns` calls of `advance`.
+    #[inline(always)]
+    pub fn spread_over(&mut self, turns: usize) {
+        self.per_turn = (self.len as u32).div_ceil(turns as u32) as usize;
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.due = self.len.min(self.due + self.per_turn);
+        while self.done < self.due {
+            for run in self.runs {
+                prefetch(run.wrapping_add(self.done));
+            }
+            self.done += CACHE_LINE;
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! A matrix as bytes in a file, to be mapped again on any processor.
+//!
+//! The slabs come first, as they are in memory. Then, little-endian: the bias as 64 f32 for each
+//! panel, if there is one, and for `Bf16In12` each panel's codebook.
+
+use std::io::{self, Write};
+
+use super::twelve::Codebook;
+use super::{Format, Matrix};
+use crate::memory::Mapped;
+use crate::rows::{Line, WIDTH};
+
+/// All that is needed to read a matrix's bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Shape {
+    pub format: Format,
+    pub columns: usize,
+    pub depth: usize,
+    pub has_bias: bool,
+}
+
+impl Matrix {
+    pub fn write_to(&self, out: &mut impl Write) -> io::Result<()> {
+        let mut rest: Vec<u8> = self.bias.iter().flat_map(|line| line.0).flat_map(f32::to_le_bytes).collect();
+        self.codebooks.iter().for_each(|codebook| codebook.write_to(&mut rest));
+        out.write_all(&self.slabs)?;
+        out.write_all(&rest)
+    }
+
+    /// Uses the slabs where they are. `None` unless `bytes` is exactly a matrix of this shape.
+    pub fn map(Shape { format, columns, depth, has_bias }: Shape, bytes: &Mapped) -> Option<Self> {
+        let panels = columns.div_ceil(WIDTH);
+        let slabs = bytes.slice(0..format.matrix_bytes(columns, depth))?;
+        let (bias, mut rest) =
+            bytes[slabs.len()..].split_at_checked(if has_bias { panels * size_of::<Line>() } else { 0 })?;
+        let line = |bytes: &[[u8; 4]; WIDTH]| Line(bytes.map(f32::from_le_bytes));
+        let bias = bias.as_chunks().0.as_chunks().0.iter().map(line).collect();
+        let num_codebooks = if format == Format::Bf16In12 { panels } else { 0 };
+        let codebooks = (0..num_codebooks).map(|_| Codebook::read_from(&mut rest, depth)).collect::<Option<_>>()?;
+        rest.is_empty().then_some(Self { format, columns, depth, slabs, codebooks, bias })
+    }
+}

@@ -1,0 +1,91 @@
+//! Quantises weights. This is plain arithmetic across a slab's columns, which the compiler
+//! vectorises, and which gives the same bytes on every processor.
+
+use half::f16;
+
+use super::{Coding, turn};
+use crate::rows::WIDTH;
+use crate::simd::{Isa, dispatch};
+
+/// One value for each column.
+type Across = [f32; WIDTH];
+
+/// Packs `weights`, which is `[column, padded depth]`, into the zeroed `panel`.
+pub(crate) fn pack<C: Coding>(isa: Isa, weights: &[f32], panel: &mut [u8]) {
+    let groups = weights.as_chunks::<WIDTH>().0;
+    let slabs = groups.len() / WIDTH;
+    dispatch!(isa, |_s| {
+        for (index, slab) in panel.chunks_exact_mut(C::SLAB_BYTES).enumerate() {
+            let mut turned = [[0.0; WIDTH]; WIDTH];
+            for column in 0..WIDTH {
+                for (across, weight) in turned.iter_mut().zip(turn(&groups[column * slabs + index])) {
+                    across[column] = weight;
+                }
+            }
+            write::<C>(&turned, &best_scales::<C>(&turned), slab);
+        }
+    })
+}
+
+#[inline(always)]
+fn inverses(scales: &Across) -> Across {
+    scales.map(|scale| if scale == 0.0 { 0.0 } else { 1.0 / scale })
+}
+
+/// Rounds to a nearby value that f16 holds. NaN stays NaN, so that it still fails the request.
+#[inline(always)]
+fn storable(scale: f32) -> f32 {
+    // Adding and taking away a larger number rounds to 11 bits, or to the grid of the subnormals.
+    let exponent = f32::from_bits(scale.to_bits() & 0x7f80_0000).max(f16::MIN_POSITIVE.to_f32_const());
+    let rounder = exponent * (3 << 12) as f32;
+    (scale + rounder) - rounder
+}
+
+/// For each column, the scale with the least squared error among a few, refitted once.
+#[inline(always)]
+fn best_scales<C: Coding>(turned: &[Across; WIDTH]) -> Across {
+    let mut peaks = [0.0f32; WIDTH];
+    for across in turned {
+        for (peak, &weight) in peaks.iter_mut().zip(across) {
+            *peak = if weight.abs() <= peak.abs() { *peak } else { weight };
+        }
+    }
+    let (mut best, mut refitted, mut least) = (peaks, peaks, [f32::INFINITY; WIDTH]);
+    for attempt in 0..=C::PEAKS.len() {
+        let scales = C::PEAKS.get(attempt).map_or(refitted, |level| peaks.map(|peak| peak / level)).map(storable);
+        let inverses = inverses(&scales);
+        let (mut errors, mut along, mut norms) = ([0.0; WIDTH], [0.0; WIDTH], [f32::MIN_POSITIVE; WIDTH]);
+        for across in turned {
+            for column in 0..WIDTH {
+                let level = C::nearest_level(across[column] * inverses[column]);
+                let error = across[column] - level * scales[column];
+                errors[column] += error * error;
+                along[column] += level * across[column];
+                norms[column] += level * level;
+            }
+        }
+        for column in 0..WIDTH {
+            if errors[column] < least[column] {
+                (least[column], best[column], refitted[column]) =
+                    (errors[column], scales[column], along[column] / norms[column]);
+            }
+        }
+    }
+    best
+}
+
+#[inline(always)]
+fn write<C: Coding>(turned: &[Across; WIDTH], scales: &Across, slab: &mut [u8]) {
+    for (bytes, &scale) in slab.as_chunks_mut().0.iter_mut().zip(scales) {
+        *bytes = f16::from_f32(scale).to_le_bytes();
+    }
+    let inverses = inverses(scales);
+    for (depth, across) in turned.iter().enumerate() {
+        let (at, shift) = C::place(depth, 0);
+        let lanes = slab[at - depth % 4..].as_chunks_mut::<4>().0;
+        for (lane, (weight, inverse)) in lanes[..WIDTH].iter_mut().zip(across.iter().zip(inverses)) {
+            let code = u32::from(C::code(C::nearest_level(weight * inverse)));
+            *lane = (u32::from_le_bytes(*lane) | code << (8 * (depth % 4) + shift)).to_le_bytes();
+        }
+    }
+}

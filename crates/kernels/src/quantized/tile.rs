@@ -1,0 +1,158 @@
+//! The integer multiply-add kernel. A slab's sums are exact, and are scaled and added in order of depth.
+
+use std::mem::MaybeUninit;
+
+use super::{Coding, Int4, QuantizedLine, RUN, SCALE_BYTES};
+use crate::ahead::Ahead;
+use crate::rows::{Line, WIDTH};
+use crate::simd::Simd;
+use crate::simd::dot::{Bits, Dot, enter_dot};
+use crate::tile::{SLAB_STEPS, even_tiles, unroll};
+
+/// `sums = x * panel`, where `x(strip)` is the rows' lines in that strip.
+#[inline(always)]
+pub(crate) fn multiply_panel<'a, D: Dot, C: Coding>(
+    d: D,
+    x: impl Fn(usize) -> &'a [QuantizedLine],
+    panel: &[u8],
+    sums: &mut [Line],
+) {
+    let tile_rows = if D::Simd::REGISTERS >= 32 { 6 } else { 4 };
+    let tiles = sums.len().div_ceil(tile_rows);
+    let passes = WIDTH / (D::Simd::LANES * tile_vectors::<D>(sums.len().div_ceil(tiles)));
+    sums.fill(Line::ZERO);
+    for (strip, slab) in panel.chunks_exact(C::SLAB_BYTES).enumerate() {
+        let (x, mut ahead) = (x(strip), Ahead::after(slab));
+        ahead.spread_over(tiles * passes * SLAB_STEPS / 2);
+        let (scales, codes) = slab.split_at(SCALE_BYTES);
+        let mut buffer = MaybeUninit::uninit();
+        if C::BITS == 4 && tiles > 2 {
+            let codes = unpack(d, codes, &mut buffer);
+            multiply_slab::<D, C, false>(d, x, scales, codes, sums, tiles, ahead);
+        } else if C::BITS == 4 {
+            multiply_slab::<D, C, true>(d, x, scales, codes, sums, tiles, ahead);
+        } else {
+            multiply_slab::<D, C, false>(d, x, scales, codes, sums, tiles, ahead);
+        }
+    }
+}
+
+#[inline(always)]
+fn multiply_slab<D: Dot, C: Coding, const NIBBLES: bool>(
+    d: D,
+    x: &[QuantizedLine],
+    scales: &[u8],
+    codes: &[u8],
+    sums: &mut [Line],
+    tiles: usize,
+    mut ahead: Ahead,
+) {
+    for rows in even_tiles(sums.len(), tiles) {
+        let (x, sums, ahead) = (&x[rows.clone()], &mut sums[rows], &mut ahead);
+        match x.len() {
+            1 => tile::<D, C, NIBBLES, 1>(d, x, scales, codes, sums, ahead),
+            2 => tile::<D, C, NIBBLES, 2>(d, x, scales, codes, sums, ahead),
+            3 => tile::<D, C, NIBBLES, 3>(d, x, scales, codes, sums, ahead),
+            4 => tile::<D, C, NIBBLES, 4>(d, x, scales, codes, sums, ahead),
+            5 => tile::<D, C, NIBBLES, 5>(d, x, scales, codes, sums, ahead),
+            _ => tile::<D, C, NIBBLES, 6>(d, x, scales, codes, sums, ahead),
+        }
+    }
+}
+
+const fn tile_vectors<D: Dot>(rows: usize) -> usize {
+    if D::Simd::REGISTERS >= 32 || rows == 1 { 4 } else { 2 }
+}
+
+/// Four depths of a vector's columns, as unsigned bytes.
+///
+/// # Safety
+/// `codes` is a whole slab's, `run < 16`, and `column` is a multiple of `LANES` below 64.
+#[inline(always)]
+unsafe fn load<D: Dot, const NIBBLES: bool>(d: D, codes: &[u8], run: usize, column: usize) -> Bits<D> {
+    let s = d.simd();
+    // SAFETY: passed on to the caller.
+    let bits = unsafe { s.load_bits(codes.as_ptr().add((run >> u32::from(NIBBLES)) * RUN + column * 4)) };
+    if !NIBBLES {
+        return bits;
+    }
+    s.look_up(&Int4::BYTES, s.and(if run.is_multiple_of(2) { bits } else { s.shift_right(bits, 4) }, 0x0f0f_0f0f))
+}
+
+/// Looks up a slab's nibbles once for all tiles.
+#[inline(always)]
+fn unpack<'a, D: Dot>(d: D, nibbles: &[u8], buffer: &'a mut MaybeUninit<[Line; WIDTH / 4]>) -> &'a [u8] {
+    assert!(nibbles.len() == WIDTH * WIDTH / 2);
+    let (s, start) = (d.simd(), buffer.as_mut_ptr().cast::<u8>());
+    // SAFETY: the loops stay inside both slabs, and write all of the buffer.
+    unsafe {
+        for step in 0..SLAB_STEPS {
+            for column in (0..WIDTH).step_by(D::Simd::LANES) {
+                for run in [2 * step, 2 * step + 1] {
+                    s.store(
+                        start.add(run * RUN + column * 4).cast(),
+                        s.to_floats(load::<D, true>(d, nibbles, run, column)),
+                    );
+                }
+            }
+        }
+        std::slice::from_raw_parts(start, WIDTH * WIDTH)
+    }
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices are what keeps the tile in registers")]
+fn tile<D: Dot, C: Coding, const NIBBLES: bool, const ROWS: usize>(
+    d: D,
+    x: &[QuantizedLine],
+    scales: &[u8],
+    codes: &[u8],
+    sums: &mut [Line],
+    ahead: &mut Ahead,
+) {
+    let x: &[QuantizedLine; ROWS] = x.try_into().expect("as many rows as the tile has");
+    let sums: &mut [Line; ROWS] = sums.try_into().expect("as many rows as the tile has");
+    assert!(scales.len() == SCALE_BYTES && codes.len() == (WIDTH * WIDTH) >> u32::from(NIBBLES));
+    enter_dot!(d, {
+        let (s, vectors) = (d.simd(), const { tile_vectors::<D>(ROWS) });
+        let bias = if C::BITS == 8 && D::CENTRES { 0 } else { C::BIAS };
+        let mut pending = *ahead;
+        for pass in 0..WIDTH / (vectors * D::Simd::LANES) {
+            let column = |vector: usize| (pass * vectors + vector) * D::Simd::LANES;
+            let mut held = [[s.splat_bits(0); 4]; ROWS];
+            for row in 0..ROWS {
+                held[row] = [s.splat_bits((-bias * x[row].sum) as u32); 4];
+            }
+            for quarter in 0..4 {
+                pending.advance();
+                unroll!(offset in [0, 1, 2, 3] {
+                    let run = 4 * quarter + offset;
+                    let mut weights = [s.splat_bits(0); 4];
+                    for vector in 0..vectors {
+                        // SAFETY: the length was checked, and the loops keep the rest in range.
+                        weights[vector] = unsafe { load::<D, NIBBLES>(d, codes, run, column(vector)) };
+                    }
+                    for row in 0..ROWS {
+                        let four = s.splat_bits(u32::from_le_bytes(x[row].codes.as_chunks().0[run]));
+                        for vector in 0..vectors {
+                            held[row][vector] = match C::BITS {
+                                8 => d.dot(held[row][vector], weights[vector], four),
+                                _ => d.dot_small(held[row][vector], weights[vector], four),
+                            };
+                        }
+                    }
+                });
+            }
+            for vector in 0..vectors {
+                // SAFETY: there is a scale for each column.
+                let scale = unsafe { s.load_f16(scales.as_ptr().add(2 * column(vector)).cast()) };
+                for row in 0..ROWS {
+                    let (product, so_far) =
+                        (s.mul(s.convert(held[row][vector]), scale), s.read(&*sums[row], column(vector)));
+                    s.write(&mut *sums[row], column(vector), s.mul_add(product, s.splat(x[row].scale), so_far));
+                }
+            }
+        }
+        *ahead = pending;
+    })
+}
