@@ -20,12 +20,13 @@ const CONTAINER_MODEL: &str = "/opt/ml/model";
 const DEFAULT_PORT: u16 = 8080;
 /// SageMaker kills a container 30 s after it asks it to stop.
 const GRACE: Duration = Duration::from_secs(25);
+/// The context that the chat in the line to try may need, with a template's own system prompt.
+const CHAT_ROOM: usize = 256;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A hub id or a folder. Without one this is a SageMaker container: it serves /opt/ml/model or
-    /// HF_MODEL_ID on all interfaces
-    #[arg(env = "TAILRACE_MODEL")]
+    /// A hub id or a folder. Without one this is a SageMaker container: it serves
+    /// TAILRACE_MODEL, /opt/ml/model or HF_MODEL_ID on all interfaces
     model: Option<String>,
 
     /// Address to listen on [default: 127.0.0.1]
@@ -66,7 +67,7 @@ impl Plan {
             None => {
                 let mounted =
                     Path::new(CONTAINER_MODEL).join("config.json").exists().then(|| CONTAINER_MODEL.to_owned());
-                let Some(model) = mounted.or_else(|| variable("HF_MODEL_ID")) else {
+                let Some(model) = variable("TAILRACE_MODEL").or(mounted).or_else(|| variable("HF_MODEL_ID")) else {
                     bail!(
                         "name a model, as in `tailrace serve HuggingFaceTB/SmolLM2-360M-Instruct`; {CONTAINER_MODEL} has none and HF_MODEL_ID is not set"
                     );
@@ -103,7 +104,8 @@ async fn serve(Plan { model, host, port, options, server }: Plan) -> Result<()> 
     let (address, name) = (listener.local_addr()?, server.name.clone());
     let server = Server::new(server);
 
-    let mut terminate = signal(SignalKind::terminate())?;
+    // A container's first process has no default action for either signal.
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let stop = async move { _ = terminate.recv().await }.shared();
     let load = async {
         let began = Instant::now();
@@ -114,21 +116,23 @@ async fn serve(Plan { model, host, port, options, server }: Plan) -> Result<()> 
     };
     tokio::select! {
         failure = load => failure,
+        _ = interrupt.recv() => Ok(()),
         served = server.serve(listener, stop.clone()) => Ok(served?),
         () = stop.then(|()| tokio::time::sleep(GRACE)) => Ok(()),
     }
 }
 
 fn announce(model: &ModelInfo, name: Option<&str>, address: SocketAddr, took: Duration) {
-    let ModelInfo { id, context, device } = model;
+    let ModelInfo { id, context, device, .. } = model;
     let mut reachable = address;
     if address.ip().is_unspecified() {
         reachable.set_ip(Ipv4Addr::LOCALHOST.into());
     }
-    let body = json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64});
+    let (route, body) = match model.has_chat_template && *context >= CHAT_ROOM {
+        true => ("chat/completions", json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})),
+        false => ("completions", json!({"prompt": "Hello"})),
+    };
     note(format_args!("Loaded {id} in {:.1} s ({device}; context of {context} tokens)", took.as_secs_f64()));
     note(format_args!("Serving {}on http://{address}", name.map(|name| format!("`{name}` ")).unwrap_or_default()));
-    note(format_args!(
-        "Try: curl http://{reachable}/v1/chat/completions -H 'Content-Type: application/json' -d '{body}'"
-    ));
+    note(format_args!("Try: curl http://{reachable}/v1/{route} -H 'Content-Type: application/json' -d '{body}'"));
 }

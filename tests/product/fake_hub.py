@@ -35,19 +35,24 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server.hub
         if self.server is hub.storage:
             return self.send_weights(hub)
-        _, _, repository, _, revision, name = self.path.split("/")
+        is_cached = self.path.startswith("/api/resolve-cache/")
+        _, _, repository, _, revision, name = self.path.removeprefix("/api/resolve-cache").split("/")
         if repository == "gated" and self.headers["Authorization"] != "Bearer hf_secret":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if repository not in ("tiny", "gated"):
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
-        if revision not in ("main", "refs%2Fpr%2F1", COMMIT):
+        if revision not in ("main", "refs%2Fpr%2F1", hub.commit):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if name in hub.hidden_by_proxy:
+            return self.reply(404, {})
         if name not in hub.files:
             return self.reply(404, {"X-Error-Code": "EntryNotFound"})
-        data, commit = hub.files[name], {"X-Repo-Commit": COMMIT}
+        data, commit = hub.files[name], {"X-Repo-Commit": hub.commit}
         if name == WEIGHTS:
             facts = {"X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": len(data)}
             return self.reply(302, commit | facts | {"Location": f"http://127.0.0.1:{hub.storage.server_port}/blob"})
+        if not is_cached:
+            return self.reply(307, commit | {"Location": f"/api/resolve-cache{self.path}"})
         self.reply(200, commit | {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "Content-Length": len(data)})
         if self.command == "GET":
             self.wfile.write(data)
@@ -67,6 +72,7 @@ class Handler(BaseHTTPRequestHandler):
 class FakeHub:
     def __init__(self, home):
         self.files, self.downloads, self.tamper = tiny_files(), [], lambda data: data
+        self.commit, self.hidden_by_proxy = COMMIT, []
         self.may_download = threading.Event()
         self.may_download.set()
         self.front, self.storage = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))

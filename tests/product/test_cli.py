@@ -1,8 +1,10 @@
 import json
 import re
 import shlex
+import signal
 
-from harness import MODEL, assert_fails, reference, tailrace
+import pytest
+from harness import MODEL, Server, assert_fails, reference, tailrace
 
 COMPLETION, CHAT = reference()["completion"], reference()["chat"]
 
@@ -19,10 +21,14 @@ def test_chat_from_standard_input_as_windows_writes_it():
     assert (reply["text"], reply["prompt_tokens"]) == (CHAT["text"], len(CHAT["prompt_ids"]))
 
 
-def test_the_line_to_try_works(server):
-    words = shlex.split(server.log.split("Try: ")[1])
-    status, reply = server.call("POST", words[1].removeprefix(server.url), words[-1])
-    assert status == 200 and json.loads(reply)["choices"][0]["message"]["content"]
+@pytest.mark.parametrize("context", [8, 8192])
+def test_the_line_to_try_works_and_an_interrupt_ends_the_server(context):
+    with Server(MODEL, "--context", context) as server:
+        words = shlex.split(server.log.split("Try: ")[1])
+        status, reply = server.call("POST", words[1].removeprefix(server.url), words[-1])
+        assert status == 200 and json.loads(reply)["usage"]["completion_tokens"] > 0
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(timeout=60) == 0
 
 
 def test_bad_settings_fail_in_one_line(server):

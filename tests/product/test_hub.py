@@ -1,5 +1,7 @@
 """Downloads and the cache."""
 
+from pathlib import Path
+
 import pytest
 from fake_hub import COMMIT, WEIGHTS, FakeHub
 from harness import Server, assert_fails, tailrace, wait_for
@@ -76,3 +78,21 @@ def test_not_loaded_is_not_healthy_and_cut_off_weights_never_are(hub):
         hub.may_download.set()
         assert server.process.wait(timeout=60) == 1
     assert len(server.log.splitlines()) == 1 and "model.safetensors: cut off" in server.log
+
+
+def test_a_failed_update_leaves_the_last_whole_commit_in_use(hub):
+    first = run(hub)
+    hub.commit, hub.hidden_by_proxy = "1" * 40, [WEIGHTS]
+    assert_fails(run(hub), "has no model.safetensors")
+    assert run(hub, HF_HUB_OFFLINE="1").stdout == first.stdout
+    hub.hidden_by_proxy = []
+    assert run(hub).stdout == first.stdout
+
+
+def test_a_cut_off_blob_is_fetched_again_once_its_link_is_deleted(hub, tmp_path):
+    first = run(hub)
+    link = Path(try_to_load_from_cache("org/tiny", WEIGHTS, cache_dir=tmp_path / "hub"))
+    link.write_bytes(hub.files[WEIGHTS][:-100])
+    assert_fails(run(hub), "cut off", "delete it")
+    link.unlink()
+    assert run(hub).stdout == first.stdout

@@ -4,8 +4,10 @@ import json
 import os
 import shutil
 import subprocess
+from urllib.request import urlopen
 
 import pytest
+from fake_hub import tiny_files
 from harness import MODEL, Server, wait_for
 
 ENDLESS = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
@@ -59,17 +61,27 @@ def test_a_full_queue_refuses_and_busy_is_not_dead(narrow):
     assert status == 429 and "queue is full" in json.loads(body)["error"]["message"]
     status, body = narrow.call("POST", "/invocations", {"inputs": "a"})
     assert status == 429 and json.loads(body)["error_type"] == "overloaded"
-    assert narrow.call("GET", "/ping")[0] == 200 and load(narrow) == (1, 1)
+    status, body = narrow.call("POST", "/v1/completions", {"prompt": ["a", "b", "c"]})
+    assert status == 400 and "2 prompts at once" in body
+    # SageMaker gives a health check two seconds.
+    assert urlopen(f"{narrow.url}/ping", timeout=2).status == 200 and load(narrow) == (1, 1)
     running.close()
     assert queued.getresponse().status == 200
 
 
-def test_a_client_that_never_reads_holds_nobody_up(server):
-    deaf = server.send("POST", "/v1/completions", ENDLESS | {"stream": True, "logprobs": 20})
-    wait_for(lambda: load(server) == (1, 0))
-    assert server.call("POST", "/v1/completions", ENDLESS | {"max_tokens": 50})[0] == 200
-    deaf.close()
-    wait_until_empty(server)
+def test_a_client_that_does_not_read_is_paused_and_holds_nobody_up(tmp_path):
+    # The tiny model is fast enough to fill the sockets' buffers.
+    files = tiny_files()
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"max_position_embeddings": 10**6}).encode()
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    with Server(tmp_path, "--max-batch", 1) as server:
+        deaf = server.send("POST", "/v1/completions", ENDLESS | {"max_tokens": 999_000, "stream": True, "logprobs": 20})
+        wait_for(lambda: load(server) == (1, 0))
+        assert server.call("POST", "/v1/completions", ENDLESS | {"max_tokens": 50})[0] == 200
+        wait_for(lambda: load(server) == (0, 1))
+        deaf.close()
+        wait_until_empty(server)
 
 
 def test_sigterm_lets_an_answer_finish():

@@ -44,8 +44,13 @@ impl Source {
         TextFiles::read(self)
     }
 
+    /// Call this last: it marks the download as whole.
     pub fn tensors(&self) -> Result<Tensors, Error> {
-        Tensors::open(self)
+        let tensors = Tensors::open(self)?;
+        if let Place::Hub(repo) = &self.place {
+            repo.remember();
+        }
+        Ok(tensors)
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -64,13 +69,11 @@ impl Source {
 
     pub(crate) fn require(&self, name: &str) -> Result<PathBuf, Error> {
         self.file(name)?.ok_or_else(|| {
-            let fix = match &self.place {
-                Place::Hub(repo) if repo.is_offline() => {
-                    " in the cache, and the hub is out of reach or HF_HUB_OFFLINE is set"
-                }
-                _ => "",
+            let why = match &self.place {
+                Place::Hub(repo) => repo.why_offline().map(|error| format!(" in the cache: {error}")),
+                Place::Folder(_) => None,
             };
-            Error::Missing(format!("{} has no {name}{fix}", self.name))
+            Error::Missing(format!("{} has no {name}{}", self.name, why.unwrap_or_default()))
         })
     }
 

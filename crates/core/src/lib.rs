@@ -31,6 +31,9 @@ pub struct ModelInfo {
     pub id: String,
     /// The most tokens that a prompt and its answer may have together.
     pub context: usize,
+    /// The most requests that it takes at once, running or waiting, if that is known.
+    pub max_requests: Option<usize>,
+    pub has_chat_template: bool,
     /// What it runs on, for people to read.
     pub device: String,
 }

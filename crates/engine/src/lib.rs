@@ -59,10 +59,17 @@ impl Engine {
             kv_tokens: capacity.kv_blocks * BLOCK_TOKENS,
             vocab_size: capacity.vocab_size,
         };
+        let max_requests = capacity.max_batch.saturating_add(options.max_queue);
         Ok(Self {
-            info: ModelInfo { id: id.to_owned(), context: limits.max_len(), device: backend.describe() },
+            info: ModelInfo {
+                id: id.to_owned(),
+                context: limits.max_len(),
+                max_requests: Some(max_requests),
+                has_chat_template: text.has_chat_template(),
+                device: backend.describe(),
+            },
             limits,
-            places: Places::new(capacity.max_batch.saturating_add(options.max_queue)),
+            places: Places::new(max_requests),
             step_loop: StepLoop::spawn(backend, text.end_ids().to_vec(), options)?,
             text: Arc::new(text),
         })

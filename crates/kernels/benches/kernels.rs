@@ -7,7 +7,7 @@
 
 use std::time::Instant;
 
-use tailrace_kernels::{Attention, BLOCK_TOKENS, Cpu, Epilogue, Format, Fusion, Heads, Isa, Part, Rows, Segment};
+use tailrace_kernels::{Attention, BLOCK_TOKENS, Cpu, Epilogue, Format, Fusion, Heads, Isa, Part, Room, Rows, Segment};
 
 const LAYERS: usize = 32;
 const HEADS: Heads = Heads { query: 15, kv: 5, dim: 64 };
@@ -69,7 +69,8 @@ fn matrices(cpu: &mut Cpu, format: Format) {
 fn attention(cpu: &mut Cpu) {
     const CONTEXT: usize = 4096;
     let blocks: Vec<u32> = (0..(CONTEXT / BLOCK_TOKENS) as u32).collect();
-    let mut attention = Attention::new(cpu, HEADS, LAYERS, &[0.1; 32], blocks.len(), 256).unwrap();
+    let room = Room { num_blocks: blocks.len(), max_rows: 256, max_table_entries: blocks.len() };
+    let mut attention = Attention::new(cpu, HEADS, LAYERS, &[0.1; 32], room).unwrap();
     let mut out = Rows::new(256, 960);
     let mut step = |qkv: &Rows, sequences: usize, position: usize| {
         let share = |index| &blocks[index * blocks.len() / sequences..];

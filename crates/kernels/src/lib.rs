@@ -17,7 +17,7 @@ mod self_check;
 mod simd;
 mod tile;
 
-pub use attention::{Attention, BLOCK_TOKENS, Heads, Segment};
+pub use attention::{Attention, BLOCK_TOKENS, Heads, Room, Segment};
 pub use cpu::Cpu;
 pub use matmul::Epilogue;
 pub use matrix::{Format, Fusion, Matrix, Part, Shape};

@@ -49,6 +49,7 @@ struct Shared {
     shares: Vec<OwnCacheLine<Share>>,
     unfinished: OwnCacheLine<AtomicUsize>,
     jobs_started: OwnCacheLine<AtomicUsize>,
+    started: AtomicUsize,
     sleepers: AtomicUsize,
     panicked: AtomicBool,
     closed: AtomicBool,
@@ -75,6 +76,7 @@ impl Shared {
     }
 
     fn serve(&self, thread: usize) {
+        self.started.fetch_add(1, Release);
         let mut seen = 0;
         while !self.closed.load(Acquire) {
             let is_new = || self.jobs_started.0.load(SeqCst) != seen;
@@ -119,6 +121,10 @@ impl Pool {
             let shared = Arc::clone(&pool.shared);
             pool.workers
                 .push(thread::Builder::new().name(format!("compute-{index}")).spawn(move || shared.serve(index))?);
+        }
+        // A thread allocates as it starts, which would otherwise fall into the first step.
+        while pool.shared.started.load(Acquire) < pool.workers.len() {
+            thread::yield_now();
         }
         Ok(pool)
     }

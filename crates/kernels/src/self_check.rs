@@ -1,7 +1,7 @@
 //! Compares an instruction set's kernels with the portable ones before they are trusted. Hypervisors
 //! have been known to advertise features that they break.
 
-use crate::{Attention, Cpu, Epilogue, Error, Format, Fusion, Heads, Isa, Part, Rows, Segment};
+use crate::{Attention, Cpu, Epilogue, Error, Format, Fusion, Heads, Isa, Part, Room, Rows, Segment};
 
 const HEADS: Heads = Heads { query: 2, kv: 1, dim: 32 };
 const DEPTH: usize = (HEADS.query + 2 * HEADS.kv) * HEADS.dim;
@@ -61,7 +61,8 @@ fn results(isa: Isa) -> Result<Vec<(&'static str, Vec<f32>)>, Error> {
         }
     }
 
-    let mut attention = Attention::new(&cpu, HEADS, 1, &[0.5; HEADS.dim / 2], 1, 7)?;
+    let room = Room { num_blocks: 1, max_rows: 7, max_table_entries: 1 };
+    let mut attention = Attention::new(&cpu, HEADS, 1, &[0.5; HEADS.dim / 2], room)?;
     attention.begin([Segment { num_tokens: 7, position: 0, blocks: &[0] }].into_iter());
     cpu.attend(&mut attention, 0, &seven, &mut out);
     results.push(("attention", last_row(&out)));

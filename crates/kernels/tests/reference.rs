@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use half::{bf16, f16};
 use tailrace_kernels::{
-    Attention, BLOCK_TOKENS, Cpu, Epilogue, Format, Fusion, Heads, Isa, Mapped, Matrix, Part, Rows, Segment,
+    Attention, BLOCK_TOKENS, Cpu, Epilogue, Format, Fusion, Heads, Isa, Mapped, Matrix, Part, Room, Rows, Segment,
 };
 
 type Table = Vec<Vec<f32>>;
@@ -280,7 +280,8 @@ fn attend(cpu: &mut Cpu, heads: Heads, qkv: &Table, chunk: usize) -> Table {
     let mut blocks: Vec<u32> = (0..qkv.len().div_ceil(BLOCK_TOKENS) as u32).collect();
     Rng::with_seed(7).shuffle(&mut blocks);
     let slots = blocks.len() * BLOCK_TOKENS;
-    let mut attention = Attention::new(cpu, heads, 2, &frequencies(heads), blocks.len(), slots).unwrap();
+    let room = Room { num_blocks: blocks.len(), max_rows: slots, max_table_entries: blocks.len() };
+    let mut attention = Attention::new(cpu, heads, 2, &frequencies(heads), room).unwrap();
     let mut out = Rows::new(slots, heads.query * heads.dim);
     let mut feed = |position: usize, rows: &[Vec<f32>]| {
         attention.begin([Segment { num_tokens: rows.len(), position, blocks: &blocks }].into_iter());
@@ -288,6 +289,9 @@ fn attend(cpu: &mut Cpu, heads: Heads, qkv: &Table, chunk: usize) -> Table {
         to_table(&out)
     };
     assert!(feed(0, &vec![vec![f32::NAN; qkv[0].len()]; slots]).iter().flatten().all(|value| value.is_nan()));
+    let mut broken_value = qkv[0].clone();
+    *broken_value.last_mut().unwrap() = f32::NAN;
+    assert!(feed(0, &[broken_value])[0].last().unwrap().is_nan());
     qkv.chunks(chunk).enumerate().flat_map(|(index, rows)| feed(index * chunk, rows)).collect()
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tailrace_checkpoint::{Dtype, ModelSpec, Tensor};
-use tailrace_kernels::{Attention, Cpu, Epilogue, Format, Fusion, Heads, Isa, Matrix, Part, Rows, Segment};
+use tailrace_kernels::{Attention, Cpu, Epilogue, Format, Fusion, Heads, Isa, Matrix, Part, Room, Rows, Segment};
 
 use crate::device::Device;
 use crate::weights::{Linear, MatrixSource};
@@ -82,8 +82,12 @@ impl Device for CpuDevice {
     }
 
     fn new_attention(&mut self, spec: &ModelSpec, capacity: Capacity) -> Result<Attention, Error> {
-        let (blocks, rows) = (capacity.kv_blocks, capacity.step_tokens);
-        Ok(Attention::new(&self.cpu, heads(spec), spec.num_layers, &spec.rope_frequencies, blocks, rows)?)
+        let room = Room {
+            num_blocks: capacity.kv_blocks,
+            max_rows: capacity.step_tokens,
+            max_table_entries: capacity.table_entries(),
+        };
+        Ok(Attention::new(&self.cpu, heads(spec), spec.num_layers, &spec.rope_frequencies, room)?)
     }
 
     fn embed(&mut self, embedding: &Matrix, tokens: &[u32], out: &mut Rows) {

@@ -19,8 +19,8 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    /// Unless told a size, the cache is ample, within half of what the weights leave; it takes more
-    /// than half only to hold one full context.
+    /// Unless told a size, the cache is ample, within half of what the weights leave; it takes up to
+    /// three quarters only to hold one full context.
     pub fn kv_blocks(&self, kv_cache_bytes: Option<usize>, context: usize) -> Result<usize, Error> {
         let available = self.available.unwrap_or(usize::MAX);
         let needed = self.weight_bytes + OVERHEAD_BYTES + self.block_bytes;
@@ -33,7 +33,7 @@ impl Budget {
         let blocks = match kv_cache_bytes {
             None => {
                 let ample = (AMPLE_BYTES / self.block_bytes).max(AMPLE_CONTEXTS * full_context);
-                ample.min(spare_blocks / 2).max(full_context.min(spare_blocks))
+                ample.min(spare_blocks / 2).max(full_context.min(spare_blocks - spare_blocks / 4))
             }
             Some(bytes) if bytes < self.block_bytes => {
                 let smallest = self.block_bytes;
@@ -71,9 +71,15 @@ fn available_under(root: &Path) -> Option<usize> {
     // Any of the process's control groups (v2), or the container's own (v1), may set a limit.
     let groups = read("proc/self/cgroup").unwrap_or_default();
     let group = Path::new(groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or_default());
-    let files = group.ancestors().map(|group| format!("sys/fs/cgroup/{}/memory.max", group.display()));
-    let files = files.chain(["sys/fs/cgroup/memory/memory.limit_in_bytes".to_owned()]);
-    files.filter_map(|file| read(&file)?.trim().parse().ok()).chain(free).min()
+    let v2 = group.ancestors().map(|group| (format!("sys/fs/cgroup/{}", group.display()), "memory.max", "anon "));
+    let v1 = ("sys/fs/cgroup/memory".to_owned(), "memory.limit_in_bytes", "total_rss ");
+    let left = |(folder, limit, usage): (String, &str, &str)| {
+        let limit: usize = read(&format!("{folder}/{limit}"))?.trim().parse().ok()?;
+        // The page cache also counts against the limit, but gives way.
+        let stats = read(&format!("{folder}/memory.stat")).unwrap_or_default();
+        Some(limit.saturating_sub(stats.lines().find_map(|line| line.strip_prefix(usage)?.parse().ok()).unwrap_or(0)))
+    };
+    v2.chain([v1]).filter_map(left).chain(free).min()
 }
 
 #[cfg(test)]
@@ -96,6 +102,8 @@ mod tests {
         assert_eq!(available_under(root.path()), Some(8000 * 1024));
         write("sys/fs/cgroup/pod/memory.max", "5000\n");
         assert_eq!(available_under(root.path()), Some(5000));
+        write("sys/fs/cgroup/pod/memory.stat", "file 3000\nanon 1000\n");
+        assert_eq!(available_under(root.path()), Some(4000));
     }
 
     #[test]
@@ -104,8 +112,8 @@ mod tests {
         let blocks = |bytes, context| budget.kv_blocks(bytes, context).map_err(|error| error.to_string());
         assert_eq!(blocks(None, 160), Ok(50));
         assert_eq!(Budget { available: None, ..budget }.kv_blocks(None, 160).unwrap(), 2048);
-        assert_eq!(blocks(None, 16 * 80), Ok(80));
-        assert_eq!(blocks(None, 16 * 500), Ok(100));
+        assert_eq!(blocks(None, 16 * 70), Ok(70));
+        assert_eq!(blocks(None, 16 * 500), Ok(75));
         assert_eq!(blocks(Some(7 * MIB), 160), Ok(7));
         assert!(blocks(Some(101 * MIB), 160).unwrap_err().contains("--kv-cache is more than"));
         assert!(blocks(Some(5), 160).unwrap_err().contains("at least 1048576"));

@@ -14,8 +14,6 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 fn a_step_allocates_nothing() {
     let mut backend = support::load(&support::tiny("bf16-tied"), Options { threads: 3, ..Options::default() }).unwrap();
     let (mut batch, blocks, mut outputs) = (Batch::new(backend.capacity()), Vec::from_iter(0..64), 0);
-    // Starting a thread allocates, so give the workers time to get past that.
-    std::thread::sleep(std::time::Duration::from_millis(200));
     let region = Region::new(ALLOCATOR);
     for (position, len) in [(0, 150), (150, 150), (300, 1), (301, 3)] {
         batch.clear();

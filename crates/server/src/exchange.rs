@@ -24,6 +24,11 @@ impl Exchange {
     /// Admits all of the call's requests, or none. The error is the reply to send.
     pub async fn begin(model: &dyn Generate, call: Call) -> Result<Self, Reply> {
         let dialect = call.writer.dialect();
+        // Unlike a full queue, this would not go away with a retry.
+        if let Some(limit) = model.model().max_requests.filter(|&limit| call.requests.len() > limit) {
+            let message = format!("this server takes {limit} prompts at once; send fewer, or raise --max-queue");
+            return Err(dialect.error(&Error::invalid(message)));
+        }
         let choices = try_join_all(call.requests.into_iter().map(|request| model.generate(request))).await;
         Ok(Self { choices: choices.map_err(|error| dialect.error(&error))?, writer: call.writer })
     }

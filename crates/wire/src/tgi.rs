@@ -4,9 +4,11 @@
 
 use bytes::Bytes;
 use serde_json::{Value, json};
-use tailrace_core::{Answer, Candidate, End, Error, ErrorKind, Event, FinishReason, Piece, Prompt, Request};
+use tailrace_core::{
+    Answer, Candidate, End, Error, ErrorKind, Event, FinishReason, MAX_TOP_LOGPROBS, Piece, Prompt, Request,
+};
 
-use crate::fields::{Fields, Neutral};
+use crate::fields::{Fields, Neutral, wrong};
 use crate::{Call, Context, Dialect, Reply, Writer, data_record};
 
 /// TGI checks only this much of `max_new_tokens` against the context, and its clients rely on that.
@@ -49,8 +51,14 @@ pub(crate) fn read(body: Fields<'_>, context: Context<'_>) -> Result<Call, Error
     let wants_prefill = parameters.is_set("decoder_input_details")?;
     let details = parameters.is_set("details")? || wants_prefill;
     let num_top = parameters.count("top_n_tokens", 0)?.unwrap_or(0);
+    if num_top > MAX_TOP_LOGPROBS {
+        return Err(wrong("top_n_tokens", &format!("at most {MAX_TOP_LOGPROBS}"), &num_top.into()));
+    }
+    if wants_prefill && stream {
+        return Err(Error::invalid("`decoder_input_details` cannot be streamed; leave out one or the other"));
+    }
     request.logprobs = (stream || details).then_some(num_top);
-    request.echo = wants_prefill && !stream;
+    request.echo = wants_prefill;
 
     let returns_prompt = parameters.flag("return_full_text")?.unwrap_or(true);
     let text = if returns_prompt { inputs.to_owned() } else { String::new() };

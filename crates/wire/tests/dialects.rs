@@ -64,6 +64,12 @@ fn a_bad_body_is_refused_with_its_cause() {
         (r#"{"inputs": "x", "parameters": {"max_new_tokens": 0}}"#, 422, "`max_new_tokens` must be"),
         (r#"{"inputs": "x", "parameters": {"top_k": -2}}"#, 422, "`top_k` must be"),
         (r#"{"inputs": "x", "parameters": {"watermark": true}}"#, 422, "`watermark` is not supported"),
+        (r#"{"inputs": "x", "parameters": {"top_n_tokens": 21}}"#, 422, "`top_n_tokens` must be at most 20"),
+        (
+            r#"{"inputs": "x", "stream": true, "parameters": {"decoder_input_details": true}}"#,
+            422,
+            "cannot be streamed",
+        ),
         (r#"{"prompt": "x", "temperature": "hot"}"#, 400, "`temperature` must be a number"),
         (r#"{"prompt": "x", "temperature": 2.5}"#, 400, "from 0 to 2"),
         (r#"{"prompt": "x", "top_p": 0}"#, 400, "`top_p` must be"),
@@ -108,6 +114,18 @@ fn openai_prompts_come_in_four_shapes() {
     assert_eq!(prompts(json!(["a", "b"])), [text("a"), text("b")]);
     assert_eq!(prompts(json!([1, 2])), [tokens(&[1, 2])]);
     assert_eq!(prompts(json!([[1], [2, 3]])), [tokens(&[1]), tokens(&[2, 3])]);
+}
+
+#[test]
+fn offsets_count_the_echoed_text_and_not_the_space_that_a_tokenizer_adds() {
+    let piece = |text: &str| Piece {
+        text: text.to_owned(),
+        token: Token { bytes: b" in".into(), ..Token::default() },
+        is_last: false,
+    };
+    let start = Start { prompt: "in in".to_owned(), prompt_pieces: vec![piece("in"), piece(" in")], seed: None };
+    let record = read(r#"{"prompt": "in in", "echo": true, "logprobs": 0}"#).writer.event(0, Event::Start(start));
+    assert!(String::from_utf8_lossy(&record[0]).contains(r#""text_offset":[0,2]"#));
 }
 
 #[test]

@@ -12,7 +12,7 @@ use reqwest::blocking::RequestBuilder;
 use reqwest::header::RANGE;
 use ring::digest::{Context, SHA256};
 
-use super::{Remote, describe};
+use super::client::{Remote, describe, is_transient};
 use crate::Error;
 
 /// Attempts in a row that may bring no new byte.
@@ -75,7 +75,7 @@ fn fetch_rest(request: RequestBuilder, file: &mut File, size: u64, bar: &Progres
             file.set_len(0).map_err(Failure::Disk)?;
             have = 0;
         }
-        status if super::is_transient(status) => return Err(Failure::Network(status.to_string())),
+        status if is_transient(status) => return Err(Failure::Network(status.to_string())),
         status => return Err(Failure::Refused(status)),
     }
     bar.set_position(have);

@@ -17,9 +17,11 @@ use crate::Options;
 use crate::sampler::Sampler;
 
 pub(crate) struct Scheduler {
-    /// Oldest first, and all older than any that wait.
+    /// In order of admission.
     running: Vec<Sequence>,
     waiting: VecDeque<Sequence>,
+    /// Sequences whose clients are not reading, and whose places others needed.
+    set_aside: Vec<Sequence>,
     pool: BlockPool,
     /// For each row of this step: its sequence in `running`, and its position.
     rows: Vec<(usize, usize)>,
@@ -34,6 +36,7 @@ impl Scheduler {
         Self {
             running: Vec::with_capacity(capacity.max_batch),
             waiting: VecDeque::new(),
+            set_aside: Vec::new(),
             pool: BlockPool::new(capacity.kv_blocks, options.prefix_cache),
             rows: Vec::with_capacity(capacity.step_tokens),
             sampler: Sampler::new(capacity.vocab_size),
@@ -48,40 +51,46 @@ impl Scheduler {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty()
+        self.running.is_empty() && self.waiting.is_empty() && self.set_aside.is_empty()
     }
 
     pub fn stats(&self) -> Stats {
         Stats {
             running: self.running.len(),
-            waiting: self.waiting.len(),
+            waiting: self.waiting.len() + self.set_aside.len(),
             kv_blocks_used: self.capacity.kv_blocks - self.pool.available(),
             kv_blocks_total: self.capacity.kv_blocks,
         }
     }
 
-    /// Fills `batch` with a token of every decoding sequence, and the rest of the budget with prompts, oldest first.
+    /// Fills `batch` with a token of every decoding sequence, and the rest of the budget with prompts.
     pub fn schedule(&mut self, now: Instant, batch: &mut Batch) {
         self.remove_finished(now);
         self.make_room();
+        let decoding = self.running.iter_mut().filter(|sequence| sequence.is_decoding());
+        let decoding: usize = decoding.map(|sequence| sequence.take_rows(1)).sum();
+        self.share_among_prompts(self.capacity.step_tokens - decoding);
+
         batch.clear();
         self.rows.clear();
+        for (index, sequence) in self.running.iter().enumerate() {
+            self.rows.extend(sequence.enter(batch).map(|position| (index, position)));
+        }
+    }
 
-        let decoding = self.running.iter().filter(|sequence| sequence.is_decoding()).count();
-        let mut budget = self.capacity.step_tokens - decoding;
-        let (mut index, already_running) = (0, self.running.len());
-        while index < self.running.len() || budget > 0 && self.admit() {
-            let sequence = &mut self.running[index];
-            let num_tokens = if index < already_running && sequence.is_decoding() {
-                1
-            } else {
-                let chunk = sequence.num_pending().min(budget);
-                budget -= chunk;
-                chunk
-            };
-            if num_tokens > 0 {
-                self.rows.extend(sequence.enter(batch, num_tokens).map(|position| (index, position)));
-            }
+    /// Half goes to the shortest prompt, so that a long one holds nobody up, and the rest to the oldest.
+    fn share_among_prompts(&mut self, mut budget: usize) {
+        let shortest_running = self.running.iter().map(Sequence::num_pending).filter(|&pending| pending > 0).min();
+        if self.waiting.front().zip(shortest_running).is_some_and(|(next, shortest)| next.num_pending() < shortest) {
+            self.admit();
+        }
+        let prompts = self.running.iter_mut().filter(|sequence| sequence.num_pending() > 0);
+        if let Some(shortest) = prompts.min_by_key(|sequence| sequence.num_pending()) {
+            budget -= shortest.take_rows(budget / 2);
+        }
+        let mut index = 0;
+        while budget > 0 && (index < self.running.len() || self.admit()) {
+            budget -= self.running[index].take_rows(budget);
             index += 1;
         }
     }
@@ -99,6 +108,8 @@ impl Scheduler {
     }
 
     fn remove_finished(&mut self, now: Instant) {
+        self.set_aside.iter_mut().for_each(|sequence| sequence.watch_reader(now, self.stall_limit));
+        self.waiting.extend(self.set_aside.extract_if(.., |sequence| sequence.is_over() || !sequence.is_stalled()));
         self.waiting.retain(|sequence| !sequence.is_over());
         self.running.retain_mut(|sequence| {
             sequence.watch_reader(now, self.stall_limit);
@@ -108,6 +119,12 @@ impl Scheduler {
             }
             !is_over
         });
+        if !self.waiting.is_empty() {
+            for mut stalled in self.running.extract_if(.., |sequence| sequence.is_stalled()) {
+                stalled.give_back(&mut self.pool);
+                self.set_aside.push(stalled);
+            }
+        }
     }
 
     /// Gives each running sequence a slot for its newest token. When blocks run out, the youngest

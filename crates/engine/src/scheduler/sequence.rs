@@ -109,9 +109,13 @@ impl Sequence {
         self.finished || self.updates.is_closed()
     }
 
-    /// Tokens that it could run now.
+    pub(super) fn is_stalled(&self) -> bool {
+        self.stalled_since.is_some()
+    }
+
+    /// Tokens that it could still run in this step.
     pub(super) fn num_pending(&self) -> usize {
-        if self.stalled_since.is_some() { 0 } else { self.tokens.len() - self.num_computed }
+        if self.is_stalled() { 0 } else { self.tokens.len() - self.num_computed - self.num_scheduled }
     }
 
     pub(super) fn is_decoding(&self) -> bool {
@@ -150,11 +154,20 @@ impl Sequence {
         self.num_computed = 0;
     }
 
-    /// Puts its next `num_tokens` into the batch, and returns their positions.
-    pub(super) fn enter(&mut self, batch: &mut Batch, num_tokens: usize) -> Range<usize> {
-        let positions = self.num_computed..self.num_computed + num_tokens;
-        batch.push(positions.start, self.table.blocks(), positions.clone().map(|at| (self.tokens[at], self.want(at))));
-        self.num_scheduled = num_tokens;
+    /// Takes up to `most` more rows of this step, and says how many.
+    pub(super) fn take_rows(&mut self, most: usize) -> usize {
+        let rows = self.num_pending().min(most);
+        self.num_scheduled += rows;
+        rows
+    }
+
+    /// Puts its rows into the batch, and returns their positions.
+    pub(super) fn enter(&self, batch: &mut Batch) -> Range<usize> {
+        let positions = self.num_computed..self.num_computed + self.num_scheduled;
+        if !positions.is_empty() {
+            let rows = positions.clone().map(|at| (self.tokens[at], self.want(at)));
+            batch.push(positions.start, self.table.blocks(), rows);
+        }
         positions
     }
 

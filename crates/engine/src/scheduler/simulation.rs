@@ -195,3 +195,22 @@ fn a_client_that_stops_reading_is_paused_then_dropped() {
     let last = std::iter::from_fn(|| deaf.updates.try_recv().ok()).last();
     assert!(matches!(last, Some(Update::Failed(error)) if error.message().contains("not read for 30s")));
 }
+
+#[test]
+fn a_long_prompt_does_not_hold_up_a_short_one_behind_it() {
+    let mut world = World::new(capacity(100, 4), &Options::default());
+    let mut long = world.send(vec![2; 1000], 1001, |_| ());
+    world.step();
+    let mut short = world.send(vec![1; 14], 15, |_| ());
+    assert_eq!(world.finish(&mut short), 2);
+    world.finish(&mut long);
+}
+
+#[test]
+fn a_client_that_stops_reading_gives_up_its_place_and_loses_nothing() {
+    let mut world = World::new(capacity(200, 1), &Options::default());
+    let [mut slow, mut other] = [600, 11].map(|max_len| world.send(vec![1], max_len, |_| ()));
+    assert!(world.finish(&mut other) < 256);
+    world.finish(&mut slow);
+    world.assert_empty();
+}

@@ -48,6 +48,10 @@ impl Text {
         Ok(Self { spellings: Spellings::new(&tokenizer)?, tokenizer, template, end_ids })
     }
 
+    pub(crate) fn has_chat_template(&self) -> bool {
+        self.template.is_ok()
+    }
+
     pub(crate) fn end_ids(&self) -> &[u32] {
         &self.end_ids
     }

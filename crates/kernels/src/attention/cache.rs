@@ -47,8 +47,8 @@ impl Layout {
 
     /// Stores one token's key and value, each `padded_dim` long, in the entry that starts at `entry`.
     ///
-    /// Both saturate. A NaN key stays NaN and fails its request; a NaN value does not, because the
-    /// block's next owner multiplies the slots past its end by zero.
+    /// Both saturate. A value that is not finite fails its request by making the key NaN. It cannot
+    /// stay NaN itself, because the block's next owner multiplies the slots past its end by zero.
     ///
     /// # Safety
     /// No other task touches that entry.
@@ -66,11 +66,11 @@ impl Layout {
         let (keys, values) = unsafe { cache.slice(entry..entry + 2 * self.keys_len()) }.split_at_mut(self.keys_len());
         let (low, high) = (s.splat(-F16_MAX), s.splat(F16_MAX));
         for dim in (0..self.padded_dim).step_by(S::LANES) {
-            let mut halves = [0; GROUP];
+            let (mut halves, key) = ([0; GROUP], s.mul_add(s.read(value, dim), s.splat(0.0), s.read(key, dim)));
             let target = &mut values[(dim / GROUP * BLOCK_TOKENS + slot) * GROUP + dim % GROUP..][..S::LANES];
             // SAFETY: both have room for a vector.
             unsafe {
-                s.store_f16(halves.as_mut_ptr(), s.min(high, s.max(low, s.read(key, dim))));
+                s.store_f16(halves.as_mut_ptr(), s.min(high, s.max(low, key)));
                 s.store_f16(target.as_mut_ptr(), s.min(s.max(s.read(value, dim), low), high));
             }
             for (lane, &half) in halves[..S::LANES].iter().enumerate() {

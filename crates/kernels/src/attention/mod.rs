@@ -41,6 +41,16 @@ impl Heads {
     }
 }
 
+/// What to make room for.
+#[derive(Clone, Copy, Debug)]
+pub struct Room {
+    pub num_blocks: usize,
+    /// In one batch.
+    pub max_rows: usize,
+    /// The blocks that one batch lists. A shared one counts each time.
+    pub max_table_entries: usize,
+}
+
 /// The KV cache, and all the working memory of attention.
 pub struct Attention {
     heads: Heads,
@@ -98,13 +108,12 @@ impl Attention {
         heads: Heads,
         layers: usize,
         frequencies: &[f32],
-        num_blocks: usize,
-        max_rows: usize,
+        Room { num_blocks, max_rows, max_table_entries }: Room,
     ) -> Result<Self, Error> {
         assert!(heads.query.is_multiple_of(heads.kv) && 2 * frequencies.len() <= heads.dim);
         let layout = Layout::new(heads, layers);
         let cache = Region::zeroed(num_blocks.saturating_mul(heads.block_bytes(layers)))?;
-        let plan = Plan::new(heads, max_rows, num_blocks, SPLIT_RESULTS.div_ceil(heads.kv));
+        let plan = Plan::new(heads, max_rows, max_table_entries, SPLIT_RESULTS.div_ceil(heads.kv));
         let scratch = Scratch {
             heads: [(); 2].map(|()| vec![0.0; layout.padded_dim].into()),
             queries: Rows::new(plan.max_queries(), heads.dim),

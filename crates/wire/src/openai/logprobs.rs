@@ -21,21 +21,22 @@ pub(super) fn chat(pieces: &[Piece]) -> Value {
 }
 
 /// `offset` is where the first piece starts in the choice's text, in characters, and moves past the last.
-pub(super) fn completion(pieces: &[Piece], offset: &mut usize) -> Value {
+pub(super) fn completion(echoed: &[Piece], generated: &[Piece], offset: &mut usize) -> Value {
+    let pieces = || echoed.iter().chain(generated);
     let top = |Piece { token, .. }: &Piece| {
         let candidates = token.top.iter().map(|top| (&top.bytes, top.logprob)).chain([(&token.bytes, token.logprob?)]);
         Some(candidates.map(|(bytes, logprob)| (spelled(bytes), logprob.into())).collect::<Map<_, _>>())
     };
-    let advance = |piece: &Piece| {
-        // By the token's own bytes, since its text may be held back for a stop string.
+    let advance = |(index, piece): (usize, &Piece)| {
+        // A new token goes by its own bytes, since its text may be held back for a stop string.
         let starts = piece.token.bytes.iter().filter(|&byte| byte & 0xc0 != 0x80).count();
-        let len = if piece.token.special { piece.text.chars().count() } else { starts };
+        let len = if piece.token.special || index < echoed.len() { piece.text.chars().count() } else { starts };
         std::mem::replace(offset, *offset + len)
     };
     json!({
-        "tokens": pieces.iter().map(|piece| spelled(&piece.token.bytes)).collect::<Value>(),
-        "token_logprobs": pieces.iter().map(|piece| piece.token.logprob).collect::<Value>(),
-        "top_logprobs": pieces.iter().map(top).collect::<Value>(),
-        "text_offset": pieces.iter().map(advance).collect::<Value>(),
+        "tokens": pieces().map(|piece| spelled(&piece.token.bytes)).collect::<Value>(),
+        "token_logprobs": pieces().map(|piece| piece.token.logprob).collect::<Value>(),
+        "top_logprobs": pieces().map(top).collect::<Value>(),
+        "text_offset": pieces().enumerate().map(advance).collect::<Value>(),
     })
 }

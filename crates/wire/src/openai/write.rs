@@ -54,7 +54,7 @@ impl OpenAiWriter {
         index: usize,
         chat_key: &str,
         text: &str,
-        pieces: &[Piece],
+        [echoed, pieces]: [&[Piece]; 2],
         reason: Option<&FinishReason>,
     ) -> Value {
         let mut choice = json!({"index": index});
@@ -63,9 +63,9 @@ impl OpenAiWriter {
             Kind::Completion => choice["text"] = text.into(),
         }
         choice["logprobs"] = match self.kind {
-            _ if !self.wants_logprobs || pieces.is_empty() => Value::Null,
+            _ if !self.wants_logprobs || echoed.is_empty() && pieces.is_empty() => Value::Null,
             Kind::Chat => logprobs::chat(pieces),
-            Kind::Completion => logprobs::completion(pieces, &mut self.offsets[index]),
+            Kind::Completion => logprobs::completion(echoed, pieces, &mut self.offsets[index]),
         };
         choice["finish_reason"] =
             reason.map(|reason| if *reason == FinishReason::Length { "length" } else { "stop" }).into();
@@ -103,8 +103,8 @@ impl Writer for OpenAiWriter {
         let mut choices = Vec::new();
         for (index, answer) in answers.into_iter().enumerate() {
             let text = answer.start.prompt.clone() + &answer.text();
-            let pieces: Vec<_> = answer.start.prompt_pieces.into_iter().chain(answer.pieces).collect();
-            let choice = self.choice(index, "message", &text, &pieces, Some(&answer.end.reason));
+            let pieces = [&answer.start.prompt_pieces[..], &answer.pieces];
+            let choice = self.choice(index, "message", &text, pieces, Some(&answer.end.reason));
             choices.push(self.with_role("message", choice));
             self.usages.push(answer.end.usage);
         }
@@ -117,13 +117,13 @@ impl Writer for OpenAiWriter {
                 return Vec::new();
             }
             Event::Start(start) => {
-                let opener = self.choice(index, "delta", &start.prompt, &start.prompt_pieces, None);
+                let opener = self.choice(index, "delta", &start.prompt, [&start.prompt_pieces, &[]], None);
                 self.with_role("delta", opener)
             }
-            Event::Piece(piece) => self.choice(index, "delta", &piece.text, std::slice::from_ref(&piece), None),
+            Event::Piece(piece) => self.choice(index, "delta", &piece.text, [&[], std::slice::from_ref(&piece)], None),
             Event::End(end) => {
                 self.usages.push(end.usage);
-                self.choice(index, "delta", "", &[], Some(&end.reason))
+                self.choice(index, "delta", "", [&[], &[]], Some(&end.reason))
             }
         };
         vec![data_record(self.chunk(vec![choice]))]
