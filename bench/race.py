@@ -8,14 +8,17 @@ import argparse
 import json
 import random
 import sys
+from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
 from servers import Command, checkpoint, llama_command, serving, tailrace_command
-from workloads import WARM_UP, WORKLOADS, Workload, tokens_per_second
+from workloads import FIGURES, WARM_UP, Rates, Workload, measure
 
 # For each of our --weights, the GGUF types that it is compared with.
-PEERS = {"exact": ["F16", "BF16"]}
+PEERS = {"exact": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}
+DEFAULT_FIGURES = {"135M": list(FIGURES), "360M": list(FIGURES), "1.7B": ["decode", "prefill"]}
+TAILRACE = "Tailrace"
 
 
 class Result(NamedTuple):
@@ -27,44 +30,53 @@ class Result(NamedTuple):
     llama_settings: str
 
 
-def measure(name: str, command: Command, work: Workload, seed: int) -> float:
-    with serving(command) as url:
-        tokens_per_second(url, WARM_UP, seed + 1)
-        rate = tokens_per_second(url, work, seed)
-    print(f"  {name}: {rate:.1f} tokens/s", file=sys.stderr)
-    return rate
+def run_once(name: str, command: Command, work: Workload, seed: int) -> Rates:
+    with serving(command) as server:
+        ids = random.Random(seed)
+        measure(server.url, WARM_UP, ids)
+        rates = measure(server.url, work, ids)
+    print(f"  {name}:", *(f"{kind} {rate:.1f}" for kind, rate in rates._asdict().items()), file=sys.stderr)
+    return rates
 
 
-def race(size: str, weights: str, workload: str, rounds: int) -> Result:
-    print(size, weights, workload, file=sys.stderr)
-    work, ours = WORKLOADS[workload], tailrace_command(checkpoint(size))
-    settings = product(PEERS[weights], ["on", "off"])
-    peers = {f"{kind}, flash attention {flash}": llama_command(size, kind, flash, work) for kind, flash in settings}
-    our_best, their_best = 0.0, (0.0, "")
+def race(size: str, weights: str, work: Workload, figures: list[str], rounds: int) -> Iterator[Result]:
+    print(size, weights, *figures, file=sys.stderr)
+    commands = {TAILRACE: tailrace_command(checkpoint(size), "--weights", weights, "--speculate", "off")}
+    for kind, flash in product(PEERS[weights], ["on", "off"]):
+        commands[f"{kind}, flash attention {flash}"] = llama_command(size, kind, flash, work)
+    runs: list[tuple[str, Rates]] = []
+
+    def best(figure: str, ours: bool) -> tuple[float, str]:
+        return max((getattr(rates, FIGURES[figure][1]), name) for name, rates in runs if (name == TAILRACE) == ours)
+
     for _ in range(rounds):
         seed = random.getrandbits(60)
-        our_best = max(our_best, measure("Tailrace", ours, work, seed))
-        their_best = max(their_best, *((measure(name, peer, work, seed), name) for name, peer in peers.items()))
-        peers = {their_best[1]: peers[their_best[1]]}
-    return Result(size, weights, workload, our_best, *their_best)
+        runs += [(name, run_once(name, command, work, seed)) for name, command in commands.items()]
+        commands = {name: commands[name] for name in [TAILRACE, *(best(figure, ours=False)[1] for figure in figures)]}
+    for figure in figures:
+        yield Result(size, weights, figure, best(figure, ours=True)[0], *best(figure, ours=False))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
-    parser.add_argument("--model", nargs="+", choices=["135M", "360M", "1.7B"], default=["360M"])
+    parser = argparse.ArgumentParser(prog="bench/run race", description=__doc__)
+    parser.add_argument("--model", nargs="+", choices=list(DEFAULT_FIGURES), default=["360M", "1.7B"])
     parser.add_argument("--weights", nargs="+", choices=list(PEERS), default=list(PEERS))
-    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=list(FIGURES))
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--json", action="store_true", help="one object a line, in place of the table")
     args = parser.parse_args()
     if not args.json:
         print("| Model | Weights | Workload | Tailrace | llama.cpp | Ratio | llama.cpp's best settings |")
         print("|---|---|---|--:|--:|--:|---|")
-    for size, weights, workload in product(args.model, args.weights, args.only):
-        result = race(size, weights, workload, max(args.rounds, 1))
-        rates = f"{result.tailrace:.1f} | {result.llama:.1f} | {result.tailrace / result.llama:.2f}"
-        row = f"| {size} | `{weights}` | `{workload}` | {rates} | {result.llama_settings} |"
-        print(json.dumps(result._asdict()) if args.json else row, flush=True)
+    for size, weights in product(args.model, args.weights):
+        figures_by_work: dict[Workload, list[str]] = {}
+        for figure in args.only or DEFAULT_FIGURES[size]:
+            figures_by_work.setdefault(FIGURES[figure][0], []).append(figure)
+        for work, figures in figures_by_work.items():
+            for result in race(size, weights, work, figures, max(args.rounds, 1)):
+                rates = f"{result.tailrace:.1f} | {result.llama:.1f} | {result.tailrace / result.llama:.2f}"
+                row = f"| {size} | `{weights}` | `{result.workload}` | {rates} | {result.llama_settings} |"
+                print(json.dumps(result._asdict()) if args.json else row, flush=True)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import hf_hub_download
 from to_gguf import convert
@@ -21,6 +22,13 @@ THREADS = len(os.sched_getaffinity(0))
 LLAMA_SOURCE = "llama_cpp_python-0.3.38"
 
 Command = Sequence[str | int | Path]
+
+
+class Running(NamedTuple):
+    url: str
+    pid: int
+    # By `time.perf_counter`.
+    started: float
 
 
 def run(*command: str | Path) -> None:
@@ -67,25 +75,26 @@ def llama_command(size: str, kind: str, flash_attention: str, work: Workload) ->
     ]
 
 
-def tailrace_command(model: Path, *flags: str) -> Command:
+def tailrace_command(model: Path, *flags: str | Path) -> Command:
     return [TAILRACE, "serve", model, "--threads", THREADS, *flags]
 
 
 @contextmanager
-def serving(command: Command) -> Iterator[str]:
-    """Runs a server on a free loopback port, and gives its URL once it is healthy."""
+def serving(command: Command) -> Iterator[Running]:
+    """Runs a server on a free loopback port, and yields once it is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     url, log = f"http://127.0.0.1:{port}", WORK / "server.log"
     with log.open("w") as output:
         arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+        started = time.perf_counter()
         process = subprocess.Popen(arguments, stdout=output, stderr=output)
     try:
         while not is_healthy(url):
             if process.poll() is not None:
                 raise SystemExit(f"{command[0]} ended early:\n{log.read_text()}")
             time.sleep(0.005)
-        yield url
+        yield Running(url, process.pid, started)
     finally:
         process.kill()
         process.wait()

@@ -9,7 +9,7 @@ import random
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 
 class Workload(NamedTuple):
@@ -17,16 +17,25 @@ class Workload(NamedTuple):
     requests: int
     prompt_tokens: int
     new_tokens: int
-    rate: Literal["decode", "prefill", "output"]
 
 
-WARM_UP = Workload(1, 1, 16, 8, "decode")
-WORKLOADS = {
-    "decode": Workload(1, 1, 32, 96, "decode"),
-    "prefill": Workload(1, 1, 1024, 1, "prefill"),
-    "serve16": Workload(16, 32, 128, 64, "output"),
-    "long-prefill": Workload(1, 1, 4096, 1, "prefill"),
-    "long-decode": Workload(1, 1, 4096, 64, "decode"),
+class Rates(NamedTuple):
+    """In tokens a second: of the first request's two phases, and of all new tokens over the whole time."""
+
+    prefill: float
+    decode: float
+    output: float
+
+
+WARM_UP = Workload(1, 1, 16, 8)
+LONG = Workload(1, 1, 4096, 64)
+# Each figure's work, and which of its rates it is.
+FIGURES = {
+    "decode": (Workload(1, 1, 32, 96), "decode"),
+    "prefill": (Workload(1, 1, 1024, 1), "prefill"),
+    "serve16": (Workload(16, 32, 128, 64), "output"),
+    "long-prefill": (LONG, "prefill"),
+    "long-decode": (LONG, "decode"),
 }
 
 
@@ -56,13 +65,14 @@ def stream(url: str, prompt: list[int], new_tokens: int) -> tuple[float, float]:
     return arrivals[0], arrivals[-1]
 
 
-def tokens_per_second(url: str, work: Workload, seed: int) -> float:
-    ids = random.Random(seed)
-    prompts = [[ids.randrange(1000, 20000) for _ in range(work.prompt_tokens)] for _ in range(work.requests)]
+def random_prompt(ids: random.Random, tokens: int) -> list[int]:
+    return [ids.randrange(1000, 20000) for _ in range(tokens)]
+
+
+def measure(url: str, work: Workload, ids: random.Random) -> Rates:
+    prompts = [random_prompt(ids, work.prompt_tokens) for _ in range(work.requests)]
     start = time.perf_counter()
     with ThreadPoolExecutor(work.clients) as pool:
-        times = list(pool.map(lambda prompt: stream(url, prompt, work.new_tokens), prompts))
-    if work.rate == "output":
-        return work.requests * work.new_tokens / (time.perf_counter() - start)
-    first, last = times[0]
-    return work.prompt_tokens / first if work.rate == "prefill" else (work.new_tokens - 1) / (last - first)
+        (first, last), *_ = pool.map(lambda prompt: stream(url, prompt, work.new_tokens), prompts)
+    output = work.requests * work.new_tokens / (time.perf_counter() - start)
+    return Rates(work.prompt_tokens / first, (work.new_tokens - 1) / max(last - first, 1e-9), output)

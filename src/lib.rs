@@ -14,18 +14,22 @@
 //! ```
 
 use std::num::NonZero;
+use std::path::Path;
 use std::sync::Arc;
 
 use tailrace_checkpoint::{HubSettings, Source};
 pub use tailrace_core::*;
 use tailrace_engine::{Engine, Text};
+use tailrace_model::Model;
 
 /// How to load a model. Whatever is `None` gets the default of the flag with its name.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
     pub revision: Option<String>,
-    /// `avx512`, `avx2` or `portable`.
+    /// `exact`, `bf16`, `int8` or `int4`.
+    pub weights: Option<String>,
+    /// `avx512`, `avx2`, `neon` or `portable`.
     pub isa: Option<String>,
     pub threads: Option<NonZero<u16>>,
     /// In tokens.
@@ -40,25 +44,49 @@ pub struct Options {
 /// Why a model could not be opened, in one line that names the fix.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
-pub struct OpenError(Box<dyn std::error::Error + Send + Sync>);
+pub struct OpenError(AnyError);
 
-/// Loads a hub id or a folder, downloading what the cache lacks.
+type AnyError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Loads a hub id, a checkpoint's folder or a compiled model, downloading what the cache lacks.
 ///
 /// This blocks, so call it outside async code. Requests to the model need a Tokio runtime.
 pub fn open(model: &str, options: &Options) -> Result<Arc<dyn Generate>, OpenError> {
     let load = || {
         let (for_model, for_engine) = options.resolve()?;
-        let source = Source::open(model, options.revision.as_deref(), HubSettings::from_env())?;
-        let (spec, text) = (source.spec()?, Text::new(source.text_files()?)?);
-        let backend = tailrace_model::load(&spec, &source.tensors()?, &for_model)?;
-        Ok(Arc::new(Engine::start(model, text, backend, &for_engine)?) as Arc<dyn Generate>)
+        let (stored, text) = locate(model, options.revision.as_deref())?;
+        Ok(Arc::new(Engine::start(model, text, stored.load(&for_model)?, &for_engine)?) as Arc<dyn Generate>)
     };
     load().map_err(OpenError)
+}
+
+/// Packs a model's weights into `folder`, which [`open`] then maps as it is. Returns their size in bytes.
+///
+/// `progress` is told the bytes written and expected.
+pub fn compile(
+    model: &str,
+    folder: &Path,
+    options: &Options,
+    mut progress: impl FnMut(usize, usize),
+) -> Result<usize, OpenError> {
+    let mut compile = || {
+        let (for_model, _) = options.resolve()?;
+        Ok(locate(model, options.revision.as_deref())?.0.compile(folder, &for_model, &mut progress)?)
+    };
+    compile().map_err(OpenError)
+}
+
+/// Reads all but the weights, so that an unusable model is refused before those are fetched.
+fn locate(model: &str, revision: Option<&str>) -> Result<(Model, Text), AnyError> {
+    let model = Model::open(Source::open(model, revision, HubSettings::from_env())?)?;
+    let text = Text::new(model.text_files()?)?;
+    Ok((model, text))
 }
 
 impl Options {
     fn resolve(&self) -> Result<(tailrace_model::Options, tailrace_engine::Options), tailrace_model::Error> {
         let (mut model, mut engine) = (tailrace_model::Options::default(), tailrace_engine::Options::default());
+        model.precision = self.weights.as_deref().map(str::parse).transpose()?;
         model.isa = self.isa.as_deref().map_or(Ok(model.isa), str::parse)?;
         model.threads = self.threads.map_or(model.threads, |threads| threads.get().into());
         model.max_batch = self.max_batch.map_or(model.max_batch, |batch| batch.get().into());

@@ -13,12 +13,15 @@ enum Command {
     Run(cli::run::Args),
     /// Answer SageMaker and OpenAI clients
     Serve(cli::serve::Args),
+    /// Pack weights ahead of time, so that a start takes moments
+    Compile(cli::compile::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(args) => cli::run::main(args),
         Command::Serve(args) => cli::serve::main(args),
+        Command::Compile(args) => cli::compile::main(args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

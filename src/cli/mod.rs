@@ -1,5 +1,6 @@
 //! The commands. Answers go to standard output; everything else goes to standard error.
 
+pub mod compile;
 mod model_args;
 pub mod run;
 pub mod serve;

@@ -5,21 +5,33 @@ use tailrace::Options;
 
 use super::size;
 
-/// The flags of every command that loads a model.
+/// The flags of every command that reads a model's weights.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
-pub struct ModelArgs {
+pub struct WeightArgs {
     /// Branch, tag or commit of a hub model [default: main]
     #[arg(long, env = "TAILRACE_REVISION")]
     revision: Option<String>,
+
+    /// exact, bf16, int8 or int4 [default: exact, or what a compiled model holds]
+    #[arg(long, env = "TAILRACE_WEIGHTS")]
+    weights: Option<String>,
 
     /// Compute threads [default: the cores that this process may use]
     #[arg(long, env = "TAILRACE_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
 
-    /// Instruction set: avx512, avx2 or portable [default: the fastest that the processor has]
+    /// Instruction set: avx512, avx2, neon or portable [default: the fastest that the processor has]
     #[arg(long, env = "TAILRACE_ISA")]
     isa: Option<String>,
+}
+
+/// The flags of every command that runs a model.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct ModelArgs {
+    #[command(flatten)]
+    weight_args: WeightArgs,
 
     /// Most tokens in a prompt and its answer together [default: the model's]
     #[arg(long, env = "TAILRACE_CONTEXT", value_name = "TOKENS")]
@@ -42,12 +54,20 @@ pub struct ModelArgs {
     max_queue: Option<usize>,
 }
 
-impl From<ModelArgs> for Options {
-    fn from(args: ModelArgs) -> Self {
+impl From<WeightArgs> for Options {
+    fn from(args: WeightArgs) -> Self {
         let mut options = Self::default();
         options.revision = args.revision;
         options.threads = args.threads.and_then(NonZero::new);
+        options.weights = args.weights;
         options.isa = args.isa;
+        options
+    }
+}
+
+impl From<ModelArgs> for Options {
+    fn from(args: ModelArgs) -> Self {
+        let mut options = Self::from(args.weight_args);
         options.context = args.context;
         options.kv_cache = args.kv_cache;
         options.prefix_cache = args.prefix_cache;

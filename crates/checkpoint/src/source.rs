@@ -53,7 +53,19 @@ impl Source {
         Ok(tensors)
     }
 
-    pub(crate) fn name(&self) -> &str {
+    /// Every file that `spec` and `text_files` read.
+    pub fn small_files(&self) -> Result<Vec<PathBuf>, Error> {
+        TextFiles::NAMES.into_iter().filter_map(|name| self.file(name).transpose()).collect()
+    }
+
+    pub fn folder(&self) -> Option<&Path> {
+        match &self.place {
+            Place::Folder(folder) => Some(folder),
+            Place::Hub(_) => None,
+        }
+    }
+
+    pub fn name(&self) -> &str {
         &self.name
     }
 

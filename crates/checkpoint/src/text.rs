@@ -21,21 +21,31 @@ pub struct TextFiles {
 }
 
 impl TextFiles {
+    pub(crate) const NAMES: [&str; 6] = [
+        "tokenizer.json",
+        "config.json",
+        "generation_config.json",
+        "special_tokens_map.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+    ];
+
     pub(crate) fn read(source: &Source) -> Result<Self, Error> {
-        let mut files = Self { tokenizer: read_text(&source.require("tokenizer.json")?)?, ..Self::default() };
-        for name in ["config.json", "generation_config.json"] {
+        let [tokenizer, config, generation, token_map, tokenizer_config, template] = Self::NAMES;
+        let mut files = Self { tokenizer: read_text(&source.require(tokenizer)?)?, ..Self::default() };
+        for name in [config, generation] {
             if let Some(config) = source.optional_config(name)? {
                 files.end_ids.extend(end_ids(&config)?);
             }
         }
-        for name in ["special_tokens_map.json", "tokenizer_config.json"] {
+        for name in [token_map, tokenizer_config] {
             if let Some(config) = source.optional_config(name)? {
                 let spelled = |key: &str| Some((key.to_owned(), spelling(config.value(key)?)?.to_owned()));
                 files.special_tokens.extend(SPECIAL_TOKENS.into_iter().filter_map(spelled));
                 files.chat_template = config.value("chat_template").and_then(default_template).map(str::to_owned);
             }
         }
-        if let Some(path) = source.file("chat_template.jinja")? {
+        if let Some(path) = source.file(template)? {
             files.chat_template = Some(read_text(&path)?);
         }
         Ok(files)

@@ -54,7 +54,7 @@ fn matrices(cpu: &mut Cpu, format: Format) {
     let matrices: Vec<_> = SHAPES.iter().cycle().take(4 * LAYERS).map(&mut pack).collect();
     let bytes = LAYERS * SHAPES.iter().map(|&(columns, depth)| format.matrix_bytes(columns, depth)).sum::<usize>();
     let weights = LAYERS * SHAPES.iter().map(|(columns, depth)| columns * depth).sum::<usize>();
-    for count in [1, 2, 4, 6, 8, 16, 192] {
+    for count in [1, 2, 3, 4, 6, 8, 16, 192] {
         let mut buffers = SHAPES.map(|(columns, depth)| (random_rows(count, depth), Rows::new(count, columns)));
         let seconds = best_seconds(|| {
             for (index, matrix) in matrices.iter().enumerate() {

@@ -1,3 +1,5 @@
+use std::sync::OnceLock;
+
 use crate::matmul::BAND_ROWS;
 use crate::memory::Arena;
 use crate::pool::Pool;
@@ -33,6 +35,23 @@ impl Cpu {
     pub fn reserve(&mut self, rows: usize, depth: usize) {
         let lines = rows * depth.div_ceil(WIDTH);
         self.quantized.resize(lines.max(self.quantized.len()), QuantizedLine::ZERO);
+    }
+
+    /// Lends the threads to work that is no kernel. After a failure, items that have not begun are skipped.
+    pub fn try_each<T: Sync, E: Send + Sync>(
+        &mut self,
+        items: &[T],
+        work: impl Fn(&T) -> Result<(), E> + Sync,
+    ) -> Result<(), E> {
+        let failure = OnceLock::new();
+        self.pool.run(items.len(), |index| {
+            if failure.get().is_none()
+                && let Err(error) = work(&items[index])
+            {
+                _ = failure.set(error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
     }
 
     pub fn isa(&self) -> Isa {

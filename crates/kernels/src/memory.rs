@@ -34,6 +34,12 @@ impl Mapped {
         let len = self.get(range.clone())?.len();
         Some(Self { mapping: Arc::clone(&self.mapping), offset: self.offset + range.start, len })
     }
+
+    /// Maps all its pages in one call, which is quicker than a fault for every few.
+    pub fn populate(&self) {
+        #[cfg(target_os = "linux")]
+        let _ = self.mapping.advise_range(memmap2::Advice::PopulateRead, self.offset, self.len);
+    }
 }
 
 impl Deref for Mapped {

@@ -49,6 +49,12 @@ impl Rows {
         Self { lines: vec![Line::ZERO; capacity * width.div_ceil(WIDTH)].into(), count: capacity, width }
     }
 
+    pub fn single(values: &[f32]) -> Self {
+        let mut row = Self::new(1, values.len());
+        row.write(0, 0, values);
+        row
+    }
+
     pub fn count(&self) -> usize {
         self.count
     }

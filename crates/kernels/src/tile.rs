@@ -13,14 +13,14 @@ use crate::simd::{Simd, enter};
 /// Depth covered by one turn of the inner loop.
 pub(crate) const STEP: usize = 8;
 pub(crate) const SLAB_STEPS: usize = WIDTH / STEP;
-const TILE_ROWS: usize = 6;
+pub(crate) const TILE_ROWS: usize = 6;
 /// With more rows than this, a slab is widened to f32 once, and the copy serves every tile.
 const DIRECT_ROWS: usize = 4;
 
 pub(crate) trait Slab: Copy {
     /// How much of the depth is in use, in steps.
     #[inline(always)]
-    fn steps(self) -> usize {
+    fn steps(&self) -> usize {
         SLAB_STEPS
     }
 
@@ -28,7 +28,7 @@ pub(crate) trait Slab: Copy {
     ///
     /// # Safety
     /// `step < self.steps()`, `offset < STEP`, and `column` is a multiple of `LANES` below 64.
-    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats;
+    unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats;
 }
 
 /// Repeats `$body` for each value. As constants, they let a slab's decoding fold away.
@@ -90,7 +90,7 @@ fn multiply_widened<S: Simd>(s: S, x: &[Line], slab: Widened, sums: &mut [Line],
 
 /// How many vectors wide a tile can be and still leave registers for its operands.
 const fn tile_vectors<S: Simd>(rows: usize) -> usize {
-    if rows * 4 + 8 <= S::REGISTERS { 4 } else { 2 }
+    if rows * 5 < S::REGISTERS { 4 } else { 2 }
 }
 
 #[inline(always)]
@@ -121,15 +121,29 @@ fn tile<S: Simd, const ROWS: usize>(
             for step in 0..slab.steps().min(SLAB_STEPS) {
                 pending.advance();
                 unroll!(offset in [0, 1, 2, 3, 4, 5, 6, 7] {
-                    let mut weights = [s.splat(0.0); 4];
-                    for vector in 0..vectors {
-                        // SAFETY: the loops keep all three in range.
-                        weights[vector] = unsafe { slab.load(s, step, offset, column(vector)) };
-                    }
-                    for row in 0..ROWS {
-                        let value = s.splat(x[row][step * STEP + offset]);
+                    let (mut weights, mut values) = ([s.splat(0.0); 4], [s.splat(0.0); ROWS]);
+                    // Whichever operands are fewer stay in registers.
+                    if ROWS < vectors {
+                        for row in 0..ROWS {
+                            values[row] = s.splat(x[row][step * STEP + offset]);
+                        }
                         for vector in 0..vectors {
-                            held[row][vector] = s.mul_add(weights[vector], value, held[row][vector]);
+                            // SAFETY: the loops keep all three in range.
+                            let weight = unsafe { slab.load(s, step, offset, column(vector)) };
+                            for row in 0..ROWS {
+                                held[row][vector] = s.mul_add(weight, values[row], held[row][vector]);
+                            }
+                        }
+                    } else {
+                        for vector in 0..vectors {
+                            // SAFETY: as above.
+                            weights[vector] = unsafe { slab.load(s, step, offset, column(vector)) };
+                        }
+                        for row in 0..ROWS {
+                            let value = s.splat(x[row][step * STEP + offset]);
+                            for vector in 0..vectors {
+                                held[row][vector] = s.mul_add(weights[vector], value, held[row][vector]);
+                            }
                         }
                     }
                 });
@@ -174,12 +188,12 @@ impl<'a> Widened<'a> {
 
 impl Slab for Widened<'_> {
     #[inline(always)]
-    fn steps(self) -> usize {
+    fn steps(&self) -> usize {
         self.steps
     }
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+    unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
         // SAFETY: `new` wrote every vector that the caller may ask for.
         unsafe { s.load(self.lines.as_ptr().cast::<f32>().add((step * STEP + offset) * WIDTH + column)) }
     }

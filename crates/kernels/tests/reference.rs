@@ -182,9 +182,10 @@ fn relative_error(actual: &Table, expected: impl Fn(usize, usize) -> f64) -> f64
 
 #[test]
 fn quantised_products_are_off_by_their_rounding_alone() {
-    // 64 normal values reach about 2.6 deviations. In 127 steps, rounding costs 2.6 / 127 / sqrt(12) = 0.6%;
-    // the best 16 fixed levels for a normal distribution cost 9.7%, and a scale for each group must beat that.
-    const INT8_ERROR: f64 = 0.007;
+    // The longest of four quarters is about 1.2 * 4 deviations, and gets 180 steps. So rounding costs
+    // 4.8 / 180 / sqrt(12) = 0.77%, and a little more where a peak sets the scale. The best 16 fixed
+    // levels for a normal distribution cost 9.7%, and a scale for each group must beat that.
+    const INT8_ERROR: f64 = 0.01;
     let mut rng = Rng::with_seed(9);
     for (format, weight_error) in [(Format::Int8, INT8_ERROR), (Format::Int4, 0.09)] {
         for (count, depth) in [(1, 640), (2, 64), (5, 200), (11, 130), (13, 128), (101, 70)] {
@@ -209,12 +210,30 @@ fn quantised_products_survive_zeros_extremes_and_nan() {
     for (mut cpu, format) in
         [Format::Int8, Format::Int4].into_iter().flat_map(|format| cpus().map(move |cpu| (cpu, format)))
     {
-        // A lone value turns into 64 of the largest code, where 16-bit sums would saturate.
+        // A lone value turns into 64 equal ones, of which 16 share a length of 179. Each is half a step off at most.
+        let rounding = 6.0 * 0.5 / (179.0 / 4.0);
         let lone = |value: f32| Vec::from_iter((0..64).map(|at| if at == 0 { value } else { 0.0 }));
         let matrix = pack(&mut cpu, &vec![lone(2.0), lone(0.0), lone(f32::NAN)], format);
         let out = multiply(&mut cpu, &[lone(3.0), lone(-3.0), lone(0.0), lone(f32::NAN)], &matrix);
-        assert!((out[0][0] - 6.0).abs() < 0.01 && (out[1][0] + 6.0).abs() < 0.01, "{out:?}");
+        assert!((out[0][0] - 6.0).abs() < rounding && (out[1][0] + 6.0).abs() < rounding, "{out:?}");
         assert!(out[0][1] == 0.0 && out[2][0] == 0.0 && out[3][0].is_nan() && out[0][2].is_nan(), "{out:?}");
+    }
+}
+
+#[test]
+fn sums_do_not_overflow_when_a_row_lines_up_with_a_column() {
+    let mut rng = Rng::with_seed(11);
+    // Few values make the turned ones flat, which gives the longest quarters for their peak.
+    let sparse = |count| Vec::from_iter((0..64).map(|_| if rng.usize(..64) < count { rng.f32() - 0.5 } else { 0.0 }));
+    let table: Table = [1, 2, 3, 8, 64].repeat(60).into_iter().map(sparse).collect();
+    for format in [Format::Int8, Format::Int4] {
+        // The portable kernel adds in 32 bits.
+        let mut portable = Cpu::new(Isa::PORTABLE, 1).unwrap();
+        let matrix = pack(&mut portable, &table, format);
+        let expected = multiply(&mut portable, &table, &matrix);
+        for mut cpu in cpus() {
+            assert_close(&multiply(&mut cpu, &table, &matrix), 1e-6, cpu.isa().name(), |r, c| expected[r][c].into());
+        }
     }
 }
 
@@ -226,7 +245,8 @@ fn a_stored_matrix_maps_back_whole_or_not_at_all() {
         let part = Part { columns: 100, read: &reader(&table), bias: Some(&table[0][..100]) };
         let matrix = cpu.pack(Fusion::Stacked(&[part]), 150, format).unwrap();
         let mut file = tempfile::tempfile().unwrap();
-        matrix.write_to(&mut file).unwrap();
+        let (slabs, rest) = matrix.to_bytes();
+        std::io::Write::write_all(&mut file, &[slabs, &rest].concat()).unwrap();
         let bytes = Mapped::open(&file).unwrap();
         assert_eq!(
             multiply(&mut cpu, &x, &Matrix::map(matrix.shape(), &bytes).unwrap()),

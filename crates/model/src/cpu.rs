@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use tailrace_checkpoint::{Dtype, ModelSpec, Tensor};
-use tailrace_kernels::{Attention, Cpu, Epilogue, Format, Fusion, Heads, Isa, Matrix, Part, Room, Rows, Segment};
+use tailrace_checkpoint::ModelSpec;
+use tailrace_kernels::{Attention, Cpu, Epilogue, Heads, Matrix, Room, Rows, Segment};
 
 use crate::device::Device;
-use crate::weights::{Linear, MatrixSource};
 use crate::{Batch, Capacity, Error, Logits, Output, Want};
 
 pub(crate) struct CpuDevice {
@@ -16,18 +15,12 @@ pub(crate) struct CpuDevice {
 }
 
 impl CpuDevice {
-    pub fn new(isa: Isa, threads: usize) -> Result<Self, Error> {
-        Ok(Self { cpu: Cpu::new(isa, threads)?, logits: Vec::new() })
+    pub fn new(cpu: Cpu) -> Self {
+        Self { cpu, logits: Vec::new() }
     }
 
-    fn format(&self, source: &MatrixSource) -> Format {
-        match source.dtype() {
-            // Without a byte shuffle, unpacking costs more than the memory traffic it saves.
-            Dtype::Bf16 if self.cpu.isa() == Isa::PORTABLE => Format::Bf16,
-            Dtype::Bf16 => Format::Bf16In12,
-            Dtype::F16 => Format::F16,
-            Dtype::F32 => Format::F32,
-        }
+    pub fn kv_block_bytes(spec: &ModelSpec) -> usize {
+        heads(spec).block_bytes(spec.num_layers)
     }
 }
 
@@ -46,38 +39,9 @@ impl Device for CpuDevice {
         format!("{}, {threads} thread{}", self.cpu.isa(), if threads == 1 { "" } else { "s" })
     }
 
-    fn matrix_bytes(&self, source: &MatrixSource) -> usize {
-        self.format(source).matrix_bytes(source.columns(), source.depth)
-    }
-
-    fn kv_block_bytes(&self, spec: &ModelSpec) -> usize {
-        heads(spec).block_bytes(spec.num_layers)
-    }
-
-    fn load_matrix(&mut self, source: &MatrixSource) -> Result<Matrix, Error> {
-        let mut contents = Vec::new();
-        for Linear { weight, bias, columns } in &source.parts {
-            let read = move |column: usize, out: &mut [f32]| weight.read(column * source.depth, out);
-            contents.push((*columns, read, bias.as_ref().map(Tensor::to_vec).transpose()?));
-        }
-        let parts: Vec<_> = contents
-            .iter()
-            .map(|(columns, read, bias)| Part { columns: *columns, read, bias: bias.as_deref() })
-            .collect();
-        let fusion =
-            if source.gated { Fusion::Gated { gate: parts[0], up: parts[1] } } else { Fusion::Stacked(&parts) };
-        Ok(self.cpu.pack(fusion, source.depth, self.format(source))?)
-    }
-
-    fn load_vector(&mut self, source: &Tensor) -> Result<Rows, Error> {
-        let values = source.to_vec()?;
-        let mut vector = Rows::new(1, values.len());
-        vector.write(0, 0, &values);
-        Ok(vector)
-    }
-
     fn new_rows(&mut self, capacity: usize, width: usize) -> Rows {
         self.logits.resize(width.max(self.logits.len()), 0.0);
+        self.cpu.reserve(capacity, width);
         Rows::new(capacity, width)
     }
 

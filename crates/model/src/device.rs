@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
-use tailrace_checkpoint::{ModelSpec, Tensor};
+use tailrace_checkpoint::ModelSpec;
 pub(crate) use tailrace_kernels::Epilogue;
 
-use crate::weights::MatrixSource;
 use crate::{Batch, Capacity, Error, Output, Want};
 
 pub(crate) trait Device: Send {
@@ -17,11 +16,6 @@ pub(crate) trait Device: Send {
     type Attention: Send;
 
     fn describe(&self) -> String;
-    fn matrix_bytes(&self, source: &MatrixSource) -> usize;
-    fn kv_block_bytes(&self, spec: &ModelSpec) -> usize;
-
-    fn load_matrix(&mut self, source: &MatrixSource) -> Result<Self::Matrix, Error>;
-    fn load_vector(&mut self, source: &Tensor) -> Result<Self::Vector, Error>;
     fn new_rows(&mut self, capacity: usize, width: usize) -> Self::Rows;
     fn new_attention(&mut self, spec: &ModelSpec, capacity: Capacity) -> Result<Self::Attention, Error>;
 

@@ -3,27 +3,24 @@
 //! The engine sees only [`Backend::step`]: tokens and KV blocks in, logits out.
 
 mod backend;
+mod compiled;
 mod cpu;
 mod decoder;
 mod device;
+mod load;
 mod memory;
+mod pack;
+mod precision;
 mod weights;
 
 use std::num::NonZero;
+use std::path::{Path, PathBuf};
 
 pub use backend::{BLOCK_TOKENS, Backend, Batch, Capacity, Logits, Output, Segment, Want};
+pub use load::Model;
+pub use precision::Precision;
 pub use tailrace_checkpoint::TextFiles;
-use tailrace_checkpoint::{ModelSpec, Tensors};
 pub use tailrace_kernels::Isa;
-
-use crate::cpu::CpuDevice;
-use crate::decoder::Decoder;
-use crate::device::Device;
-use crate::weights::Weights;
-
-/// Tokens in one step, unless more sequences than this run at once. More would not multiply any
-/// faster, and would make running answers wait longer behind a new prompt.
-const STEP_TOKENS: usize = 192;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -36,10 +33,22 @@ pub enum Error {
     /// The settings do not suit this model or this machine.
     #[error("{0}")]
     Settings(String),
+    #[error("cannot use {}: {cause}", path.display())]
+    Io { path: PathBuf, cause: std::io::Error },
+    #[error("{0}")]
+    Compiled(String),
+}
+
+impl Error {
+    fn io(path: &Path) -> impl FnOnce(std::io::Error) -> Self {
+        |cause| Self::Io { path: path.to_owned(), cause }
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Options {
+    /// `None` is exact, or whatever a compiled model holds.
+    pub precision: Option<Precision>,
     pub isa: Isa,
     pub threads: usize,
     /// `None` is the model's own.
@@ -53,28 +62,6 @@ impl Default for Options {
     fn default() -> Self {
         // This honours the affinity mask and a container's CPU quota, rounded down.
         let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
-        Self { isa: Isa::best(), threads, context: None, kv_cache_bytes: None, max_batch: 64 }
+        Self { precision: None, isa: Isa::best(), threads, context: None, kv_cache_bytes: None, max_batch: 64 }
     }
-}
-
-/// Packs a checkpoint for the CPU. Everything that can be checked is checked before any weight is read.
-pub fn load(spec: &ModelSpec, tensors: &Tensors, options: &Options) -> Result<Box<dyn Backend>, Error> {
-    let context = options.context.unwrap_or(spec.context);
-    if context > spec.context {
-        return Err(Error::Settings(format!("--context {context} is more than the model's {} tokens", spec.context)));
-    }
-    let found = Weights::find(spec, tensors)?;
-    let mut device = CpuDevice::new(options.isa, options.threads)?;
-    let weight_bytes = found.matrices().map(|matrix| device.matrix_bytes(matrix)).sum();
-    let budget =
-        memory::Budget { available: memory::available(), weight_bytes, block_bytes: device.kv_block_bytes(spec) };
-    let capacity = Capacity {
-        vocab_size: spec.vocab_size,
-        context,
-        kv_blocks: budget.kv_blocks(options.kv_cache_bytes, context)?,
-        max_batch: options.max_batch,
-        step_tokens: STEP_TOKENS.max(2 * options.max_batch),
-    };
-    let weights = found.load(&mut device)?;
-    Ok(Box::new(Decoder::new(device, spec, weights, capacity)?))
 }

@@ -19,16 +19,28 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
+    fn needed(&self, weight_bytes: usize) -> usize {
+        weight_bytes + OVERHEAD_BYTES + self.block_bytes
+    }
+
+    /// A model that does not fit is told the first of `remedies` whose weights would.
+    pub fn check_fit(&self, mut remedies: impl Iterator<Item = (String, usize)>) -> Result<(), Error> {
+        let Some(available) = self.available.filter(|&available| available < self.needed(self.weight_bytes)) else {
+            return Ok(());
+        };
+        let remedy = match remedies.find(|&(_, bytes)| self.needed(bytes) <= available) {
+            Some((remedy, bytes)) => format!("{remedy}, which needs {}", gibibytes(self.needed(bytes))),
+            None => "no --weights would fit; use a smaller model or a larger machine".to_owned(),
+        };
+        let (needed, available) = (gibibytes(self.needed(self.weight_bytes)), gibibytes(available));
+        Err(Error::Settings(format!("the model needs {needed} of memory, and {available} is available; {remedy}")))
+    }
+
     /// Unless told a size, the cache is ample, within half of what the weights leave; it takes up to
     /// three quarters only to hold one full context.
     pub fn kv_blocks(&self, kv_cache_bytes: Option<usize>, context: usize) -> Result<usize, Error> {
-        let available = self.available.unwrap_or(usize::MAX);
-        let needed = self.weight_bytes + OVERHEAD_BYTES + self.block_bytes;
-        if needed > available {
-            let (needed, available) = (gibibytes(needed), gibibytes(available));
-            return Err(Error::Settings(format!("the model needs {needed} of memory, and {available} is available")));
-        }
-        let spare_blocks = (available - needed) / self.block_bytes + 1;
+        let spare = self.available.unwrap_or(usize::MAX).saturating_sub(self.needed(self.weight_bytes));
+        let spare_blocks = spare / self.block_bytes + 1;
         let full_context = context.div_ceil(BLOCK_TOKENS);
         let blocks = match kv_cache_bytes {
             None => {
@@ -117,7 +129,21 @@ mod tests {
         assert_eq!(blocks(Some(7 * MIB), 160), Ok(7));
         assert!(blocks(Some(101 * MIB), 160).unwrap_err().contains("--kv-cache is more than"));
         assert!(blocks(Some(5), 160).unwrap_err().contains("at least 1048576"));
-        let error = Budget { weight_bytes: 4096 * MIB, ..budget }.kv_blocks(None, 160).unwrap_err();
-        assert_eq!(error.to_string(), "the model needs 4.2 GiB of memory, and 1.3 GiB is available");
+    }
+
+    #[test]
+    fn a_model_that_cannot_fit_is_told_what_would() {
+        let check = |available: usize| {
+            let budget = Budget { available: Some(available * MIB), weight_bytes: 4096 * MIB, block_bytes: MIB };
+            let remedies = [("halve it", 2048), ("quarter it", 1024)].map(|(text, size)| (text.to_owned(), size * MIB));
+            budget.check_fit(remedies.into_iter()).map_err(|error| error.to_string())
+        };
+        assert_eq!(check(4297), Ok(()));
+        assert!(check(4296).unwrap_err().contains("halve it"));
+        assert_eq!(
+            check(1300).unwrap_err(),
+            "the model needs 4.2 GiB of memory, and 1.3 GiB is available; quarter it, which needs 1.2 GiB"
+        );
+        assert!(check(1200).unwrap_err().contains("no --weights would fit"));
     }
 }

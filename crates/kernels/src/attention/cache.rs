@@ -117,23 +117,15 @@ impl<'a> Past<'a> {
         }
     }
 
+    /// One of `parts` equal parts of a tile's entries, keys and values alike.
     #[inline(always)]
-    pub fn keys_ahead(self, tile: usize, strip: usize) -> Ahead {
-        self.ahead(tile, strip, 0)
-    }
-
-    #[inline(always)]
-    pub fn values_ahead(self, tile: usize, strip: usize) -> Ahead {
-        self.ahead(tile, strip, self.layout.keys_len())
-    }
-
-    #[inline(always)]
-    fn ahead(self, tile: usize, strip: usize, offset: usize) -> Ahead {
+    pub fn ahead(self, tile: usize, part: usize, parts: usize) -> Ahead {
         if tile * BLOCKS_PER_SLAB >= self.blocks.len() {
             return Ahead::NOTHING;
         }
-        let runs = self.tile(tile, offset).map(|block| block[strip * WIDTH * BLOCK_TOKENS..].as_ptr().cast());
-        Ahead::new(runs, (self.layout.padded_dim - strip * WIDTH).min(WIDTH) * BLOCK_TOKENS * 2)
+        let len = (2 * size_of::<u16>() * self.layout.keys_len()) as u32 / parts as u32;
+        let runs = self.tile(tile, 0).map(|entry| entry.as_ptr().cast::<u8>().wrapping_add(part * len as usize));
+        Ahead::new(runs, len as usize)
     }
 }
 
@@ -145,12 +137,12 @@ pub(super) struct Keys<'a> {
 
 impl Slab for Keys<'_> {
     #[inline(always)]
-    fn steps(self) -> usize {
+    fn steps(&self) -> usize {
         self.steps
     }
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+    unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
         let block = self.blocks[column / BLOCK_TOKENS % BLOCKS_PER_SLAB];
         // SAFETY: each block holds `steps` steps of dimensions.
         unsafe { s.load_f16(block.as_ptr().add((step * STEP + offset) * BLOCK_TOKENS + column % BLOCK_TOKENS)) }
@@ -167,12 +159,12 @@ pub(super) struct Values<'a> {
 
 impl Slab for Values<'_> {
     #[inline(always)]
-    fn steps(self) -> usize {
+    fn steps(&self) -> usize {
         self.steps
     }
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+    unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
         let block = self.blocks[step * STEP / BLOCK_TOKENS % BLOCKS_PER_SLAB];
         let slot = step * STEP % BLOCK_TOKENS + offset;
         let group = self.groups[column / GROUP % (WIDTH / GROUP)];

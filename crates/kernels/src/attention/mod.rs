@@ -10,7 +10,7 @@ pub use plan::Segment;
 
 use self::cache::{Layout, Past};
 use self::plan::{Plan, Run, Task};
-use self::span::{Partial, SPAN};
+use self::span::{Partial, SPAN, Span};
 use crate::memory::Region;
 use crate::pool::Disjoint;
 use crate::rows::{Rows, SharedRows};
@@ -163,9 +163,8 @@ impl Cpu {
         // By head first, so that a thread's tasks read the same keys and values, or the next ones.
         let (cache, results) = (&*cache, Disjoint::new(split_results));
         self.pool.run_with(scratch, heads.kv * plan.tasks.len(), |scratch, index| {
-            let (kv_head, task) = (index / plan.tasks.len(), &plan.tasks[index % plan.tasks.len()]);
             // SAFETY: no two tasks of a KV head share a row or a slot.
-            dispatch!(isa, |s| unsafe { job.run(s, cache, kv_head, task, &results, scratch) })
+            dispatch!(isa, |s| unsafe { job.run(s, cache, index, &results, scratch) })
         });
 
         self.pool.run_with(scratch, heads.kv * plan.merges.len(), |scratch, index| {
@@ -214,18 +213,32 @@ impl Job<'_> {
         }
     }
 
+    /// The job's task with this index, its KV head, and the first span that it reads.
+    #[inline(always)]
+    fn task<'a>(&'a self, cache: &'a [u16], index: usize) -> (&'a Task, usize, Span<'a>) {
+        let (kv_head, task) = (index / self.plan.tasks.len(), &self.plan.tasks[index % self.plan.tasks.len()]);
+        let (Task::Whole(run) | Task::Span { run, .. }) = task;
+        let past = Past {
+            layout: self.layout,
+            cache: &cache[self.layout.head_offset(self.layer, kv_head)..],
+            blocks: &self.plan.blocks[run.blocks.clone()],
+        };
+        (task, kv_head, Span { past, index: if let Task::Span { span, .. } = *task { span } else { 0 } })
+    }
+
     /// # Safety
-    /// No other task has the same rows or slot for this KV head.
+    /// No other task has the same index.
     #[inline(always)]
     unsafe fn run<S: Simd>(
         &self,
         s: S,
         cache: &[u16],
-        kv_head: usize,
-        task: &Task,
+        index: usize,
         split_results: &Disjoint<Partial>,
         scratch: &mut Scratch,
     ) {
+        let (task, kv_head, Span { past, .. }) = self.task(cache, index);
+        let next_task = (index + 1 < self.heads.kv * self.plan.tasks.len()).then(|| self.task(cache, index + 1).2);
         let Scratch { heads: [head, _], queries, scores, part, total } = scratch;
         let (run, spans, total) = match *task {
             Task::Whole(ref run) => (run, 0..run.spans(), total),
@@ -236,15 +249,18 @@ impl Job<'_> {
             }
         };
         self.gather_queries(run, kv_head, head, queries);
-        let past = Past {
-            layout: self.layout,
-            cache: &cache[self.layout.head_offset(self.layer, kv_head)..],
-            blocks: &self.plan.blocks[run.blocks.clone()],
-        };
         let group = self.heads.group();
         for span in spans.clone() {
             let target = if span == spans.start { &mut *total } else { &mut *part };
-            target.attend(s, queries, |query| run.position + query / group + 1, past, span, scores);
+            let next = if span + 1 < spans.end { Some(Span { past, index: span + 1 }) } else { next_task };
+            target.attend(
+                s,
+                queries,
+                |query| run.position + query / group + 1,
+                Span { past, index: span },
+                next,
+                scores,
+            );
             if span != spans.start {
                 total.merge(part);
             }

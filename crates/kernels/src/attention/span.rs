@@ -13,6 +13,12 @@ use crate::tile::{self, Sums};
 pub(super) const SPAN: usize = 256;
 const SPAN_TILES: usize = SPAN / WIDTH;
 
+#[derive(Clone, Copy)]
+pub(super) struct Span<'a> {
+    pub past: Past<'a>,
+    pub index: usize,
+}
+
 /// A softmax that is not yet divided through. Scores are in base 2.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Weight {
@@ -37,15 +43,15 @@ impl Partial {
         }
     }
 
-    /// Attends to one span. Query `i` sees the positions below `visible(i)`, which must not fall as `i` rises.
+    /// Attends to one span, and prefetches the `next`. Query `i` sees the positions below `visible(i)`, which must not fall as `i` rises.
     #[inline(always)]
     pub fn attend<S: Simd>(
         &mut self,
         s: S,
         queries: &Rows,
         visible: impl Fn(usize) -> usize,
-        past: Past,
-        span: usize,
+        Span { past, index: span }: Span,
+        next: Option<Span>,
         scores: &mut Rows,
     ) {
         let in_span = |query| visible(query).saturating_sub(span * SPAN).min(SPAN);
@@ -53,13 +59,19 @@ impl Partial {
         let positions = in_span(count - 1);
         let tiles = positions.div_ceil(WIDTH);
         let mode = |index| if index == 0 { Sums::Start } else { Sums::Continue };
+        let (parts, mut turn) = (2 * queries.strips(), 0);
+        let mut ahead = || {
+            let (tile, part) = (turn / parts, turn % parts);
+            turn += 1;
+            next.map_or(Ahead::NOTHING, |next| next.past.ahead(next.index * SPAN_TILES + tile, part, parts))
+        };
         scores.reset(count);
         self.values.reset(count);
 
         for tile in 0..tiles {
             for strip in 0..queries.strips() {
-                let (keys, ahead) = (past.keys(first_tile + tile, strip), past.values_ahead(first_tile + tile, strip));
-                tile::multiply(s, queries.strip(strip), keys, scores.strip_mut(tile), mode(strip), ahead);
+                let keys = past.keys(first_tile + tile, strip);
+                tile::multiply(s, queries.strip(strip), keys, scores.strip_mut(tile), mode(strip), ahead());
             }
         }
         for query in 0..count {
@@ -68,11 +80,7 @@ impl Partial {
         for tile in 0..tiles {
             for strip in 0..queries.strips() {
                 let values = past.values(first_tile + tile, strip, positions - tile * WIDTH);
-                let ahead = match positions {
-                    SPAN => past.keys_ahead(first_tile + SPAN_TILES + tile, strip),
-                    _ => Ahead::NOTHING,
-                };
-                tile::multiply(s, scores.strip(tile), values, self.values.strip_mut(strip), mode(tile), ahead);
+                tile::multiply(s, scores.strip(tile), values, self.values.strip_mut(strip), mode(tile), ahead());
             }
         }
     }

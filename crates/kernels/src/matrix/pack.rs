@@ -36,10 +36,15 @@ pub enum Fusion<'a> {
 }
 
 impl<'a> Fusion<'a> {
+    /// The columns of a gated matrix whose gate has this many.
+    pub fn gated_columns(gate_columns: usize) -> usize {
+        gate_columns.div_ceil(WIDTH / 2) * WIDTH
+    }
+
     fn columns(self) -> usize {
         match self {
             Self::Stacked(parts) => parts.iter().map(|part| part.columns).sum(),
-            Self::Gated { gate, .. } => gate.columns.div_ceil(WIDTH / 2) * WIDTH,
+            Self::Gated { gate, .. } => Self::gated_columns(gate.columns),
         }
     }
 

@@ -76,7 +76,7 @@ pub(super) fn widen_bf16<S: Simd>(s: S, pairs: S::Bits, second: bool) -> S::Floa
 
 impl Slab for F32<'_> {
     #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+    unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
         // SAFETY: the caller keeps the position inside the slab.
         unsafe { s.load(self.0.as_ptr().add(Self::at(step * STEP + offset, column)).cast()) }
     }
@@ -84,7 +84,7 @@ impl Slab for F32<'_> {
 
 impl Slab for F16<'_> {
     #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+    unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
         // SAFETY: the caller keeps the position inside the slab.
         unsafe { s.load_f16(self.0.as_ptr().add(Self::at(step * STEP + offset, column)).cast()) }
     }
@@ -92,7 +92,7 @@ impl Slab for F16<'_> {
 
 impl Slab for Bf16<'_> {
     #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+    unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
         let at = step * Self::at(STEP, 0) + Self::at(offset & !1, column);
         // SAFETY: the caller keeps the position inside the slab.
         widen_bf16(s, unsafe { s.load_bits(self.0.as_ptr().add(at)) }, offset % 2 == 1)

@@ -3,8 +3,6 @@
 //! The slabs come first, as they are in memory. Then, little-endian: the bias as 64 f32 for each
 //! panel, if there is one, and for `Bf16In12` each panel's codebook.
 
-use std::io::{self, Write};
-
 use super::twelve::Codebook;
 use super::{Format, Matrix};
 use crate::memory::Mapped;
@@ -20,11 +18,11 @@ pub struct Shape {
 }
 
 impl Matrix {
-    pub fn write_to(&self, out: &mut impl Write) -> io::Result<()> {
+    /// The slabs, and what follows them.
+    pub fn to_bytes(&self) -> (&[u8], Vec<u8>) {
         let mut rest: Vec<u8> = self.bias.iter().flat_map(|line| line.0).flat_map(f32::to_le_bytes).collect();
         self.codebooks.iter().for_each(|codebook| codebook.write_to(&mut rest));
-        out.write_all(&self.slabs)?;
-        out.write_all(&rest)
+        (&self.slabs, rest)
     }
 
     /// Uses the slabs where they are. `None` unless `bytes` is exactly a matrix of this shape.

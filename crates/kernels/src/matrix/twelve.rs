@@ -152,7 +152,7 @@ pub(crate) struct Twelve<'a> {
 
 impl Slab for Twelve<'_> {
     #[inline(always)]
-    unsafe fn load<S: Simd>(self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+    unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
         // SAFETY: the caller keeps the position inside the slab.
         let (low, nibbles) = unsafe {
             let start = self.bytes.as_ptr().add(step * STEP_BYTES + column * 4);

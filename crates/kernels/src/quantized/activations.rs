@@ -1,41 +1,100 @@
 //! Activations are quantised by row, never by batch, so a row's result stays its own.
 
-use super::{ROUNDER, turn};
+use std::num::Wrapping;
+use std::ops::Add;
+
+use super::{BIAS, MAX_LENGTH, ROUNDER, RUNS, turn};
 use crate::pool::{Disjoint, Pool};
-use crate::rows::{Line, Rows, WIDTH};
-use crate::simd::{Isa, Simd, dispatch};
+use crate::rows::{Line, Rows};
+use crate::simd::{Isa, dispatch};
 
 const LINES_PER_TASK: usize = 64;
+/// Rounding 16 values can add this much to their length.
+const ROUNDING_LENGTH: f32 = 2.0;
 
 #[derive(Clone, Copy)]
 pub(crate) struct QuantizedLine {
-    /// Signed.
-    pub codes: [u8; WIDTH],
+    /// The four signed bytes of each run.
+    pub runs: [u32; RUNS],
     pub scale: f32,
-    /// Of the codes, to take the weights' bias out again.
-    pub sum: i32,
+    /// Sums start from these, to take the weights' bias out again. In 32 bits:
+    pub start: u32,
+    /// As a pair of 16-bit sums over all runs, and over each half of them.
+    pub paired_start: u32,
+    pub half_starts: [u32; 2],
 }
 
 impl QuantizedLine {
-    pub const ZERO: Self = Self { codes: [0; WIDTH], scale: 0.0, sum: 0 };
+    pub const ZERO: Self = Self { runs: [0; RUNS], scale: 0.0, start: 0, paired_start: 0, half_starts: [0; 2] };
 
     /// A NaN fills the whole turned line, and so ends up in the scale.
     #[inline(always)]
-    fn new<S: Simd>(s: S, line: &Line) -> Self {
+    fn new(line: &Line) -> Self {
         let turned = turn(line);
-        let mut peak = s.splat(0.0);
-        for at in (0..WIDTH).step_by(S::LANES) {
-            peak = s.max(peak, s.to_floats(s.and(s.to_bits(s.read(&turned, at)), u32::MAX >> 1)));
+        let byte = |byte: usize, run: usize| turned[byte * RUNS + run];
+        // A pair's sum must fit a byte too, or its product with two unsigned bytes would saturate.
+        let reach = |a: f32, b: f32| larger(larger(a.abs(), b.abs()), (a + b).abs());
+        let reaches: [f32; RUNS] =
+            from_fn(|run| larger(reach(byte(0, run), byte(1, run)), reach(byte(2, run), byte(3, run))));
+        let peak = fold_eight(from_fn(|run| larger(reaches[run], reaches[run + 8])), larger);
+        let squares = |pair: usize| {
+            let squares = from_fn(|run| byte(2 * pair, run).powi(2) + byte(2 * pair + 1, run).powi(2));
+            let [first, second] = sum_halves(squares);
+            larger(first, second)
+        };
+        let longest = larger(squares(0), squares(1)).sqrt();
+        let scale = larger(peak / 127.0, longest / (MAX_LENGTH - ROUNDING_LENGTH));
+        // Below this, the squares may have underflowed.
+        let inverse = if scale > 1e-18 { 1.0 / scale } else { 0.0 };
+
+        let codes: [i32; 4 * RUNS] =
+            from_fn(|depth| (turned[depth] * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
+        let code = |byte: usize, run: usize| codes[byte * RUNS + run];
+        // Two sums in one integer. Each is far within 16 bits.
+        let pairs = from_fn(|run| {
+            Wrapping(code(0, run)) + Wrapping(code(1, run)) + ((Wrapping(code(2, run)) + Wrapping(code(3, run))) << 16)
+        });
+        let apart = |Wrapping(both): Wrapping<i32>| {
+            [both as i16, (both.wrapping_add(1 << 15) >> 16) as i16].map(|sum| -BIAS * i32::from(sum))
+        };
+        let paired = |[low, high]: [i32; 2]| u32::from(low as u16) | (high as u32) << 16;
+        let halves = sum_halves(pairs);
+        let whole = apart(halves[0] + halves[1]);
+        Self {
+            runs: from_fn(|run| (0..4).fold(0, |bytes, byte| bytes | (code(byte, run) as u32 & 0xff) << (8 * byte))),
+            scale,
+            start: (whole[0] + whole[1]) as u32,
+            paired_start: paired(whole),
+            half_starts: halves.map(|half| paired(apart(half))),
         }
-        let peak = s.max_lane(peak);
-        let inverse = if peak > 1e-30 { 127.0 / peak } else { 0.0 };
-        let (mut codes, mut sum) = ([0; WIDTH], 0i32);
-        for (code, value) in codes.iter_mut().zip(turned) {
-            *code = (value * inverse + ROUNDER).to_bits() as u8;
-            sum += i32::from(*code as i8);
-        }
-        Self { codes, scale: peak / 127.0, sum }
     }
+}
+
+/// Unlike the standard library's, this is always inlined, and so compiled for the chosen instructions.
+#[inline(always)]
+fn from_fn<T: Copy, const N: usize>(value: impl Fn(usize) -> T) -> [T; N] {
+    let mut values = [value(0); N];
+    for (index, slot) in values.iter_mut().enumerate() {
+        *slot = value(index);
+    }
+    values
+}
+
+/// One instruction, unlike `f32::max`, and NaN if both are.
+#[inline(always)]
+fn larger(a: f32, b: f32) -> f32 {
+    if a > b { a } else { b }
+}
+
+#[inline(always)]
+fn fold_eight<T: Copy>(eight: [T; 8], join: impl Fn(T, T) -> T) -> T {
+    let four: [T; 4] = from_fn(|i| join(eight[i], eight[i + 4]));
+    join(join(four[0], four[2]), join(four[1], four[3]))
+}
+
+#[inline(always)]
+fn sum_halves<T: Copy + Add<Output = T>>(runs: [T; RUNS]) -> [T; 2] {
+    [fold_eight(from_fn(|run| runs[run]), T::add), fold_eight(from_fn(|run| runs[run + 8]), T::add)]
 }
 
 /// Fills the start of `out`, as `[strip, row]`.
@@ -45,9 +104,9 @@ pub(crate) fn quantize_rows(isa: Isa, pool: &mut Pool, x: &Rows, out: &mut [Quan
         let range = task * LINES_PER_TASK..lines.len().min((task + 1) * LINES_PER_TASK);
         // SAFETY: each task has its own lines.
         let out = unsafe { out.slice(range.clone()) };
-        dispatch!(isa, |s| {
+        dispatch!(isa, |_s| {
             for (out, line) in out.iter_mut().zip(&lines[range]) {
-                *out = QuantizedLine::new(s, line);
+                *out = QuantizedLine::new(line);
             }
         })
     });

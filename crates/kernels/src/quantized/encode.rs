@@ -1,9 +1,11 @@
 //! Quantises weights. This is plain arithmetic across a slab's columns, which the compiler
 //! vectorises, and which gives the same bytes on every processor.
 
+use std::array::from_fn;
+
 use half::f16;
 
-use super::{Coding, turn};
+use super::{Coding, MAX_LENGTH, RUNS, quarter, turn};
 use crate::rows::WIDTH;
 use crate::simd::{Isa, dispatch};
 
@@ -41,34 +43,71 @@ fn storable(scale: f32) -> f32 {
     (scale + rounder) - rounder
 }
 
+/// Sums of squares over each quarter.
+struct Squares([[Across; 2]; 2]);
+
+impl Squares {
+    const ZERO: Self = Self([[[0.0; WIDTH]; 2]; 2]);
+
+    #[inline(always)]
+    fn at(&mut self, depth: usize) -> &mut Across {
+        let (pair, half) = quarter(depth);
+        &mut self.0[pair][half]
+    }
+
+    #[inline(always)]
+    fn total(&self, column: usize) -> f32 {
+        let [[a, b], [c, d]] = &self.0;
+        a[column] + b[column] + c[column] + d[column]
+    }
+
+    #[inline(always)]
+    fn length<C: Coding>(&self, column: usize) -> f32 {
+        let [[a, b], [c, d]] = &self.0;
+        C::length(a[column].sqrt(), b[column].sqrt()).max(C::length(c[column].sqrt(), d[column].sqrt()))
+    }
+}
+
 /// For each column, the scale with the least squared error among a few, refitted once.
 #[inline(always)]
 fn best_scales<C: Coding>(turned: &[Across; WIDTH]) -> Across {
-    let mut peaks = [0.0f32; WIDTH];
-    for across in turned {
-        for (peak, &weight) in peaks.iter_mut().zip(across) {
+    let (mut peaks, mut squares) = ([0.0f32; WIDTH], Squares::ZERO);
+    for (depth, across) in turned.iter().enumerate() {
+        for ((peak, square), &weight) in peaks.iter_mut().zip(squares.at(depth)).zip(across) {
             *peak = if weight.abs() <= peak.abs() { *peak } else { weight };
+            *square += weight * weight;
         }
     }
-    let (mut best, mut refitted, mut least) = (peaks, peaks, [f32::INFINITY; WIDTH]);
-    for attempt in 0..=C::PEAKS.len() {
-        let scales = C::PEAKS.get(attempt).map_or(refitted, |level| peaks.map(|peak| peak / level)).map(storable);
+    let lengths: Across = from_fn(|column| squares.length::<C>(column));
+    // Zero for weights too small for any scale, and NaN for those that are not finite.
+    let mut best = peaks.map(|peak| peak * 0.0);
+    let (mut refitted, mut least) = (best, [f32::INFINITY; WIDTH]);
+    for attempt in 0..=C::ATTEMPTS.len() {
+        let mut scales = refitted;
+        if let Some((level, length)) = C::ATTEMPTS.get(attempt) {
+            for column in 0..WIDTH {
+                let by_peak = peaks[column] / level;
+                scales[column] = by_peak.abs().max(lengths[column] / length).copysign(by_peak);
+            }
+        }
+        scales.iter_mut().for_each(|scale| *scale = storable(*scale));
         let inverses = inverses(&scales);
-        let (mut errors, mut along, mut norms) = ([0.0; WIDTH], [0.0; WIDTH], [f32::MIN_POSITIVE; WIDTH]);
-        for across in turned {
+        let (mut errors, mut along, mut squares) = ([0.0; WIDTH], [0.0; WIDTH], Squares::ZERO);
+        for (depth, across) in turned.iter().enumerate() {
+            let squares = squares.at(depth);
             for column in 0..WIDTH {
                 let level = C::nearest_level(across[column] * inverses[column]);
                 let error = across[column] - level * scales[column];
                 errors[column] += error * error;
                 along[column] += level * across[column];
-                norms[column] += level * level;
+                squares[column] += level * level;
             }
         }
         for column in 0..WIDTH {
-            if errors[column] < least[column] {
-                (least[column], best[column], refitted[column]) =
-                    (errors[column], scales[column], along[column] / norms[column]);
-            }
+            let is_better = (errors[column] < least[column]) & (squares.length::<C>(column) <= MAX_LENGTH);
+            let keep = |new: f32, old: f32| if is_better { new } else { old };
+            refitted[column] = keep(along[column] / squares.total(column).max(1.0), refitted[column]);
+            (least[column], best[column]) = (keep(errors[column], least[column]), keep(scales[column], best[column]));
         }
     }
     best
@@ -82,10 +121,10 @@ fn write<C: Coding>(turned: &[Across; WIDTH], scales: &Across, slab: &mut [u8]) 
     let inverses = inverses(scales);
     for (depth, across) in turned.iter().enumerate() {
         let (at, shift) = C::place(depth, 0);
-        let lanes = slab[at - depth % 4..].as_chunks_mut::<4>().0;
+        let lanes = slab[at - depth / RUNS..].as_chunks_mut::<4>().0;
         for (lane, (weight, inverse)) in lanes[..WIDTH].iter_mut().zip(across.iter().zip(inverses)) {
             let code = u32::from(C::code(C::nearest_level(weight * inverse)));
-            *lane = (u32::from_le_bytes(*lane) | code << (8 * (depth % 4) + shift)).to_le_bytes();
+            *lane = (u32::from_le_bytes(*lane) | code << (8 * (depth / RUNS) + shift)).to_le_bytes();
         }
     }
 }

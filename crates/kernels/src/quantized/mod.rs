@@ -4,8 +4,13 @@
 //! matrix, in the weights and the activations alike. The turn leaves their dot product as it was,
 //! and spreads any outlier over its whole group, so that it no longer sets the scale for the rest.
 //!
-//! A slab is 64 f16 scales, one for each column, then its codes as `[depth / 4, column, depth % 4]`.
-//! In int4 a byte holds two codes, four depths apart.
+//! A slab is 64 f16 scales, one for each column, then 16 runs of `[column, 4]` codes. Run `r` has the
+//! turned depths `r`, `r + 16`, `r + 32` and `r + 48`. In int4 a byte holds the codes of two runs.
+//!
+//! AVX2 multiplies pairs of bytes into 16-bit lanes, and widening each product would cost as much
+//! as making it. So it adds up eight runs in 16 bits, or all sixteen in int4. The 16 depths that
+//! meet in one lane over eight runs are a *quarter*. Scales are chosen to keep each quarter's
+//! Euclidean length within [`MAX_LENGTH`], so that by Cauchy-Schwarz no sum can overflow.
 
 mod activations;
 mod encode;
@@ -19,20 +24,33 @@ use half::f16;
 pub(crate) use tile::multiply_panel;
 
 use crate::rows::WIDTH;
+use crate::tile::unroll;
 
 const SCALE_BYTES: usize = WIDTH * 2;
 /// Four depths of every column.
 const RUN: usize = WIDTH * 4;
 
+const RUNS: usize = WIDTH / 4;
+/// Added to a weight's level to make it the unsigned byte that is multiplied.
+const BIAS: i32 = 128;
+/// Its square fits an `i16`.
+const MAX_LENGTH: f32 = 181.0;
+
+/// Which pair of a run's bytes a turned depth is in, and which half of the runs.
+const fn quarter(depth: usize) -> (usize, usize) {
+    (depth / (2 * RUNS), depth % RUNS / (RUNS / 2))
+}
+
 /// How a weight, divided by its scale, becomes a code.
 pub(crate) trait Coding {
     const BITS: usize;
     const SLAB_BYTES: usize = SCALE_BYTES + WIDTH * WIDTH * Self::BITS / 8;
-    /// Added to a level to make it the unsigned byte that is multiplied.
-    const BIAS: i32;
-    /// The levels that the search for a scale tries to put a group's largest weight on.
-    const PEAKS: &[f32];
+    /// The scales to try: the level for a group's largest weight, and the most that its [`Coding::length`]
+    /// may be before rounding. One of them leaves room for any rounding.
+    const ATTEMPTS: &[(f32, f32)];
 
+    /// What must stay within [`MAX_LENGTH`], from the lengths of the two quarters that share a lane.
+    fn length(first: f32, second: f32) -> f32;
     fn nearest_level(value: f32) -> f32;
     fn code(level: f32) -> u8;
     fn level(code: u8) -> f32;
@@ -40,8 +58,8 @@ pub(crate) trait Coding {
     /// The byte that holds a code, and the code's shift in it.
     #[inline(always)]
     fn place(depth: usize, column: usize) -> (usize, usize) {
-        let (run, per_byte) = (depth / 4, 8 / Self::BITS);
-        (SCALE_BYTES + run / per_byte * RUN + column * 4 + depth % 4, run % per_byte * Self::BITS)
+        let (run, per_byte) = (depth % RUNS, 8 / Self::BITS);
+        (SCALE_BYTES + run / per_byte * RUN + column * 4 + depth / RUNS, run % per_byte * Self::BITS)
     }
 
     /// One column of a slab, as the checkpoint had it but for rounding.
@@ -58,8 +76,12 @@ pub(crate) struct Int8;
 
 impl Coding for Int8 {
     const BITS: usize = 8;
-    const BIAS: i32 = 128;
-    const PEAKS: &[f32] = &[127.4, 127.0, 126.5, 126.0, 125.5, 125.0];
+    const ATTEMPTS: &[(f32, f32)] = &[(127.4, 181.0), (127.0, 180.3), (126.5, 179.6), (126.0, 178.8), (125.5, 178.0)];
+
+    #[inline(always)]
+    fn length(first: f32, second: f32) -> f32 {
+        first.max(second)
+    }
 
     #[inline(always)]
     fn nearest_level(value: f32) -> f32 {
@@ -81,12 +103,12 @@ pub(crate) struct Int4;
 impl Int4 {
     /// Turned weights are close to normal, so the levels are denser near zero. These minimise the
     /// squared error of normal samples under our search for a scale (Lloyd's algorithm).
-    const LEVELS: [i8; 16] = [-64, -50, -39, -30, -23, -16, -9, -3, 3, 9, 16, 23, 30, 38, 47, 58];
+    const LEVELS: [i8; 16] = [-42, -31, -24, -19, -14, -10, -6, -2, 2, 6, 10, 14, 18, 23, 29, 37];
     const BYTES: [u8; 16] = {
         let mut bytes = [0; 16];
         let mut code = 0;
         while code < bytes.len() {
-            bytes[code] = (Self::LEVELS[code] as i32 + Self::BIAS) as u8;
+            bytes[code] = (Self::LEVELS[code] as i32 + BIAS) as u8;
             code += 1;
         }
         bytes
@@ -95,8 +117,16 @@ impl Int4 {
 
 impl Coding for Int4 {
     const BITS: usize = 4;
-    const BIAS: i32 = 64;
-    const PEAKS: &[f32] = &[-56.0, -60.0, -64.0, -68.0, -73.0, 50.0, 54.0, 58.0, 62.0, 66.0];
+    #[rustfmt::skip]
+    const ATTEMPTS: &[(f32, f32)] = &[
+        (-36.5, 136.0), (-38.6, 153.0), (-40.7, 161.0), (-42.8, 169.0), (-45.0, 175.0), (-47.5, 180.0),
+        (34.0, 157.0), (36.6, 165.0), (39.2, 172.0), (41.8, 178.0),
+    ];
+
+    #[inline(always)]
+    fn length(first: f32, second: f32) -> f32 {
+        first + second
+    }
 
     #[inline(always)]
     fn nearest_level(value: f32) -> f32 {
@@ -123,14 +153,14 @@ const ROUNDER: f32 = (3 << 22) as f32;
 /// Multiplies by the orthonormal Hadamard matrix, which is its own inverse.
 #[inline(always)]
 fn turn(values: &[f32; WIDTH]) -> [f32; WIDTH] {
-    let mut values = values.map(|value| value / 8.0);
-    // The same perfect shuffle six times, because compilers vectorise that well.
-    for _ in 0..WIDTH.ilog2() {
+    let mut values = *values;
+    values.iter_mut().for_each(|value| *value /= 8.0);
+    unroll!(stride in [1, 2, 4, 8, 16, 32] {
+        // In this form, compilers make each stage a shuffle and an addition.
         let before = values;
-        for (index, pair) in values.as_chunks_mut::<2>().0.iter_mut().enumerate() {
-            let (a, b) = (before[index], before[index + WIDTH / 2]);
-            *pair = [a + b, a - b];
+        for (depth, value) in values.iter_mut().enumerate() {
+            *value = before[depth ^ stride] + if depth & stride == 0 { before[depth] } else { -before[depth] };
         }
-    }
+    });
     values
 }

@@ -2,12 +2,12 @@
 
 use std::mem::MaybeUninit;
 
-use super::{Coding, Int4, QuantizedLine, RUN, SCALE_BYTES};
+use super::{Coding, Int4, QuantizedLine, RUN, RUNS, SCALE_BYTES};
 use crate::ahead::Ahead;
 use crate::rows::{Line, WIDTH};
 use crate::simd::Simd;
-use crate::simd::dot::{Bits, Dot, enter_dot};
-use crate::tile::{SLAB_STEPS, even_tiles, unroll};
+use crate::simd::dot::{Bits, Dot, Sums, enter_dot};
+use crate::tile::{SLAB_STEPS, TILE_ROWS, even_tiles, unroll};
 
 /// `sums = x * panel`, where `x(strip)` is the rows' lines in that strip.
 #[inline(always)]
@@ -17,13 +17,12 @@ pub(crate) fn multiply_panel<'a, D: Dot, C: Coding>(
     panel: &[u8],
     sums: &mut [Line],
 ) {
-    let tile_rows = if D::Simd::REGISTERS >= 32 { 6 } else { 4 };
-    let tiles = sums.len().div_ceil(tile_rows);
+    let tiles = sums.len().div_ceil(TILE_ROWS);
     let passes = WIDTH / (D::Simd::LANES * tile_vectors::<D>(sums.len().div_ceil(tiles)));
     sums.fill(Line::ZERO);
     for (strip, slab) in panel.chunks_exact(C::SLAB_BYTES).enumerate() {
         let (x, mut ahead) = (x(strip), Ahead::after(slab));
-        ahead.spread_over(tiles * passes * SLAB_STEPS / 2);
+        ahead.spread_over(tiles * passes * 2);
         let (scales, codes) = slab.split_at(SCALE_BYTES);
         let mut buffer = MaybeUninit::uninit();
         if C::BITS == 4 && tiles > 2 {
@@ -61,7 +60,7 @@ fn multiply_slab<D: Dot, C: Coding, const NIBBLES: bool>(
 }
 
 const fn tile_vectors<D: Dot>(rows: usize) -> usize {
-    if D::Simd::REGISTERS >= 32 || rows == 1 { 4 } else { 2 }
+    if D::Simd::REGISTERS >= 32 || rows <= 2 { 4 } else { 2 }
 }
 
 /// Four depths of a vector's columns, as unsigned bytes.
@@ -115,40 +114,53 @@ fn tile<D: Dot, C: Coding, const NIBBLES: bool, const ROWS: usize>(
     assert!(scales.len() == SCALE_BYTES && codes.len() == (WIDTH * WIDTH) >> u32::from(NIBBLES));
     enter_dot!(d, {
         let (s, vectors) = (d.simd(), const { tile_vectors::<D>(ROWS) });
-        let bias = if C::BITS == 8 && D::CENTRES { 0 } else { C::BIAS };
+        let widens_halves = D::SUMS == Sums::Paired && C::BITS == 8;
         let mut pending = *ahead;
         for pass in 0..WIDTH / (vectors * D::Simd::LANES) {
             let column = |vector: usize| (pass * vectors + vector) * D::Simd::LANES;
-            let mut held = [[s.splat_bits(0); 4]; ROWS];
-            for row in 0..ROWS {
-                held[row] = [s.splat_bits((-bias * x[row].sum) as u32); 4];
-            }
-            for quarter in 0..4 {
-                pending.advance();
-                unroll!(offset in [0, 1, 2, 3] {
-                    let run = 4 * quarter + offset;
-                    let mut weights = [s.splat_bits(0); 4];
-                    for vector in 0..vectors {
-                        // SAFETY: the length was checked, and the loops keep the rest in range.
-                        weights[vector] = unsafe { load::<D, NIBBLES>(d, codes, run, column(vector)) };
-                    }
+            let (mut held, mut wide) = ([[s.splat_bits(0); 4]; ROWS], [[s.splat_bits(0); 4]; ROWS]);
+            unroll!(half in [0, 1] {
+                if half == 0 || widens_halves {
                     for row in 0..ROWS {
-                        let four = s.splat_bits(u32::from_le_bytes(x[row].codes.as_chunks().0[run]));
+                        held[row] = [s.splat_bits(match D::SUMS {
+                            Sums::Paired if widens_halves => x[row].half_starts[half],
+                            Sums::Paired => x[row].paired_start,
+                            Sums::Biased => x[row].start,
+                            Sums::Centred => 0,
+                        }); 4];
+                    }
+                }
+                pending.advance();
+                for pair in 0..RUNS / 4 {
+                    let first = half * RUNS / 2 + 2 * pair;
+                    unroll!(offset in [0, 1] {
+                        let mut weights = [s.splat_bits(0); 4];
                         for vector in 0..vectors {
-                            held[row][vector] = match C::BITS {
-                                8 => d.dot(held[row][vector], weights[vector], four),
-                                _ => d.dot_small(held[row][vector], weights[vector], four),
-                            };
+                            // SAFETY: the length was checked, and the loops keep the rest in range.
+                            weights[vector] = unsafe { load::<D, NIBBLES>(d, codes, first + offset, column(vector)) };
+                        }
+                        for row in 0..ROWS {
+                            let four = s.splat_bits(x[row].runs[first + offset]);
+                            for vector in 0..vectors {
+                                held[row][vector] = d.dot(held[row][vector], weights[vector], four);
+                            }
+                        }
+                    });
+                }
+                if half == 1 || widens_halves {
+                    for row in 0..ROWS {
+                        for vector in 0..vectors {
+                            wide[row][vector] = d.widen(wide[row][vector], held[row][vector]);
                         }
                     }
-                });
-            }
+                }
+            });
             for vector in 0..vectors {
                 // SAFETY: there is a scale for each column.
                 let scale = unsafe { s.load_f16(scales.as_ptr().add(2 * column(vector)).cast()) };
                 for row in 0..ROWS {
                     let (product, so_far) =
-                        (s.mul(s.convert(held[row][vector]), scale), s.read(&*sums[row], column(vector)));
+                        (s.mul(s.convert(wide[row][vector]), scale), s.read(&*sums[row], column(vector)));
                     s.write(&mut *sums[row], column(vector), s.mul_add(product, s.splat(x[row].scale), so_far));
                 }
             }

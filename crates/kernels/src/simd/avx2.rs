@@ -1,6 +1,6 @@
 use std::arch::x86_64::*;
 
-use super::dot::Dot;
+use super::dot::{Dot, Sums};
 use super::{Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,9 +77,18 @@ impl Simd for Avx2 {
     }
 }
 
+/// Keeps the compiler from regrouping a chain of additions into a tree, which spills the tile.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn opaque(mut sums: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
+}
+
 impl Dot for Avx2 {
     type Simd = Self;
-    const CENTRES: bool = true;
+    const SUMS: Sums = Sums::Paired;
 
     #[inline(always)]
     fn simd(self) -> Self {
@@ -92,10 +101,7 @@ impl Dot for Avx2 {
     }
 
     intrinsics! {
-        // `vpmaddubsw` saturates on unsigned bytes over 127, so the signs move to the weights.
-        fn dot(sums: __m256i, weights: __m256i, x: __m256i) -> __m256i =
-            Self(()).dot_small(sums, _mm256_abs_epi8(x), _mm256_sign_epi8(_mm256_xor_si256(weights, _mm256_set1_epi8(-128)), x));
-        fn dot_small(sums: __m256i, weights: __m256i, x: __m256i) -> __m256i =
-            _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_maddubs_epi16(weights, x), _mm256_set1_epi16(1)));
+        fn dot(sums: __m256i, weights: __m256i, x: __m256i) -> __m256i = opaque(_mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, x)));
+        fn widen(total: __m256i, sums: __m256i) -> __m256i = _mm256_add_epi32(total, _mm256_madd_epi16(sums, _mm256_set1_epi16(1)));
     }
 }

@@ -1,7 +1,7 @@
 use std::arch::x86_64::*;
 
 use super::avx2::Avx2;
-use super::dot::Dot;
+use super::dot::{Dot, Sums};
 use super::{Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -80,7 +80,7 @@ pub(crate) struct Vnni(Avx512);
 
 impl Dot for Vnni {
     type Simd = Avx512;
-    const CENTRES: bool = false;
+    const SUMS: Sums = Sums::Biased;
 
     #[inline(always)]
     fn simd(self) -> Avx512 {
@@ -99,6 +99,5 @@ impl Dot for Vnni {
 
     intrinsics! {
         fn dot(sums: __m512i, weights: __m512i, x: __m512i) -> __m512i = _mm512_dpbusd_epi32(sums, weights, x);
-        fn dot_small(sums: __m512i, weights: __m512i, x: __m512i) -> __m512i = _mm512_dpbusd_epi32(sums, weights, x);
     }
 }

@@ -2,23 +2,37 @@
 
 use super::Simd;
 
+/// What a lane of [`Dot::dot`] holds.
+#[derive(Clone, Copy, PartialEq)]
+#[allow(dead_code, reason = "no processor has all three")]
+pub(crate) enum Sums {
+    /// One sum, with the weights as the unsigned bytes that they are.
+    Biased,
+    /// One sum, with 128 taken off each weight.
+    Centred,
+    /// A biased sum for each pair of bytes, in 16 bits that wrap.
+    Paired,
+}
+
 /// Holding a value of an implementing type proves that the processor has its instructions.
 pub(crate) trait Dot: Copy + Send + Sync {
     type Simd: Simd;
-    /// Whether [`Dot::dot`] takes 128 off each weight.
-    const CENTRES: bool;
+    const SUMS: Sums;
 
     fn simd(self) -> Self::Simd;
 
     /// Runs `kernel`, compiled for these instructions.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
 
-    /// Adds to each lane of `sums` the products of its four bytes of `weights` (unsigned, not 0)
-    /// and of `x` (signed, not -128).
+    /// Adds to each lane of `sums` the products of its four bytes of `weights` (unsigned) and of `x`
+    /// (signed). No pair of `x` may add up to more than 128 either way.
     fn dot(self, sums: Bits<Self>, weights: Bits<Self>, x: Bits<Self>) -> Bits<Self>;
 
-    /// The same for weights below 128, which are never centred.
-    fn dot_small(self, sums: Bits<Self>, weights: Bits<Self>, x: Bits<Self>) -> Bits<Self>;
+    /// Adds paired `sums` to the 32-bit `total`. Other sums are the whole total already.
+    #[inline(always)]
+    fn widen(self, _total: Bits<Self>, sums: Bits<Self>) -> Bits<Self> {
+        sums
+    }
 }
 
 pub(crate) type Bits<D> = <<D as Dot>::Simd as Simd>::Bits;

@@ -1,7 +1,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::dot::Dot;
+use super::dot::{Dot, Sums};
 use super::portable::Portable;
 use super::{Simd, intrinsics};
 
@@ -90,7 +90,7 @@ fn signed_dot(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t 
 
 impl Dot for DotProduct {
     type Simd = Neon;
-    const CENTRES: bool = true;
+    const SUMS: Sums = Sums::Centred;
 
     #[inline(always)]
     fn simd(self) -> Neon {
@@ -110,6 +110,5 @@ impl Dot for DotProduct {
     intrinsics! {
         fn dot(sums: uint32x4_t, weights: uint32x4_t, x: uint32x4_t) -> uint32x4_t =
             signed_dot(sums, veorq_u32(weights, vdupq_n_u32(0x8080_8080)), x);
-        fn dot_small(sums: uint32x4_t, weights: uint32x4_t, x: uint32x4_t) -> uint32x4_t = signed_dot(sums, weights, x);
     }
 }

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use half::f16;
 
 use super::Simd;
-use super::dot::Dot;
+use super::dot::{Dot, Sums};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Portable;
@@ -109,7 +109,7 @@ impl Simd for Portable {
 
 impl Dot for Portable {
     type Simd = Self;
-    const CENTRES: bool = false;
+    const SUMS: Sums = Sums::Biased;
 
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         kernel()
@@ -121,7 +121,6 @@ impl Dot for Portable {
             let products = (4 * lane..4 * lane + 4).map(|i| i32::from(byte(weights, i)) * i32::from(byte(x, i) as i8));
             sums[lane].wrapping_add_signed(products.sum())
         });
-        fn dot_small(sums: Bits, weights: Bits, x: Bits) -> Bits = Self.dot(sums, weights, x);
     }
 }
 

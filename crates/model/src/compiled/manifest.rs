@@ -1,0 +1,87 @@
+//! `tailrace.json`. Every later release must go on reading every version that was released.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::hash::Hasher;
+use std::io::Read;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tailrace_kernels::Format;
+use twox_hash::XxHash3_64;
+
+use crate::Error;
+
+pub(super) const MANIFEST_FILE: &str = "tailrace.json";
+pub(super) const FORMAT_VERSION: u64 = 1;
+/// Little-endian, one value after the other.
+pub(super) const VECTOR_LAYOUT: &str = "f32";
+/// A tensor takes about 200 bytes.
+const MAX_MANIFEST_BYTES: u64 = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Manifest {
+    pub format_version: u64,
+    /// The `--weights` that it was compiled with.
+    pub weights: String,
+    pub weights_file: String,
+    /// The checksum of each other file, by name.
+    pub files: BTreeMap<String, String>,
+    pub tensors: BTreeMap<String, Entry>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub layout: String,
+    /// `[columns, depth]` or `[len]`.
+    pub shape: Vec<usize>,
+    pub offset: usize,
+    pub bytes: usize,
+    pub checksum: String,
+}
+
+/// A change to how a format lays out its bytes needs a new name here.
+pub(super) fn layout(format: Format) -> &'static str {
+    match format {
+        Format::F32 => "panel64-f32",
+        Format::F16 => "panel64-f16",
+        Format::Bf16 => "panel64-bf16",
+        Format::Bf16In12 => "panel64-bf16-in-12",
+        Format::Int8 => "panel64-turned-int8",
+        Format::Int4 => "panel64-turned-int4",
+    }
+}
+
+pub(super) fn checksum(pieces: &[&[u8]]) -> String {
+    let mut hasher = XxHash3_64::new();
+    pieces.iter().for_each(|piece| hasher.write(piece));
+    format!("xxh3:{:016x}", hasher.finish())
+}
+
+pub(super) fn damaged(path: &Path, problem: impl std::fmt::Display) -> Error {
+    Error::Compiled(format!("{} is damaged: {problem}; copy or compile the model again", path.display()))
+}
+
+impl Manifest {
+    pub fn read(folder: &Path) -> Result<Self, Error> {
+        let (path, mut text) = (folder.join(MANIFEST_FILE), String::new());
+        let read = File::open(&path).and_then(|file| file.take(MAX_MANIFEST_BYTES).read_to_string(&mut text));
+        read.map_err(Error::io(&path))?;
+        let value: Value =
+            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| damaged(&path, error))?;
+        // The version comes first, since a newer manifest may have any other shape.
+        match value["format_version"].as_u64() {
+            Some(1..=FORMAT_VERSION) => serde_json::from_value(value).map_err(|error| damaged(&path, error)),
+            Some(newer @ 1..) => Err(Error::Compiled(format!(
+                "{} has format version {newer}, and this Tailrace reads up to {FORMAT_VERSION}; upgrade, or compile the model again",
+                path.display()
+            ))),
+            _ => Err(damaged(&path, "it has no `format_version`")),
+        }
+    }
+
+    pub fn file_names(&self) -> impl Iterator<Item = &str> {
+        self.files.keys().chain([&self.weights_file]).map(String::as_str).chain([MANIFEST_FILE])
+    }
+}

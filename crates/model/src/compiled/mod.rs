@@ -1,0 +1,11 @@
+//! A compiled model: a folder with packed weights that are mapped as they are, the checkpoint's own
+//! config and tokenizer files, and a manifest with a checksum for all of it.
+
+mod manifest;
+mod read;
+mod staging;
+mod write;
+
+pub(crate) use read::{Compiled, is_compiled};
+pub(crate) use staging::Staging;
+pub(crate) use write::write;

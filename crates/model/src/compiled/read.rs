@@ -1,0 +1,99 @@
+//! Opens a compiled model. Nothing in it is used before its checksum has been checked.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use tailrace_checkpoint::ModelSpec;
+use tailrace_kernels::{Cpu, Format, Mapped, Matrix, Rows, Shape};
+
+use super::manifest::{Entry, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, damaged, layout};
+use crate::weights::{Convert, MatrixSpec, VectorSpec, Weights};
+use crate::{Error, Precision};
+
+pub(crate) fn is_compiled(folder: &Path) -> bool {
+    folder.join(MANIFEST_FILE).exists()
+}
+
+pub(crate) struct Compiled {
+    folder: PathBuf,
+    manifest: Manifest,
+    pub precision: Precision,
+    weights: Mapped,
+}
+
+impl Compiled {
+    /// Checks all but the weights.
+    pub fn open(folder: &Path) -> Result<Self, Error> {
+        let manifest = Manifest::read(folder)?;
+        let bad_manifest = |problem| damaged(&folder.join(MANIFEST_FILE), problem);
+        let map = |name: &str| {
+            if name.contains('/') {
+                return Err(bad_manifest(format!("`{name}` is outside the folder")));
+            }
+            let path = folder.join(name);
+            File::open(&path).and_then(|file| Mapped::open(&file)).map_err(Error::io(&path))
+        };
+        for (name, expected) in &manifest.files {
+            if checksum(&[&map(name)?]) != *expected {
+                return Err(damaged(&folder.join(name), "it is not the file that was compiled"));
+            }
+        }
+        let precision = manifest.weights.parse().map_err(|_| bad_manifest("its `weights` is unknown".to_owned()))?;
+        Ok(Self { folder: folder.to_owned(), precision, weights: map(&manifest.weights_file)?, manifest })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.weights.len()
+    }
+
+    /// Reads every byte once, on all threads, which also brings the weights into memory.
+    pub fn map(&self, spec: &ModelSpec, cpu: &mut Cpu) -> Result<Weights<Matrix, Rows>, Error> {
+        let mut entries: Vec<_> = self.manifest.tensors.iter().collect();
+        entries.sort_by_key(|(_, entry)| entry.offset);
+        cpu.try_each(&entries, |(name, entry)| {
+            let bytes = self.slice(entry)?;
+            bytes.populate();
+            match checksum(&[&bytes]) == entry.checksum {
+                true => Ok(()),
+                false => Err(self.damaged_weights(format!("`{name}` does not match its checksum"))),
+            }
+        })?;
+        Weights::of(spec).convert(&mut &*self)
+    }
+
+    fn slice(&self, entry: &Entry) -> Result<Mapped, Error> {
+        let bytes = self.weights.slice(entry.offset..entry.offset.saturating_add(entry.bytes));
+        bytes.ok_or_else(|| self.damaged_weights(format!("it is cut off after {} bytes", self.weights.len())))
+    }
+
+    fn damaged_weights(&self, problem: String) -> Error {
+        damaged(&self.folder.join(&self.manifest.weights_file), problem)
+    }
+
+    /// `read` gets the tensor's layout and bytes, and says if they do not agree.
+    fn tensor<T>(&self, name: &str, shape: &[usize], read: impl FnOnce(&str, Mapped) -> Option<T>) -> Result<T, Error> {
+        let unusable = || damaged(&self.folder.join(MANIFEST_FILE), format!("`{name}` is not as config.json implies"));
+        let entry = self.manifest.tensors.get(name).filter(|entry| entry.shape == shape).ok_or_else(unusable)?;
+        read(&entry.layout, self.slice(entry)?).ok_or_else(unusable)
+    }
+}
+
+impl Convert<MatrixSpec, VectorSpec> for &Compiled {
+    type Matrix = Matrix;
+    type Vector = Rows;
+
+    fn matrix(&mut self, spec: &MatrixSpec) -> Result<Matrix, Error> {
+        let (columns, depth, has_bias) = (spec.columns(), spec.depth, spec.has_bias);
+        self.tensor(&spec.name(), &[columns, depth], |name, bytes| {
+            let format = Format::ALL.into_iter().find(|&format| layout(format) == name)?;
+            Matrix::map(Shape { format, columns, depth, has_bias }, &bytes)
+        })
+    }
+
+    fn vector(&mut self, VectorSpec { name, len }: &VectorSpec) -> Result<Rows, Error> {
+        self.tensor(name, &[*len], |layout, bytes| {
+            let values: Vec<f32> = bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
+            (layout == VECTOR_LAYOUT && values.len() == *len).then(|| Rows::single(&values))
+        })
+    }
+}

@@ -1,0 +1,99 @@
+//! Writes a compiled model tensor by tensor, so that memory holds only one at a time.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use super::manifest::{Entry, FORMAT_VERSION, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, layout};
+use super::staging::Staging;
+use crate::Error;
+use crate::pack::{Found, FoundMatrix, FoundVector, Packer};
+use crate::weights::Convert;
+
+/// A cache line, so that no vector load straddles two.
+const ALIGNMENT: usize = 64;
+
+/// Returns the size of the weights. `progress` is told the bytes written so far.
+pub(crate) fn write(
+    staging: Staging,
+    files: &[PathBuf],
+    found: &Found,
+    packer: Packer<'_>,
+    progress: &mut dyn FnMut(usize),
+) -> Result<usize, Error> {
+    let weights = packer.precision.to_string();
+    // Under a name of their own, other weights leave the model that they replace whole until the last moment.
+    let weights_file = format!("weights-{weights}.bin");
+    let path = staging.path(&weights_file);
+    let file = File::create(&path).map_err(Error::io(&path))?;
+    let mut writer = Writer { packer, path, file, len: 0, tensors: BTreeMap::new(), progress };
+    found.convert(&mut writer)?;
+    writer.file.sync_all().map_err(Error::io(&writer.path))?;
+
+    let mut manifest = Manifest {
+        format_version: FORMAT_VERSION,
+        weights,
+        weights_file,
+        files: BTreeMap::new(),
+        tensors: writer.tensors,
+    };
+    for source in files {
+        let (name, bytes) =
+            (source.file_name().unwrap_or_default().to_string_lossy(), fs::read(source).map_err(Error::io(source))?);
+        write_durably(&staging.path(&name), &bytes)?;
+        manifest.files.insert(name.into_owned(), checksum(&[&bytes]));
+    }
+    let text = serde_json::to_string_pretty(&manifest).expect("a manifest has only strings as keys") + "\n";
+    write_durably(&staging.path(MANIFEST_FILE), text.as_bytes())?;
+    staging.commit(&manifest).map(|()| writer.len)
+}
+
+fn write_durably(path: &Path, bytes: &[u8]) -> Result<(), Error> {
+    File::create(path)
+        .and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()))
+        .map_err(Error::io(path))
+}
+
+struct Writer<'a, 'b> {
+    packer: Packer<'a>,
+    path: PathBuf,
+    file: File,
+    len: usize,
+    tensors: BTreeMap<String, Entry>,
+    progress: &'b mut dyn FnMut(usize),
+}
+
+impl Writer<'_, '_> {
+    fn add(&mut self, name: &str, layout: &str, shape: Vec<usize>, pieces: &[&[u8]]) -> Result<(), Error> {
+        let offset = self.len.next_multiple_of(ALIGNMENT);
+        self.len = offset;
+        for piece in pieces {
+            self.file.write_all_at(piece, self.len as u64).map_err(Error::io(&self.path))?;
+            self.len += piece.len();
+        }
+        let entry =
+            Entry { layout: layout.to_owned(), shape, offset, bytes: self.len - offset, checksum: checksum(pieces) };
+        self.tensors.insert(name.to_owned(), entry);
+        (self.progress)(self.len);
+        Ok(())
+    }
+}
+
+impl Convert<FoundMatrix, FoundVector> for Writer<'_, '_> {
+    type Matrix = ();
+    type Vector = ();
+
+    fn matrix(&mut self, found: &FoundMatrix) -> Result<(), Error> {
+        let matrix = self.packer.matrix(found)?;
+        let (shape, (slabs, rest)) = (matrix.shape(), matrix.to_bytes());
+        self.add(&found.name, layout(shape.format), vec![shape.columns, shape.depth], &[slabs, &rest])
+    }
+
+    fn vector(&mut self, found: &FoundVector) -> Result<(), Error> {
+        let values = found.tensor.to_vec()?;
+        let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        self.add(&found.name, VECTOR_LAYOUT, vec![values.len()], &[&bytes])
+    }
+}
