@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
+from ceilings import ideal_rates, measure_ceilings
 from servers import Command, checkpoint, llama_command, serving, tailrace_command
 from workloads import FIGURES, WARM_UP, Rates, Workload, measure
 
@@ -28,6 +29,7 @@ class Result(NamedTuple):
     tailrace: float
     llama: float
     llama_settings: str
+    share_of_ceiling: float
 
 
 def run_once(name: str, command: Command, work: Workload, seed: int) -> Rates:
@@ -45,16 +47,20 @@ def race(size: str, weights: str, work: Workload, figures: list[str], rounds: in
     for kind, flash in product(PEERS[weights], ["on", "off"]):
         commands[f"{kind}, flash attention {flash}"] = llama_command(size, kind, flash, work)
     runs: list[tuple[str, Rates]] = []
+    ideals = []
 
     def best(figure: str, ours: bool) -> tuple[float, str]:
         return max((getattr(rates, FIGURES[figure][1]), name) for name, rates in runs if (name == TAILRACE) == ours)
 
     for _ in range(rounds):
-        seed = random.getrandbits(60)
+        seed, ceilings = random.getrandbits(60), measure_ceilings()
+        print(f"  ceilings: {ceilings}", file=sys.stderr)
+        ideals.append(ideal_rates(checkpoint(size), weights, work, ceilings))
         runs += [(name, run_once(name, command, work, seed)) for name, command in commands.items()]
         commands = {name: commands[name] for name in [TAILRACE, *(best(figure, ours=False)[1] for figure in figures)]}
     for figure in figures:
-        yield Result(size, weights, figure, best(figure, ours=True)[0], *best(figure, ours=False))
+        rate, ideal = best(figure, ours=True)[0], max(getattr(rates, FIGURES[figure][1]) for rates in ideals)
+        yield Result(size, weights, figure, rate, *best(figure, ours=False), rate / ideal)
 
 
 def main() -> None:
@@ -66,8 +72,8 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="one object a line, in place of the table")
     args = parser.parse_args()
     if not args.json:
-        print("| Model | Weights | Workload | Tailrace | llama.cpp | Ratio | llama.cpp's best settings |")
-        print("|---|---|---|--:|--:|--:|---|")
+        print("| Model | Weights | Workload | Tailrace | llama.cpp | Ratio | Of ceiling | llama.cpp's best settings |")
+        print("|---|---|---|--:|--:|--:|--:|---|")
     for size, weights in product(args.model, args.weights):
         figures_by_work: dict[Workload, list[str]] = {}
         for figure in args.only or DEFAULT_FIGURES[size]:
@@ -75,7 +81,8 @@ def main() -> None:
         for work, figures in figures_by_work.items():
             for result in race(size, weights, work, figures, max(args.rounds, 1)):
                 rates = f"{result.tailrace:.1f} | {result.llama:.1f} | {result.tailrace / result.llama:.2f}"
-                row = f"| {size} | `{weights}` | `{result.workload}` | {rates} | {result.llama_settings} |"
+                row = f"| {size} | `{weights}` | `{result.workload}` | {rates} | {result.share_of_ceiling:.0%} |"
+                row += f" {result.llama_settings} |"
                 print(json.dumps(result._asdict()) if args.json else row, flush=True)
 
 

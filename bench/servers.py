@@ -1,6 +1,8 @@
 """Builds and starts the contestants. Everything that it makes goes under target/bench."""
 
+import json
 import os
+import shutil
 import socket
 import subprocess
 import time
@@ -77,6 +79,31 @@ def llama_command(size: str, kind: str, flash_attention: str, work: Workload) ->
 
 def tailrace_command(model: Path, *flags: str | Path) -> Command:
     return [TAILRACE, "serve", model, "--threads", THREADS, *flags]
+
+
+class Compiled(NamedTuple):
+    folder: Path
+    weight_bytes: int
+    seconds: float
+    peak_memory: int
+
+
+@contextmanager
+def compile_model(model: Path, weights: str, folder: Path) -> Iterator[Compiled]:
+    command: list[str | Path] = [TAILRACE, "compile", model, "--output", folder, "--weights", weights, "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+        if status or not process.stdout:
+            raise SystemExit(f"{model} could not be compiled")
+        result = json.load(process.stdout)
+    try:
+        yield Compiled(folder, result["weight_bytes"], result["seconds"], usage.ru_maxrss << 10)
+    finally:
+        shutil.rmtree(folder)
+
+
+def status_bytes(pid: int, field: str) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) << 10
 
 
 @contextmanager

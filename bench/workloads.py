@@ -9,7 +9,7 @@ import random
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Workload(NamedTuple):
@@ -39,30 +39,38 @@ FIGURES = {
 }
 
 
-def stream(url: str, prompt: list[int], new_tokens: int) -> tuple[float, float]:
-    """The seconds until the first and the last piece of one streamed completion."""
-    body = {
-        "prompt": prompt,
-        "max_tokens": new_tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-    }
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{url}/v1/completions", json.dumps(body).encode(), headers)
-    start, arrivals, usage = time.perf_counter(), [], None
+class Timed(NamedTuple):
+    """One streamed answer. Times are in seconds from its request."""
+
+    first: float
+    last: float
+    text: str
+    usage: dict[str, Any]
+
+
+def stream(url: str, fields: dict[str, Any]) -> Timed:
+    body = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}} | fields
+    route = "chat/completions" if "messages" in fields else "completions"
+    request = urllib.request.Request(f"{url}/v1/{route}", json.dumps(body).encode(), {"Content-Type": "application/json"})
+    start, arrivals, text = time.perf_counter(), [], ""
+    usage: dict[str, Any] = {}
     with urllib.request.urlopen(request, timeout=900) as reply:
         for line in reply:
             if line.startswith(b"data: {"):
                 record = json.loads(line[6:])
                 usage = record.get("usage") or usage
-                if record.get("choices"):
+                for choice in record.get("choices", []):
                     arrivals.append(time.perf_counter() - start)
-    counted = usage and (usage["prompt_tokens"], usage["completion_tokens"])
+                    text += choice.get("text") or choice.get("delta", {}).get("content") or ""
+    return Timed(arrivals[0], arrivals[-1], text, usage)
+
+
+def complete(url: str, prompt: list[int], new_tokens: int) -> Timed:
+    answer = stream(url, {"prompt": prompt, "max_tokens": new_tokens, "ignore_eos": True})
+    counted = answer.usage.get("prompt_tokens"), answer.usage.get("completion_tokens")
     if counted != (len(prompt), new_tokens):
         raise SystemExit(f"{url}: asked for {len(prompt)} + {new_tokens} tokens, got {counted}")
-    return arrivals[0], arrivals[-1]
+    return answer
 
 
 def random_prompt(ids: random.Random, tokens: int) -> list[int]:
@@ -73,6 +81,6 @@ def measure(url: str, work: Workload, ids: random.Random) -> Rates:
     prompts = [random_prompt(ids, work.prompt_tokens) for _ in range(work.requests)]
     start = time.perf_counter()
     with ThreadPoolExecutor(work.clients) as pool:
-        (first, last), *_ = pool.map(lambda prompt: stream(url, prompt, work.new_tokens), prompts)
+        (first, last, _, _), *_ = pool.map(lambda prompt: complete(url, prompt, work.new_tokens), prompts)
     output = work.requests * work.new_tokens / (time.perf_counter() - start)
     return Rates(work.prompt_tokens / first, (work.new_tokens - 1) / max(last - first, 1e-9), output)

@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use tailrace_checkpoint::{HubSettings, Source};
 pub use tailrace_core::*;
-use tailrace_engine::{Engine, Text};
+use tailrace_engine::{Engine, Speculation, Text};
 use tailrace_model::Model;
 
 /// How to load a model. Whatever is `None` gets the default of the flag with its name.
@@ -39,6 +39,8 @@ pub struct Options {
     pub max_batch: Option<NonZero<u16>>,
     pub max_queue: Option<usize>,
     pub prefix_cache: Option<bool>,
+    /// `lookup`, `off` or a draft model.
+    pub speculate: Option<String>,
 }
 
 /// Why a model could not be opened, in one line that names the fix.
@@ -55,7 +57,16 @@ pub fn open(model: &str, options: &Options) -> Result<Arc<dyn Generate>, OpenErr
     let load = || {
         let (for_model, for_engine) = options.resolve()?;
         let (stored, text) = locate(model, options.revision.as_deref())?;
-        Ok(Arc::new(Engine::start(model, text, stored.load(&for_model)?, &for_engine)?) as Arc<dyn Generate>)
+        let guesser = options.speculate.as_deref().map_or("lookup", str::trim);
+        let [is_off, is_lookup] = ["off", "lookup"].map(|word| guesser.eq_ignore_ascii_case(word));
+        let draft = (!is_off && !is_lookup).then(|| locate_draft(guesser, &text)).transpose()?;
+        let loaded = stored.load_with_draft(draft.as_ref(), &for_model)?;
+        let speculation = match loaded.draft {
+            Some(draft) => Speculation::Draft(draft),
+            None if is_off => Speculation::Off,
+            None => Speculation::Lookup,
+        };
+        Ok(Arc::new(Engine::start(model, text, loaded.model, speculation, &for_engine)?) as Arc<dyn Generate>)
     };
     load().map_err(OpenError)
 }
@@ -81,6 +92,17 @@ fn locate(model: &str, revision: Option<&str>) -> Result<(Model, Text), AnyError
     let model = Model::open(Source::open(model, revision, HubSettings::from_env())?)?;
     let text = Text::new(model.text_files()?)?;
     Ok((model, text))
+}
+
+fn locate_draft(draft: &str, text: &Text) -> Result<Model, AnyError> {
+    let (model, own_text) =
+        locate(draft, None).map_err(|error| format!("--speculate takes lookup, off or a draft model: {error}"))?;
+    match own_text.shares_tokens_with(text) {
+        true => Ok(model),
+        false => {
+            Err(format!("the draft {draft} has another tokenizer; choose a smaller model of the same family").into())
+        }
+    }
 }
 
 impl Options {

@@ -45,6 +45,10 @@ pub struct ModelArgs {
     #[arg(long, env = "TAILRACE_PREFIX_CACHE", value_name = "on|off", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
     prefix_cache: Option<bool>,
 
+    /// Guess tokens ahead, which never changes an answer: lookup, off or a draft model [default: lookup]
+    #[arg(long, env = "TAILRACE_SPECULATE", value_name = "lookup|off|MODEL")]
+    speculate: Option<String>,
+
     /// Most requests that run at once [default: 64]
     #[arg(long, env = "TAILRACE_MAX_BATCH", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     max_batch: Option<u16>,
@@ -71,6 +75,7 @@ impl From<ModelArgs> for Options {
         options.context = args.context;
         options.kv_cache = args.kv_cache;
         options.prefix_cache = args.prefix_cache;
+        options.speculate = args.speculate;
         options.max_batch = args.max_batch.and_then(NonZero::new);
         options.max_queue = args.max_queue;
         options

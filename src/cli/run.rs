@@ -133,6 +133,7 @@ impl Timed {
             "finish_reason": if self.end.reason == FinishReason::Length { "length" } else { "stop" },
             "prompt_tokens": self.end.usage.prompt_tokens,
             "completion_tokens": self.end.usage.completion_tokens,
+            "accepted_prediction_tokens": self.end.usage.guessed_tokens,
             "prefill_tokens_per_second": self.prefill_rate(),
             "decode_tokens_per_second": self.decode_rate(),
         })

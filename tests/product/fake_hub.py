@@ -21,6 +21,14 @@ def tiny_files():
     return files | {"tokenizer.json": json.dumps(tokenizer).encode()}
 
 
+def write_tiny(folder, **config):
+    files = tiny_files()
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | config).encode()
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    return folder
+
+
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass

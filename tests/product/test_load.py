@@ -7,7 +7,7 @@ import subprocess
 from urllib.request import urlopen
 
 import pytest
-from fake_hub import tiny_files
+from fake_hub import write_tiny
 from harness import MODEL, Server, wait_for
 
 ENDLESS = {"prompt": [5], "max_tokens": 8000, "ignore_eos": True}
@@ -71,11 +71,7 @@ def test_a_full_queue_refuses_and_busy_is_not_dead(narrow):
 
 def test_a_client_that_does_not_read_is_paused_and_holds_nobody_up(tmp_path):
     # The tiny model is fast enough to fill the sockets' buffers.
-    files = tiny_files()
-    files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"max_position_embeddings": 10**6}).encode()
-    for name, data in files.items():
-        (tmp_path / name).write_bytes(data)
-    with Server(tmp_path, "--max-batch", 1) as server:
+    with Server(write_tiny(tmp_path, max_position_embeddings=10**6), "--max-batch", 1) as server:
         deaf = server.send("POST", "/v1/completions", ENDLESS | {"max_tokens": 999_000, "stream": True, "logprobs": 20})
         wait_for(lambda: load(server) == (1, 0))
         assert server.call("POST", "/v1/completions", ENDLESS | {"max_tokens": 50})[0] == 200

@@ -72,6 +72,8 @@ pub struct Usage {
     pub cached_tokens: usize,
     /// An end token counts.
     pub completion_tokens: usize,
+    /// Completion tokens that speculation guessed, each of which saved a step.
+    pub guessed_tokens: usize,
 }
 
 /// A whole event stream, folded. Unstreamed replies are made from it, so they cannot differ from streamed ones.

@@ -48,7 +48,10 @@ impl Narrator {
         if self.ready.is_empty() && !self.is_over {
             match self.updates.recv().await {
                 Some(Update::Prefilled { cached_tokens, scores }) => self.start(cached_tokens, scores),
-                Some(Update::Token { id, score, ending }) => self.tell(id, score, ending),
+                Some(Update::Token { id, score, ending, was_guessed }) => {
+                    self.usage.guessed_tokens += usize::from(was_guessed);
+                    self.tell(id, score, ending);
+                }
                 Some(Update::Failed(error)) => self.close(Err(error)),
                 None => self.close(Err(stopped())),
             }

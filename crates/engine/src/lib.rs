@@ -7,6 +7,7 @@ mod admission;
 mod answer;
 mod sampler;
 mod scheduler;
+mod speculation;
 mod step_loop;
 #[cfg(test)]
 mod testing;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+pub use speculation::Speculation;
 use tailrace_core::{BoxFuture, Error, ErrorKind, EventStream, Generate, ModelInfo, Request, Stats};
 use tailrace_model::{BLOCK_TOKENS, Backend};
 pub use text::{Text, TextError};
@@ -25,7 +27,7 @@ pub use text::{Text, TextError};
 use crate::admission::{Limits, Places};
 use crate::answer::Narrator;
 use crate::scheduler::Sequence;
-use crate::step_loop::StepLoop;
+use crate::step_loop::{StepLoop, Stepper};
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -52,7 +54,13 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn start(id: &str, text: Text, backend: Box<dyn Backend>, options: &Options) -> std::io::Result<Self> {
+    pub fn start(
+        id: &str,
+        text: Text,
+        backend: Box<dyn Backend>,
+        speculation: Speculation,
+        options: &Options,
+    ) -> std::io::Result<Self> {
         let capacity = backend.capacity();
         let limits = Limits {
             context: capacity.context,
@@ -70,7 +78,7 @@ impl Engine {
             },
             limits,
             places: Places::new(max_requests),
-            step_loop: StepLoop::spawn(backend, text.end_ids().to_vec(), options)?,
+            step_loop: StepLoop::spawn(Stepper::new(backend, speculation, text.end_ids().to_vec(), options))?,
             text: Arc::new(text),
         })
     }

@@ -10,6 +10,7 @@ use tailrace_model::{Backend, Batch};
 
 use crate::Options;
 use crate::scheduler::{Scheduler, Sequence};
+use crate::speculation::{Speculation, Speculator};
 
 /// How often to look whether a stalled client has begun to read again.
 const STALL_POLL: Duration = Duration::from_millis(5);
@@ -20,17 +21,55 @@ pub(crate) struct StepLoop {
     thread: JoinHandle<()>,
 }
 
-fn run(mut backend: Box<dyn Backend>, mut scheduler: Scheduler, arrivals: &Receiver<Sequence>, stats: &Mutex<Stats>) {
-    let mut batch = Batch::new(backend.capacity());
-    loop {
-        arrivals.try_iter().for_each(|sequence| scheduler.add(sequence));
-        scheduler.schedule(Instant::now(), &mut batch);
-        *stats.lock().unwrap_or_else(PoisonError::into_inner) = scheduler.stats();
+/// All that a step needs. It is told the time, so that tests can run it in simulated time.
+pub(crate) struct Stepper {
+    pub scheduler: Scheduler,
+    backend: Box<dyn Backend>,
+    speculator: Option<Speculator>,
+    batch: Batch,
+}
 
-        if !batch.tokens().is_empty() {
-            backend.step(&batch, &mut |row, output| scheduler.accept(row, output));
-            scheduler.finish_step();
-        } else if scheduler.is_idle() {
+impl Stepper {
+    pub fn new(backend: Box<dyn Backend>, speculation: Speculation, end_ids: Vec<u32>, options: &Options) -> Self {
+        Self {
+            scheduler: Scheduler::new(backend.capacity(), end_ids, options),
+            speculator: Speculator::new(speculation, &*backend),
+            batch: Batch::new(backend.capacity()),
+            backend,
+        }
+    }
+
+    /// Runs what the scheduler has planned. Says whether that was anything.
+    pub fn step(&mut self, clock: &dyn Fn() -> Instant) -> bool {
+        let Self { scheduler, backend, speculator, batch } = self;
+        let decoding = scheduler.only_decoding().map(|(sequences, _)| sequences.len());
+        if let Some(speculator) = speculator {
+            speculator.guess(scheduler, clock);
+        }
+        scheduler.fill(batch);
+        if batch.tokens().is_empty() {
+            return false;
+        }
+        let began = clock();
+        backend.step(batch, &mut |row, output| scheduler.accept(row, output));
+        if let Some((speculator, sequences)) = speculator.as_mut().zip(decoding) {
+            speculator.time(sequences, batch.tokens().len(), clock() - began);
+        }
+        scheduler.finish_step();
+        true
+    }
+}
+
+fn run(mut stepper: Stepper, arrivals: &Receiver<Sequence>, stats: &Mutex<Stats>) {
+    loop {
+        arrivals.try_iter().for_each(|sequence| stepper.scheduler.add(sequence));
+        stepper.scheduler.plan(Instant::now());
+        *stats.lock().unwrap_or_else(PoisonError::into_inner) = stepper.scheduler.stats();
+        if stepper.step(&Instant::now) {
+            continue;
+        }
+        let scheduler = &mut stepper.scheduler;
+        if scheduler.is_idle() {
             let Ok(sequence) = arrivals.recv() else { return };
             scheduler.add(sequence);
         } else {
@@ -44,14 +83,12 @@ fn run(mut backend: Box<dyn Backend>, mut scheduler: Scheduler, arrivals: &Recei
 }
 
 impl StepLoop {
-    pub fn spawn(backend: Box<dyn Backend>, end_ids: Vec<u32>, options: &Options) -> std::io::Result<Self> {
-        let scheduler = Scheduler::new(backend.capacity(), end_ids, options);
+    pub fn spawn(stepper: Stepper) -> std::io::Result<Self> {
         let (arrivals, receiver) = mpsc::channel();
-        let stats = Arc::new(Mutex::new(scheduler.stats()));
+        let stats = Arc::new(Mutex::new(stepper.scheduler.stats()));
         let shared = Arc::clone(&stats);
-        let thread = thread::Builder::new()
-            .name("engine".to_owned())
-            .spawn(move || run(backend, scheduler, &receiver, &shared))?;
+        let thread =
+            thread::Builder::new().name("engine".to_owned()).spawn(move || run(stepper, &receiver, &shared))?;
         Ok(Self { arrivals, stats, thread })
     }
 

@@ -20,7 +20,14 @@ impl<F: FnMut(&[u32]) -> Option<u32> + Send> Scripted<F> {
 }
 
 pub fn capacity(kv_blocks: usize, max_batch: usize) -> Capacity {
-    Capacity { vocab_size: VOCAB_SIZE, context: 2048, kv_blocks, max_batch, step_tokens: 2 * max_batch + 7 }
+    Capacity {
+        vocab_size: VOCAB_SIZE,
+        context: 2048,
+        kv_blocks,
+        max_batch,
+        step_tokens: 2 * max_batch + 7,
+        weight_bytes: 1000,
+    }
 }
 
 /// The scripted token has probability 1/2, and the others share the rest.

@@ -1,6 +1,6 @@
 //! Times the matrix and attention kernels alone, at the shapes of SmolLM2-360M.
 //!
-//!     cargo bench -p tailrace-kernels [-- int8,attention]
+//!     cargo bench -p tailrace-kernels --bench kernels [-- int8,attention]
 //!
 //! `TAILRACE_ISA` picks the instruction set. Each figure is the best of several runs over more
 //! memory than any cache holds.

@@ -26,9 +26,17 @@ impl Cpu {
     }
 
     pub(crate) fn unchecked(isa: Isa, threads: usize) -> Result<Self, Error> {
-        let pool = Pool::new(threads).map_err(Error::Thread)?;
+        Ok(Self::on(isa, Pool::new(threads).map_err(Error::Thread)?))
+    }
+
+    /// For a second model that takes turns with this one. Two pools would spin against each other.
+    pub fn with_same_threads(&self) -> Self {
+        Self::on(self.isa, self.pool.clone())
+    }
+
+    fn on(isa: Isa, pool: Pool) -> Self {
         let sums = vec![[Line::ZERO; BAND_ROWS]; pool.threads()];
-        Ok(Self { isa, pool, arena: Arena::default(), sums, quantized: Vec::new() })
+        Self { isa, pool, arena: Arena::default(), sums, quantized: Vec::new() }
     }
 
     /// Makes room to multiply this many rows by a quantised matrix, so that doing so will not allocate.

@@ -7,9 +7,9 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io, ptr, slice};
@@ -107,16 +107,22 @@ fn spin_for(ready: impl Fn() -> bool) -> bool {
     false
 }
 
-pub(crate) struct Pool {
+/// Clones share their threads, and take turns.
+#[derive(Clone)]
+pub(crate) struct Pool(Arc<Threads>);
+
+struct Threads {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    turn: Mutex<()>,
 }
 
 impl Pool {
     /// The thread that calls `run` counts as the first of `threads`.
     pub fn new(threads: usize) -> io::Result<Self> {
         let shares = (0..threads.max(1)).map(|_| OwnCacheLine::default()).collect();
-        let mut pool = Self { shared: Arc::new(Shared { shares, ..Shared::default() }), workers: Vec::new() };
+        let shared = Arc::new(Shared { shares, ..Shared::default() });
+        let mut pool = Threads { shared, workers: Vec::new(), turn: Mutex::default() };
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
             pool.workers
@@ -126,11 +132,11 @@ impl Pool {
         while pool.shared.started.load(Acquire) < pool.workers.len() {
             thread::yield_now();
         }
-        Ok(pool)
+        Ok(Self(Arc::new(pool)))
     }
 
     pub fn threads(&self) -> usize {
-        self.shared.shares.len()
+        self.0.shared.shares.len()
     }
 
     /// Calls `task` once with each index below `tasks`.
@@ -146,11 +152,12 @@ impl Pool {
     }
 
     fn run_job(&mut self, tasks: usize, job: Job<'_>) {
-        let (shared, threads) = (&*self.shared, self.threads());
+        let (shared, threads) = (&*self.0.shared, self.threads());
         if tasks <= 1 || threads == 1 {
             return (0..tasks).for_each(|index| job(0, index));
         }
         assert!(u32::try_from(tasks).is_ok());
+        let _turn = self.0.turn.lock().unwrap_or_else(PoisonError::into_inner);
         shared.job.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         shared.unfinished.0.store(tasks, Relaxed);
         for (thread, share) in shared.shares.iter().enumerate() {
@@ -158,7 +165,7 @@ impl Pool {
         }
         shared.jobs_started.0.fetch_add(1, SeqCst);
         if shared.sleepers.load(SeqCst) > 0 {
-            self.workers.iter().for_each(|worker| worker.thread().unpark());
+            self.0.workers.iter().for_each(|worker| worker.thread().unpark());
         }
         shared.work(0);
         while !spin_for(|| shared.unfinished.0.load(Acquire) == 0) {}
@@ -169,7 +176,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for Threads {
     fn drop(&mut self) {
         self.shared.closed.store(true, Release);
         for worker in self.workers.drain(..) {
@@ -221,7 +228,7 @@ mod tests {
     #[test]
     fn idle_workers_sleep_and_wake_again() {
         let mut pool = Pool::new(3).unwrap();
-        while pool.shared.sleepers.load(SeqCst) < 2 {
+        while pool.0.shared.sleepers.load(SeqCst) < 2 {
             thread::yield_now();
         }
         // Passes only if all three threads are in a task at once.

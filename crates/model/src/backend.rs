@@ -28,6 +28,8 @@ pub struct Capacity {
     pub max_batch: usize,
     /// Rows in one step; more than `max_batch`.
     pub step_tokens: usize,
+    /// What a step reads, and so a first guess at how long it takes.
+    pub weight_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

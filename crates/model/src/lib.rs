@@ -17,7 +17,7 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 pub use backend::{BLOCK_TOKENS, Backend, Batch, Capacity, Logits, Output, Segment, Want};
-pub use load::Model;
+pub use load::{Loaded, Model};
 pub use precision::Precision;
 pub use tailrace_checkpoint::TextFiles;
 pub use tailrace_kernels::Isa;

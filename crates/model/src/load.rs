@@ -24,8 +24,19 @@ pub struct Model {
     compiled: Option<Compiled>,
 }
 
+pub struct Loaded {
+    pub model: Box<dyn Backend>,
+    /// It shares the model's threads, and has as many KV blocks.
+    pub draft: Option<Box<dyn Backend>>,
+}
+
 /// A model's weights, located and of the right shapes.
-enum Located<'a> {
+struct Located<'a> {
+    spec: &'a ModelSpec,
+    weights: Stored<'a>,
+}
+
+enum Stored<'a> {
     Checkpoint(Box<Found>, Precision),
     Compiled(&'a Compiled),
 }
@@ -41,34 +52,42 @@ impl Model {
         Ok(self.source.text_files()?)
     }
 
-    /// Everything that can be checked is checked before any weight is read.
     pub fn load(&self, options: &Options) -> Result<Box<dyn Backend>, Error> {
-        let spec = &self.spec;
-        let context = options.context.unwrap_or(spec.context);
-        if context > spec.context {
-            let message = format!("--context {context} is more than the model's {} tokens", spec.context);
+        Ok(self.load_with_draft(None, options)?.model)
+    }
+
+    /// Everything that can be checked is checked before any weight is read.
+    pub fn load_with_draft(&self, draft: Option<&Self>, options: &Options) -> Result<Loaded, Error> {
+        let context = options.context.unwrap_or(self.spec.context);
+        if context > self.spec.context {
+            let message = format!("--context {context} is more than the model's {} tokens", self.spec.context);
             return Err(Error::Settings(message));
         }
-        let located = self.locate(options.precision)?;
+        let own = self.locate(options.precision)?;
+        // A draft's errors cost only time, and int8 saves more than that.
+        let draft = draft.map(|draft| draft.locate(draft.compiled.is_none().then_some(Precision::Int8))).transpose()?;
+        let draft_bytes = draft.as_ref().map_or(0, Located::bytes);
         let budget = Budget {
             available: memory::available(),
-            weight_bytes: located.bytes(),
-            block_bytes: CpuDevice::kv_block_bytes(spec),
+            weight_bytes: own.bytes() + draft_bytes,
+            block_bytes: draft.iter().chain([&own]).map(|located| CpuDevice::kv_block_bytes(located.spec)).sum(),
         };
-        budget.check_fit(self.smaller_forms())?;
-        let capacity = Capacity {
-            vocab_size: spec.vocab_size,
-            context,
-            kv_blocks: budget.kv_blocks(options.kv_cache_bytes, context)?,
-            max_batch: options.max_batch,
-            step_tokens: STEP_TOKENS.max(2 * options.max_batch),
+        budget.check_fit(self.smaller_forms().map(|(remedy, bytes)| (remedy, bytes + draft_bytes)))?;
+        let kv_blocks = budget.kv_blocks(options.kv_cache_bytes, context)?;
+
+        let cpu = Cpu::new(options.isa, options.threads)?;
+        let load = |located: Located<'_>| {
+            let capacity = Capacity {
+                vocab_size: located.spec.vocab_size,
+                context: context.min(located.spec.context),
+                kv_blocks,
+                max_batch: options.max_batch,
+                step_tokens: STEP_TOKENS.max(2 * options.max_batch),
+                weight_bytes: located.bytes(),
+            };
+            located.load(cpu.with_same_threads(), capacity)
         };
-        let mut cpu = Cpu::new(options.isa, options.threads)?;
-        let weights = match located {
-            Located::Checkpoint(found, precision) => found.convert(&mut Packer { cpu: &mut cpu, precision })?,
-            Located::Compiled(compiled) => compiled.map(spec, &mut cpu)?,
-        };
-        Ok(Box::new(Decoder::new(CpuDevice::new(cpu), spec, weights, capacity)?))
+        Ok(Loaded { model: load(own)?, draft: draft.map(load).transpose()? })
     }
 
     /// Returns the size of the packed weights. `progress` is told the bytes written and expected.
@@ -101,10 +120,13 @@ impl Model {
     fn locate(&self, precision: Option<Precision>) -> Result<Located<'_>, Error> {
         let Some(compiled) = &self.compiled else {
             let found = Found::find(&self.spec, &self.source.tensors()?)?;
-            return Ok(Located::Checkpoint(found.into(), precision.unwrap_or_default()));
+            return Ok(Located {
+                spec: &self.spec,
+                weights: Stored::Checkpoint(found.into(), precision.unwrap_or_default()),
+            });
         };
         match precision.filter(|&asked| asked != compiled.precision) {
-            None => Ok(Located::Compiled(compiled)),
+            None => Ok(Located { spec: &self.spec, weights: Stored::Compiled(compiled) }),
             Some(asked) => Err(Error::Settings(format!(
                 "{} was compiled with --weights {}; for {asked}, name its checkpoint or compile that again",
                 self.source.name(),
@@ -116,9 +138,17 @@ impl Model {
 
 impl Located<'_> {
     fn bytes(&self) -> usize {
-        match self {
-            Self::Checkpoint(found, precision) => found.bytes(*precision),
-            Self::Compiled(compiled) => compiled.bytes(),
+        match &self.weights {
+            Stored::Checkpoint(found, precision) => found.bytes(*precision),
+            Stored::Compiled(compiled) => compiled.bytes(),
         }
+    }
+
+    fn load(self, mut cpu: Cpu, capacity: Capacity) -> Result<Box<dyn Backend>, Error> {
+        let weights = match self.weights {
+            Stored::Checkpoint(found, precision) => found.convert(&mut Packer { cpu: &mut cpu, precision })?,
+            Stored::Compiled(compiled) => compiled.map(self.spec, &mut cpu)?,
+        };
+        Ok(Box::new(Decoder::new(CpuDevice::new(cpu), self.spec, weights, capacity)?))
     }
 }

@@ -5,22 +5,25 @@ mod support;
 use std::alloc::System;
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
-use tailrace_model::{Batch, Options, Want};
+use tailrace_model::{Batch, Options, Precision, Want};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 #[test]
 fn a_step_allocates_nothing() {
-    let mut backend = support::load(&support::tiny("bf16-tied"), Options { threads: 3, ..Options::default() }).unwrap();
-    let (mut batch, blocks, mut outputs) = (Batch::new(backend.capacity()), Vec::from_iter(0..64), 0);
-    let region = Region::new(ALLOCATOR);
-    for (position, len) in [(0, 150), (150, 150), (300, 1), (301, 3)] {
-        batch.clear();
-        batch.push(position, &blocks[..32], (0..len).map(|token| (token % 70, Want::Logits)));
-        batch.push(0, &blocks[32..], [(1, Want::Nothing), (2, Want::ArgMax)]);
-        backend.step(&batch, &mut |_, _| outputs += 1);
+    for precision in Precision::ALL {
+        let options = Options { precision: Some(precision), threads: 3, ..Options::default() };
+        let mut backend = support::load(&support::tiny("bf16-tied"), options).unwrap();
+        let (mut batch, blocks, mut outputs) = (Batch::new(backend.capacity()), Vec::from_iter(0..64), 0);
+        let region = Region::new(ALLOCATOR);
+        for (position, len) in [(0, 150), (150, 150), (300, 1), (301, 3)] {
+            batch.clear();
+            batch.push(position, &blocks[..32], (0..len).map(|token| (token % 70, Want::Logits)));
+            batch.push(0, &blocks[32..], [(1, Want::Nothing), (2, Want::ArgMax)]);
+            backend.step(&batch, &mut |_, _| outputs += 1);
+        }
+        let change = region.change();
+        assert_eq!((outputs, change.allocations, change.reallocations), (308, 0, 0));
     }
-    let change = region.change();
-    assert_eq!((outputs, change.allocations, change.reallocations), (308, 0, 0));
 }

@@ -3,62 +3,14 @@
 mod support;
 
 use std::fs;
-use std::path::Path;
 
 use fastrand::Rng;
-use serde_json::{Value, json};
-use support::{load, tiny};
-use tailrace_model::{BLOCK_TOKENS, Backend, Batch, Isa, Options, Output, Want};
-use tempfile::TempDir;
+use serde_json::json;
+use support::{MODELS, assert_refused, edited, load, logits_of, read_json, run, tiny, tokens};
+use tailrace_model::{Batch, Isa, Options, Output, Precision, Want};
 
-const MODELS: [&str; 3] = ["bf16-tied", "f16-sharded", "f32-biased"];
 /// Logits are about 1 in size, and f16 keys and values keep 11 bits.
 const TOLERANCE: f64 = 0.01;
-
-type Logits = Vec<Vec<f32>>;
-
-fn read_json(path: &Path) -> Value {
-    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
-}
-
-fn tokens() -> Vec<u32> {
-    serde_json::from_value(read_json(&tiny(MODELS[0]).join("expected.json"))["tokens"].take()).unwrap()
-}
-
-/// The logits at every position of each sequence. At each step, `chunk` says how many tokens a sequence runs.
-fn run(backend: &mut dyn Backend, sequences: &[&[u32]], mut chunk: impl FnMut() -> usize) -> Vec<Logits> {
-    let table = |index: usize| {
-        (0..300usize.div_ceil(BLOCK_TOKENS)).map(|block| (block * sequences.len() + index) as u32).collect()
-    };
-    let tables: Vec<Vec<u32>> = (0..sequences.len()).map(table).collect();
-    let (mut batch, mut logits) = (Batch::new(backend.capacity()), vec![Logits::new(); sequences.len()]);
-    while sequences.iter().zip(&logits).any(|(tokens, done)| done.len() < tokens.len()) {
-        batch.clear();
-        let mut owners = Vec::new();
-        for (index, tokens) in sequences.iter().enumerate() {
-            let position = logits[index].len();
-            let len = chunk().min(tokens.len() - position);
-            if len > 0 {
-                batch.push(
-                    position,
-                    &tables[index],
-                    tokens[position..][..len].iter().map(|&token| (token, Want::Logits)),
-                );
-                owners.resize(owners.len() + len, index);
-            }
-        }
-        backend.step(&batch, &mut |row, output| match output {
-            Output::Logits(output) => logits[owners[row]].push(output.values.to_vec()),
-            other => panic!("{other:?}"),
-        });
-    }
-    logits
-}
-
-fn logits_of(folder: &Path) -> Result<Logits, String> {
-    let mut backend = load(folder, Options::default()).map_err(|error| error.to_string())?;
-    Ok(run(&mut *backend, &[&tokens()[..40]], || 40).remove(0))
-}
 
 #[test]
 fn logits_match_transformers() {
@@ -84,8 +36,11 @@ fn logits_match_transformers() {
 #[test]
 fn logits_are_the_same_bits_in_any_batch_chunks_and_threads() {
     let (tokens, mut rng) = (tokens(), Rng::with_seed(1));
-    for (name, isa) in MODELS.into_iter().flat_map(|name| Isa::available().map(move |isa| (name, isa))) {
-        let backend = |threads| load(&tiny(name), Options { isa, threads, ..Options::default() }).unwrap();
+    let exact = MODELS.map(|name| (name, None));
+    let rounded = [(MODELS[1], Some(Precision::Int8)), (MODELS[2], Some(Precision::Int4))];
+    let cases = exact.into_iter().chain(rounded).flat_map(|case| Isa::available().map(move |isa| (case, isa)));
+    for ((name, precision), isa) in cases {
+        let backend = |threads| load(&tiny(name), Options { precision, isa, threads, ..Options::default() }).unwrap();
         let alone = run(&mut *backend(1), &[&tokens], || 150).remove(0);
         for (threads, chunk) in [(1, 1), (2, 5), (3, 16), (5, 37)] {
             let mut backend = backend(threads);
@@ -122,25 +77,6 @@ fn rows_that_want_nothing_change_nothing() {
         });
     }
     assert_eq!(seen, [20, 36]);
-}
-
-/// A copy of a tiny checkpoint, with these keys of its config replaced.
-fn edited(name: &str, changes: Value) -> TempDir {
-    let copy = tempfile::tempdir().unwrap();
-    for entry in fs::read_dir(tiny(name)).unwrap().map(Result::unwrap) {
-        fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
-    }
-    let path = copy.path().join("config.json");
-    let mut config = read_json(&path);
-    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    fs::write(path, serde_json::to_string_pretty(&config).unwrap()).unwrap();
-    copy
-}
-
-#[track_caller]
-fn assert_refused(folder: &TempDir, cause: &str) {
-    let error = logits_of(folder.path()).map(drop).unwrap_err();
-    assert!(error.contains(cause) && !error.contains('\n'), "{error}");
 }
 
 #[test]

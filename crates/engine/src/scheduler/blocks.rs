@@ -18,6 +18,8 @@ type Key = (Serial, [u32; BLOCK_TOKENS]);
 struct Block {
     holders: u32,
     published: Option<(Key, Serial)>,
+    /// Whether the draft model has keys and values for all its tokens.
+    is_drafted: bool,
     /// Neighbours in the ring of evictable blocks.
     older: u32,
     newer: u32,
@@ -27,11 +29,13 @@ struct Block {
 pub(super) struct BlockTable {
     blocks: Vec<u32>,
     num_published: usize,
+    /// Tokens that the draft model has keys and values for.
+    pub num_drafted: usize,
 }
 
 impl BlockTable {
     pub fn with_room_for(tokens: usize) -> Self {
-        Self { blocks: Vec::with_capacity(tokens.div_ceil(BLOCK_TOKENS)), num_published: 0 }
+        Self { blocks: Vec::with_capacity(tokens.div_ceil(BLOCK_TOKENS)), num_published: 0, num_drafted: 0 }
     }
 
     pub fn blocks(&self) -> &[u32] {
@@ -39,7 +43,7 @@ impl BlockTable {
     }
 }
 
-pub(super) struct BlockPool {
+pub(crate) struct BlockPool {
     /// One more than there are blocks: the last closes the ring.
     blocks: Vec<Block>,
     /// A stack, so that memory which is already resident is used again first.
@@ -51,7 +55,7 @@ pub(super) struct BlockPool {
 }
 
 impl BlockPool {
-    pub fn new(num_blocks: usize, caches_prefixes: bool) -> Self {
+    pub(super) fn new(num_blocks: usize, caches_prefixes: bool) -> Self {
         let ring = num_blocks as u32;
         Self {
             blocks: vec![Block { older: ring, newer: ring, ..Block::default() }; num_blocks + 1],
@@ -64,37 +68,47 @@ impl BlockPool {
         }
     }
 
-    pub fn available(&self) -> usize {
+    pub(super) fn available(&self) -> usize {
         self.free.len() + self.num_evictable
     }
 
     /// Starts an empty table with the cached blocks that `tokens` begins with. Returns how many tokens they hold.
-    pub fn reuse(&mut self, table: &mut BlockTable, tokens: &[u32]) -> usize {
+    pub(super) fn reuse(&mut self, table: &mut BlockTable, tokens: &[u32]) -> usize {
         for chunk in tokens.as_chunks().0 {
             let Some(&block) = self.by_prefix.get(&(self.serial(table), *chunk)) else { break };
             self.hold(block);
             table.blocks.push(block);
             table.num_published += 1;
         }
+        let drafted = table.blocks.iter().take_while(|&&block| self.blocks[block as usize].is_drafted);
+        table.num_drafted = drafted.count() * BLOCK_TOKENS;
         table.num_published * BLOCK_TOKENS
     }
 
     /// Extends `table` to hold `num_tokens`, if that leaves `reserve` blocks available.
-    pub fn grow(&mut self, table: &mut BlockTable, num_tokens: usize, reserve: usize) -> bool {
+    pub(super) fn grow(&mut self, table: &mut BlockTable, num_tokens: usize, reserve: usize) -> bool {
         let needed = num_tokens.div_ceil(BLOCK_TOKENS).saturating_sub(table.blocks.len());
         if needed + reserve > self.available() {
             return false;
         }
         for _ in 0..needed {
             let block = self.free.pop().unwrap_or_else(|| self.evict());
-            self.blocks[block as usize].holders = 1;
+            self.blocks[block as usize] = Block { holders: 1, ..Block::default() };
             table.blocks.push(block);
         }
         true
     }
 
+    /// Forgets what the draft read beyond the tokens that are now confirmed.
+    pub(super) fn settle_draft(&mut self, table: &mut BlockTable, num_confirmed: usize) {
+        table.num_drafted = table.num_drafted.min(num_confirmed);
+        for &block in &table.blocks[..table.num_drafted / BLOCK_TOKENS] {
+            self.blocks[block as usize].is_drafted = true;
+        }
+    }
+
     /// Offers the full blocks among the `computed` tokens to later sequences.
-    pub fn publish(&mut self, table: &mut BlockTable, computed: &[u32]) {
+    pub(super) fn publish(&mut self, table: &mut BlockTable, computed: &[u32]) {
         if !self.caches_prefixes {
             return;
         }
@@ -109,17 +123,20 @@ impl BlockPool {
                 self.hold(block);
                 self.let_go(own);
                 table.blocks[table.num_published] = block;
+                if !self.blocks[block as usize].is_drafted {
+                    table.num_drafted = table.num_drafted.min(table.num_published * BLOCK_TOKENS);
+                }
             }
             table.num_published += 1;
         }
     }
 
-    pub fn release(&mut self, table: &mut BlockTable) {
+    pub(super) fn release(&mut self, table: &mut BlockTable) {
         // Last block first, so that a prefix outlives its continuations.
         while let Some(block) = table.blocks.pop() {
             self.let_go(block);
         }
-        table.num_published = 0;
+        (table.num_published, table.num_drafted) = (0, 0);
     }
 
     /// The name of the table's published prefix.

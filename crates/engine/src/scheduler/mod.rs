@@ -8,11 +8,11 @@ mod simulation;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+pub(crate) use blocks::BlockPool;
 pub(crate) use sequence::{Ending, Score, Sequence, Update, Updates};
 use tailrace_core::Stats;
 use tailrace_model::{Batch, Capacity, Output};
 
-use self::blocks::BlockPool;
 use crate::Options;
 use crate::sampler::Sampler;
 
@@ -63,14 +63,22 @@ impl Scheduler {
         }
     }
 
-    /// Fills `batch` with a token of every decoding sequence, and the rest of the budget with prompts.
-    pub fn schedule(&mut self, now: Instant, batch: &mut Batch) {
+    /// Plans a token of every decoding sequence, and fills the rest of the budget with prompts.
+    pub fn plan(&mut self, now: Instant) {
         self.remove_finished(now);
         self.make_room();
         let decoding = self.running.iter_mut().filter(|sequence| sequence.is_decoding());
         let decoding: usize = decoding.map(|sequence| sequence.take_rows(1)).sum();
         self.share_among_prompts(self.capacity.step_tokens - decoding);
+    }
 
+    /// The planned sequences, if each runs just its newest token and nobody waits: then there may be time to spare.
+    pub fn only_decoding(&mut self) -> Option<(&mut [Sequence], &mut BlockPool)> {
+        let is_calm = self.waiting.is_empty() && !self.running.is_empty();
+        (is_calm && self.running.iter().all(Sequence::runs_newest_token)).then_some((&mut self.running, &mut self.pool))
+    }
+
+    pub fn fill(&mut self, batch: &mut Batch) {
         batch.clear();
         self.rows.clear();
         for (index, sequence) in self.running.iter().enumerate() {

@@ -1,5 +1,7 @@
 //! One request, as the scheduler holds it.
 
+mod guessing;
+
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -10,11 +12,12 @@ use tokio::sync::mpsc;
 use super::blocks::{BlockPool, BlockTable};
 use crate::admission::Place;
 use crate::sampler::{Sampler, likeliest};
+use crate::speculation::{Guesses, MAX_GUESSES};
 
 /// Updates that may lie unread. With fewer than `UPDATE_RESERVE` places left, the sequence pauses.
 const UPDATE_BUFFER: usize = 256;
 /// More than one step can send.
-const UPDATE_RESERVE: usize = 32;
+const UPDATE_RESERVE: usize = 2 * (MAX_GUESSES + 1);
 
 pub(crate) type Updates = mpsc::Receiver<Update>;
 
@@ -29,6 +32,7 @@ pub(crate) enum Update {
         id: u32,
         score: Option<Score>,
         ending: Option<Ending>,
+        was_guessed: bool,
     },
     Failed(Error),
 }
@@ -58,10 +62,12 @@ impl Score {
 pub(crate) struct Sequence {
     /// The prompt, then the answer so far.
     tokens: Vec<u32>,
+    prompt_len: usize,
     max_len: usize,
+    guesses: Guesses,
     /// Tokens whose keys and values are in `table`.
     num_computed: usize,
-    /// Rows in the step that is under way.
+    /// Rows of known tokens in the step that is under way. A guess joins them once it is confirmed.
     num_scheduled: usize,
     table: BlockTable,
     /// Until the prompt has been computed once.
@@ -89,7 +95,9 @@ impl Sequence {
         let scores = (request.echo && request.logprobs.is_some()).then(|| Vec::with_capacity(prompt.len()));
         let sequence = Self {
             tokens,
+            prompt_len: prompt.len(),
             max_len,
+            guesses: Guesses::new(),
             num_computed: 0,
             num_scheduled: 0,
             table: BlockTable::with_room_for(max_len),
@@ -116,6 +124,11 @@ impl Sequence {
     /// Tokens that it could still run in this step.
     pub(super) fn num_pending(&self) -> usize {
         if self.is_stalled() { 0 } else { self.tokens.len() - self.num_computed - self.num_scheduled }
+    }
+
+    /// Whether all that it runs in this step is its answer's newest token.
+    pub(super) fn runs_newest_token(&self) -> bool {
+        self.prefill.is_none() && self.num_scheduled == 1 && self.num_computed + 1 == self.tokens.len()
     }
 
     pub(super) fn is_decoding(&self) -> bool {
@@ -163,12 +176,12 @@ impl Sequence {
 
     /// Puts its rows into the batch, and returns their positions.
     pub(super) fn enter(&self, batch: &mut Batch) -> Range<usize> {
-        let positions = self.num_computed..self.num_computed + self.num_scheduled;
-        if !positions.is_empty() {
-            let rows = positions.clone().map(|at| (self.tokens[at], self.want(at)));
-            batch.push(positions.start, self.table.blocks(), rows);
+        let (start, end) = (self.num_computed, self.num_computed + self.num_scheduled);
+        if start < end {
+            let tokens = self.tokens[start..end].iter().copied().chain(self.guesses.rows());
+            batch.push(start, self.table.blocks(), tokens.zip(start..).map(|(token, at)| (token, self.want(at))));
         }
-        positions
+        start..end + self.guesses.rows().len()
     }
 
     fn num_scored(&self) -> Option<usize> {
@@ -187,7 +200,7 @@ impl Sequence {
 
     /// Takes what the model makes of the token at `position`: the score of a known successor, or a new one.
     pub(super) fn accept(&mut self, position: usize, output: Output<'_>, sampler: &mut Sampler, end_ids: &[u32]) {
-        if self.finished {
+        if self.finished || position >= self.num_computed + self.num_scheduled {
             return;
         }
         let (id, score) = match output {
@@ -225,11 +238,15 @@ impl Sequence {
             (self.tokens.len() == self.max_len).then_some(Ending::Length)
         };
         self.finished = ending.is_some();
-        self.send(Update::Token { id, score, ending });
+        let was_guessed = self.guesses.judge(id);
+        self.num_scheduled += usize::from(was_guessed);
+        self.send(Update::Token { id, score, ending, was_guessed });
     }
 
     pub(super) fn finish_step(&mut self, pool: &mut BlockPool) {
         self.num_computed += std::mem::take(&mut self.num_scheduled);
+        self.guesses.clear();
+        pool.settle_draft(&mut self.table, self.num_computed);
         pool.publish(&mut self.table, &self.tokens[..self.num_computed]);
     }
 

@@ -1,6 +1,7 @@
 //! Drives the scheduler step by step against a scripted back end, in simulated time.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 use tailrace_core::{Prompt, Request};
@@ -8,26 +9,74 @@ use tailrace_model::{BLOCK_TOKENS, Backend};
 
 use super::*;
 use crate::admission::Places;
+use crate::speculation::Speculation;
+use crate::step_loop::Stepper;
 use crate::testing::{Scripted, VOCAB_SIZE, capacity, with_logits};
 
 const END: u32 = 0;
 const STEP_TIME: Duration = Duration::from_millis(100);
 
+/// From a sequence to its next token.
+type Script = fn(&[u32]) -> u32;
+
 /// Depends on every token of the past.
-fn next_token(past: &[u32]) -> u32 {
+fn scramble(past: &[u32]) -> u32 {
     let mut hasher = DefaultHasher::new();
     past.hash(&mut hasher);
     (hasher.finish() % VOCAB_SIZE as u64) as u32
 }
 
-struct World {
-    scheduler: Scheduler,
+/// Mostly repeats itself, so that lookups are often right and often wrong.
+fn next_token(past: &[u32]) -> u32 {
+    let repeated = past.len().checked_sub(7).filter(|_| scramble(past) > 3);
+    repeated.map_or_else(|| scramble(&past[1..]), |at| past[at])
+}
+
+/// Agrees with `next_token` three times in four.
+fn near_miss(past: &[u32]) -> u32 {
+    next_token(past) ^ u32::from(scramble(past).is_multiple_of(4))
+}
+
+type Clock = Arc<Mutex<Instant>>;
+
+/// A step takes `share` of `STEP_TIME`, and a fifth of that for each row after the first.
+struct Timed {
     backend: Box<dyn Backend>,
-    batch: Batch,
-    now: Instant,
+    clock: Clock,
+    share: f32,
+}
+
+impl Backend for Timed {
+    fn capacity(&self) -> Capacity {
+        Capacity { weight_bytes: (1000.0 * self.share) as usize, ..self.backend.capacity() }
+    }
+
+    fn describe(&self) -> String {
+        self.backend.describe()
+    }
+
+    fn step(&mut self, batch: &Batch, sink: &mut dyn FnMut(usize, Output<'_>)) {
+        *self.clock.lock().unwrap() += STEP_TIME.mul_f32(self.share * (0.8 + 0.2 * batch.tokens().len() as f32));
+        self.backend.step(batch, sink);
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Guesser {
+    Nobody,
+    Lookup,
+    /// With its share of the model's cost.
+    Draft(Script, f32),
+}
+
+struct World {
+    stepper: Stepper,
+    script: Script,
+    clock: Clock,
 }
 
 struct Client {
+    script: Script,
     prompt: Vec<u32>,
     max_len: usize,
     request: Request,
@@ -38,12 +87,28 @@ struct Client {
 
 impl World {
     fn new(capacity: Capacity, options: &Options) -> Self {
-        Self {
-            scheduler: Scheduler::new(capacity, vec![END], options),
-            backend: Box::new(Scripted::new(capacity, |past| Some(next_token(past)))),
-            batch: Batch::new(capacity),
-            now: Instant::now(),
-        }
+        Self::with(capacity, options, next_token, Guesser::Nobody)
+    }
+
+    fn with(capacity: Capacity, options: &Options, script: Script, guesser: Guesser) -> Self {
+        let clock = Clock::new(Mutex::new(Instant::now()));
+        let backend = |script: Script, share| {
+            let backend = Box::new(Scripted::new(capacity, move |past| {
+                assert!(!past.contains(&u32::MAX), "a slot was read before it was written");
+                Some(script(past))
+            }));
+            Box::new(Timed { backend, clock: Arc::clone(&clock), share })
+        };
+        let speculation = match guesser {
+            Guesser::Nobody => Speculation::Off,
+            Guesser::Lookup => Speculation::Lookup,
+            Guesser::Draft(script, share) => Speculation::Draft(backend(script, share)),
+        };
+        Self { stepper: Stepper::new(backend(script, 1.0), speculation, vec![END], options), script, clock }
+    }
+
+    fn now(&self) -> Instant {
+        *self.clock.lock().unwrap()
     }
 
     fn send(&mut self, prompt: Vec<u32>, max_len: usize, adjust: impl FnOnce(&mut Request)) -> Client {
@@ -51,15 +116,15 @@ impl World {
         request.ignore_eos = true;
         adjust(&mut request);
         let (sequence, updates) = Sequence::new(&prompt, max_len, &request, Places::new(1).take().unwrap());
-        self.scheduler.add(sequence);
-        Client { prompt, max_len, request, updates, answer: Vec::new(), cached_tokens: 0 }
+        self.stepper.scheduler.add(sequence);
+        Client { script: self.script, prompt, max_len, request, updates, answer: Vec::new(), cached_tokens: 0 }
     }
 
     fn step(&mut self) {
-        self.now += STEP_TIME;
-        self.scheduler.schedule(self.now, &mut self.batch);
-        self.backend.step(&self.batch, &mut |row, output| self.scheduler.accept(row, output));
-        self.scheduler.finish_step();
+        self.stepper.scheduler.plan(self.now());
+        if !self.stepper.step(&|| *self.clock.lock().unwrap()) {
+            *self.clock.lock().unwrap() += STEP_TIME;
+        }
     }
 
     /// Steps until `client` has its answer, and returns the number of steps.
@@ -74,8 +139,8 @@ impl World {
     #[track_caller]
     fn assert_empty(&mut self) {
         self.step();
-        assert!(self.scheduler.is_idle());
-        assert_eq!(self.scheduler.stats().kv_blocks_used, 0);
+        assert!(self.stepper.scheduler.is_idle());
+        assert_eq!(self.stepper.scheduler.stats().kv_blocks_used, 0);
     }
 }
 
@@ -86,7 +151,7 @@ impl Client {
             match update {
                 Update::Prefilled { cached_tokens, scores } => {
                     self.cached_tokens = cached_tokens;
-                    let predicted = |at: usize| next_token(&self.prompt[..at]);
+                    let predicted = |at: usize| (self.script)(&self.prompt[..at]);
                     let expected: Vec<_> =
                         (1..self.prompt.len()).filter(|_| self.request.echo).map(predicted).collect();
                     assert_eq!(scores.iter().map(|score| score.top[0].0).collect::<Vec<_>>(), expected);
@@ -108,7 +173,7 @@ impl Client {
     fn answer_alone(&self) -> Vec<u32> {
         let (mut tokens, mut sampler) = (self.prompt.clone(), Sampler::new(VOCAB_SIZE));
         loop {
-            let token = with_logits(next_token(&tokens), |logits| {
+            let token = with_logits((self.script)(&tokens), |logits| {
                 sampler.sample(logits, &self.request.sampling, tokens.len() - 1)
             });
             tokens.push(token);
@@ -125,12 +190,16 @@ fn every_answer_is_that_of_its_request_alone_and_no_block_leaks() {
         let mut rng = Rng::with_seed(seed);
         let capacity = capacity(rng.usize(2..14), rng.usize(1..9));
         let limit = capacity.kv_blocks * BLOCK_TOKENS;
-        let mut world = World::new(capacity, &Options { prefix_cache: seed % 4 != 0, ..Options::default() });
+        let guesser = [Guesser::Nobody, Guesser::Lookup, Guesser::Draft(near_miss, 0.01)][seed as usize % 3];
+        let options = Options { prefix_cache: seed % 4 != 0, ..Options::default() };
+        let mut world = World::with(capacity, &options, next_token, guesser);
+        // In some worlds requests crowd in, and in others there is time to speculate.
+        let pause = [4, 60][rng.usize(..2)];
         let stems: [Vec<u32>; 2] = [(); 2].map(|()| (0..limit).map(|_| rng.u32(..VOCAB_SIZE as u32)).collect());
         let (mut clients, mut unsent) = (Vec::new(), 40);
         for step in 0.. {
             assert!(step < 20_000, "a request starved with seed {seed}");
-            while unsent > 0 && rng.usize(..4) == 0 {
+            while unsent > 0 && rng.usize(..pause) == 0 {
                 unsent -= 1;
                 let len = rng.usize(1..limit.min(100));
                 let mut prompt = stems[rng.usize(..2)][..rng.usize(..=len)].to_vec();
@@ -213,4 +282,46 @@ fn a_client_that_stops_reading_gives_up_its_place_and_loses_nothing() {
     assert!(world.finish(&mut other) < 256);
     world.finish(&mut slow);
     world.assert_empty();
+}
+
+/// How many times sooner `clients` answers of 200 tokens are done than with no speculation.
+fn speed_up(script: Script, guesser: Guesser, clients: u32, prompt_len: usize) -> f32 {
+    let [plain, speculating] = [Guesser::Nobody, guesser].map(|guesser| {
+        let mut world = World::with(capacity(300, 16), &Options::default(), script, guesser);
+        let prompt = |client| (client..).take(prompt_len).map(|token| token % VOCAB_SIZE as u32).collect();
+        let mut clients: Vec<_> =
+            (0..clients).map(|client| world.send(prompt(client), prompt_len + 200, |_| ())).collect();
+        while clients.iter().any(|client| client.updates.is_empty()) {
+            world.step();
+        }
+        let began = world.now();
+        while !clients.is_empty() {
+            world.step();
+            clients.retain_mut(|client| !client.read());
+        }
+        (world.now() - began).as_secs_f32()
+    });
+    plain / speculating
+}
+
+#[test]
+fn good_guesses_save_time() {
+    // At best 16 tokens come from a step that costs 4.
+    assert!(speed_up(|past| past[past.len() - 20], Guesser::Lookup, 1, 20) > 3.0);
+    // And from 15 steps of the draft as well, which cost 0.75.
+    assert!(speed_up(scramble, Guesser::Draft(scramble, 0.05), 1, 20) > 2.0);
+}
+
+#[test]
+fn speculation_backs_off_where_it_does_not_pay() {
+    for (name, script, guesser, clients, prompt_len) in [
+        ("nothing repeats", scramble as Script, Guesser::Lookup, 1, 500),
+        ("the draft is wrong", scramble, Guesser::Draft(|past| scramble(past) ^ 1, 0.1), 1, 20),
+        ("the draft is slow", scramble, Guesser::Draft(scramble, 1.5), 1, 20),
+        ("the draft would have to read too much", scramble, Guesser::Draft(|_| 0, 0.2), 1, 1800),
+        ("the batch is full", next_token, Guesser::Draft(near_miss, 0.1), 16, 20),
+    ] {
+        let speed_up = speed_up(script, guesser, clients, prompt_len);
+        assert!(speed_up > 0.95, "{name}: {speed_up}");
+    }
 }

@@ -48,6 +48,12 @@ impl Text {
         Ok(Self { spellings: Spellings::new(&tokenizer)?, tokenizer, template, end_ids })
     }
 
+    /// Whether every token that both have is spelled alike.
+    pub fn shares_tokens_with(&self, other: &Self) -> bool {
+        let count = self.tokenizer.get_vocab_size(false).min(other.tokenizer.get_vocab_size(false)) as u32;
+        (0..count).all(|id| self.spelling(id) == other.spelling(id) || self.is_special(id) && other.is_special(id))
+    }
+
     pub(crate) fn has_chat_template(&self) -> bool {
         self.template.is_ok()
     }

@@ -1,9 +1,16 @@
 //! The tiny checkpoints that `tests/reference/make.py` writes, and ways to run them.
 
+#![allow(dead_code, reason = "each test binary uses its own part")]
+
+use std::fs;
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
 use tailrace_checkpoint::{HubSettings, Source};
-use tailrace_model::{Backend, Error, Model, Options};
+use tailrace_model::{BLOCK_TOKENS, Backend, Batch, Error, Model, Options, Output, Want};
+use tempfile::TempDir;
+
+pub const MODELS: [&str; 3] = ["bf16-tied", "f16-sharded", "f32-biased"];
 
 pub fn tiny(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/tiny").join(name)
@@ -15,4 +22,68 @@ pub fn open(folder: &Path) -> Result<Model, Error> {
 
 pub fn load(folder: &Path, options: Options) -> Result<Box<dyn Backend>, Error> {
     open(folder)?.load(&Options { kv_cache_bytes: Some(8 << 20), ..options })
+}
+
+pub type Logits = Vec<Vec<f32>>;
+
+pub fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+pub fn tokens() -> Vec<u32> {
+    serde_json::from_value(read_json(&tiny(MODELS[0]).join("expected.json"))["tokens"].take()).unwrap()
+}
+
+/// The logits at every position of each sequence. At each step, `chunk` says how many tokens a sequence runs.
+pub fn run(backend: &mut dyn Backend, sequences: &[&[u32]], mut chunk: impl FnMut() -> usize) -> Vec<Logits> {
+    let table = |index: usize| {
+        (0..300usize.div_ceil(BLOCK_TOKENS)).map(|block| (block * sequences.len() + index) as u32).collect()
+    };
+    let tables: Vec<Vec<u32>> = (0..sequences.len()).map(table).collect();
+    let (mut batch, mut logits) = (Batch::new(backend.capacity()), vec![Logits::new(); sequences.len()]);
+    while sequences.iter().zip(&logits).any(|(tokens, done)| done.len() < tokens.len()) {
+        batch.clear();
+        let mut owners = Vec::new();
+        for (index, tokens) in sequences.iter().enumerate() {
+            let position = logits[index].len();
+            let len = chunk().min(tokens.len() - position);
+            if len > 0 {
+                batch.push(
+                    position,
+                    &tables[index],
+                    tokens[position..][..len].iter().map(|&token| (token, Want::Logits)),
+                );
+                owners.resize(owners.len() + len, index);
+            }
+        }
+        backend.step(&batch, &mut |row, output| match output {
+            Output::Logits(output) => logits[owners[row]].push(output.values.to_vec()),
+            other => panic!("{other:?}"),
+        });
+    }
+    logits
+}
+
+pub fn logits_of(folder: &Path) -> Result<Logits, String> {
+    let mut backend = load(folder, Options::default()).map_err(|error| error.to_string())?;
+    Ok(run(&mut *backend, &[&tokens()[..40]], || 40).remove(0))
+}
+
+/// A copy of a tiny checkpoint, with these keys of its config replaced.
+pub fn edited(name: &str, changes: Value) -> TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    for entry in fs::read_dir(tiny(name)).unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
+    }
+    let path = copy.path().join("config.json");
+    let mut config = read_json(&path);
+    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    fs::write(path, serde_json::to_string_pretty(&config).unwrap()).unwrap();
+    copy
+}
+
+#[track_caller]
+pub fn assert_refused(folder: impl AsRef<Path>, cause: &str) {
+    let error = logits_of(folder.as_ref()).map(drop).unwrap_err();
+    assert!(error.contains(cause) && !error.contains('\n'), "{error}");
 }

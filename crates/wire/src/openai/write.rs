@@ -89,6 +89,7 @@ impl OpenAiWriter {
             "completion_tokens": total(|usage| usage.completion_tokens),
             "total_tokens": total(|usage| usage.prompt_tokens + usage.completion_tokens),
             "prompt_tokens_details": {"cached_tokens": total(|usage| usage.cached_tokens)},
+            "completion_tokens_details": {"accepted_prediction_tokens": total(|usage| usage.guessed_tokens)},
         });
         envelope
     }

@@ -1,0 +1,86 @@
+//! What a guess costs on this machine, under this load, as measured from the steps themselves.
+
+use super::Guesses;
+
+/// What a second row is taken to add to a step of one, until steps of different sizes have been seen.
+const PRIOR_ROW_COST: f32 = 0.2;
+/// Evidence fades, so that a bad estimate cannot stop for good the guesses that would correct it.
+const FADING: f32 = 0.99;
+/// A guess must promise this many times its cost.
+const MARGIN: f32 = 1.1;
+
+#[derive(Clone, Copy)]
+struct Step {
+    sequences: usize,
+    rows: usize,
+    seconds: f32,
+}
+
+/// The cost of a row is fitted to the differences between consecutive steps, which share their
+/// context lengths and whatever else the machine is doing.
+#[derive(Default)]
+pub(super) struct Costs {
+    last: Option<Step>,
+    seconds: f32,
+    weight: f32,
+}
+
+impl Costs {
+    pub fn observe(&mut self, sequences: usize, rows: usize, seconds: f32) {
+        (self.seconds, self.weight) = (self.seconds * FADING, self.weight * FADING);
+        let last = self.last.replace(Step { sequences, rows, seconds });
+        if let Some(last) = last.filter(|last| last.sequences == sequences && last.rows != rows) {
+            let more_rows = rows as f32 - last.rows as f32;
+            // A row never costs more than the average one; beyond that, the step was interrupted.
+            let most = (seconds / rows as f32).max(last.seconds / last.rows as f32).min(seconds.min(last.seconds));
+            self.seconds += more_rows.abs() * ((seconds - last.seconds) / more_rows).clamp(0.0, most);
+            self.weight += more_rows.abs();
+        }
+    }
+
+    /// A step of this many sequences with no guess. `None` until one has been timed.
+    pub fn outlook(&self, sequences: usize, step_tokens: usize) -> Option<Outlook> {
+        let last = self.last?;
+        let prior = last.seconds * PRIOR_ROW_COST / (1.0 + PRIOR_ROW_COST * (last.rows - 1) as f32);
+        let row_seconds = ((self.seconds + prior) / (self.weight + 1.0)).min(last.seconds / last.rows as f32);
+        let seconds = last.seconds + row_seconds * (sequences as f32 - last.rows as f32);
+        let spare_rows = step_tokens - sequences;
+        Some(Outlook { sequences, plain_seconds: seconds, row_seconds, tokens: sequences as f32, seconds, spare_rows })
+    }
+}
+
+/// What the step that is being planned should yield and take.
+pub(super) struct Outlook {
+    pub sequences: usize,
+    /// With no guess.
+    pub plain_seconds: f32,
+    pub row_seconds: f32,
+    tokens: f32,
+    seconds: f32,
+    spare_rows: usize,
+}
+
+impl Outlook {
+    /// Whether one more row, with this chance of a token and this much other work, raises the step's rate.
+    pub fn pays(&self, chance: f32, other_seconds: f32) -> bool {
+        self.spare_rows > 0 && chance * self.seconds > MARGIN * self.tokens * (self.row_seconds + other_seconds)
+    }
+
+    pub fn spend(&mut self, seconds: f32) {
+        self.seconds += seconds;
+    }
+
+    /// Gives rows to a sequence's next guesses for as long as that pays. Says whether all got one.
+    pub fn bet(&mut self, guesses: &mut Guesses) -> bool {
+        while let Some(chance) = guesses.next_chance() {
+            if !self.pays(chance, 0.0) {
+                return false;
+            }
+            guesses.take_row();
+            self.tokens += chance;
+            self.seconds += self.row_seconds;
+            self.spare_rows -= 1;
+        }
+        true
+    }
+}

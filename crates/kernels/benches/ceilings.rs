@@ -1,0 +1,89 @@
+//! Prints, as JSON, the most that this machine's cores can read and multiply: what the kernels are judged by.
+//!
+//!     cargo bench -p tailrace-kernels --bench ceilings
+
+use std::hint::black_box;
+use std::sync::Barrier;
+use std::thread;
+use std::time::{Duration, Instant};
+
+const TRIAL_TIME: Duration = Duration::from_secs(1);
+const WORDS_PER_THREAD: usize = 1 << 26;
+
+/// The best rate at which all cores together get through `work`, which returns how much it did.
+fn best_rate<T>(prepare: impl Fn() -> T + Sync, work: impl Fn(&T) -> usize + Sync) -> f64 {
+    let threads = thread::available_parallelism().unwrap().get();
+    let barrier = Barrier::new(threads);
+    let rates = || {
+        let (input, mut rates) = (prepare(), Vec::new());
+        barrier.wait();
+        let start = Instant::now();
+        while start.elapsed() < TRIAL_TIME {
+            let began = Instant::now();
+            rates.push(work(&input) as f64 / began.elapsed().as_secs_f64());
+        }
+        // Not the very best, since a thread may have had the machine to itself for a moment.
+        rates.sort_by(f64::total_cmp);
+        rates[rates.len() * 9 / 10]
+    };
+    thread::scope(|scope| {
+        Vec::from_iter((0..threads).map(|_| scope.spawn(rates))).into_iter().map(|t| t.join().unwrap()).sum()
+    })
+}
+
+/// One word of every cache line, in four streams.
+fn read(words: &[u64]) -> usize {
+    let quarter = words.len() / 4;
+    let lines = (0..quarter).step_by(8).map(|at| (0..4).fold(0, |sum, stream| sum ^ words[stream * quarter + at]));
+    black_box(lines.fold(0, |sum, word| sum ^ word));
+    size_of_val(words)
+}
+
+/// Operations a second, in f32 and in int8.
+#[cfg(target_arch = "x86_64")]
+fn multiply_rates() -> [f64; 2] {
+    use std::arch::x86_64::*;
+
+    /// Keeps twelve chains of one instruction in flight. A product and its addition count as two.
+    macro_rules! rate {
+        ($features:literal, $products:literal, $zero:expr, |$sum:ident, $other:ident| $step:expr) => {{
+            #[target_feature(enable = $features)]
+            fn chains() -> usize {
+                const TURNS: usize = 5_000_000;
+                let (mut sums, $other) = (black_box([$zero; 12]), black_box($zero));
+                for _ in 0..TURNS {
+                    for slot in &mut sums {
+                        let $sum = *slot;
+                        *slot = $step;
+                    }
+                }
+                2 * $products * black_box(sums).len() * TURNS
+            }
+            // SAFETY: each use is behind a check for its features.
+            best_rate(|| (), |()| unsafe { chains() })
+        }};
+    }
+    assert!(is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma"));
+    let floats = match is_x86_feature_detected!("avx512f") {
+        true => rate!("avx512f", 16, _mm512_setzero_ps(), |sum, other| _mm512_fmadd_ps(other, other, sum)),
+        false => rate!("avx2,fma", 8, _mm256_setzero_ps(), |sum, other| _mm256_fmadd_ps(other, other, sum)),
+    };
+    // AVX2's figure leaves out the additions that must follow.
+    let integers = match is_x86_feature_detected!("avx512vnni") {
+        true => rate!("avx512vnni", 64, _mm512_setzero_si512(), |sum, other| _mm512_dpbusd_epi32(sum, other, other)),
+        false => rate!("avx2", 32, _mm256_setzero_si256(), |sum, other| _mm256_maddubs_epi16(sum, other)),
+    };
+    [floats, integers]
+}
+
+/// Zero stands for unknown.
+#[cfg(not(target_arch = "x86_64"))]
+fn multiply_rates() -> [f64; 2] {
+    [0.0; 2]
+}
+
+fn main() {
+    let bytes = best_rate(|| Vec::from_iter(0..WORDS_PER_THREAD as u64), |words| read(words));
+    let [floats, integers] = multiply_rates();
+    println!(r#"{{"read": {bytes:.3e}, "f32": {floats:.3e}, "int8": {integers:.3e}}}"#);
+}

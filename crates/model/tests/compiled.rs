@@ -1,0 +1,116 @@
+//! Compiled models: the same bits as their checkpoints, or a refusal.
+
+mod support;
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use support::{MODELS, assert_refused, edited, load, logits_of, open, read_json, run, tiny, tokens};
+use tailrace_model::{Error, Options, Precision};
+
+fn with(precision: Precision) -> Options {
+    Options { precision: Some(precision), ..Options::default() }
+}
+
+fn compile(checkpoint: &Path, target: &Path, precision: Precision) -> Result<usize, Error> {
+    open(checkpoint)?.compile(target, &with(precision), &mut |_, _| ())
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let mut names =
+        Vec::from_iter(fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()));
+    names.sort();
+    names
+}
+
+#[test]
+fn a_compiled_model_gives_its_checkpoints_logits_and_replaces_an_older_one() {
+    let parent = tempfile::tempdir().unwrap();
+    let target = parent.path().join("new/model/");
+    for (name, precision) in MODELS.into_iter().flat_map(|name| Precision::ALL.map(|precision| (name, precision))) {
+        compile(&tiny(name), &target, precision).unwrap();
+        let packed = run(&mut *load(&tiny(name), with(precision)).unwrap(), &[&tokens()[..40]], || 40);
+        assert!(logits_of(&target).unwrap() == packed[0], "{name} {precision}");
+        assert_eq!(names(&target), ["config.json", "tailrace.json", &format!("weights-{precision}.bin")]);
+        assert_eq!(names(&parent.path().join("new")), ["model"]);
+    }
+}
+
+/// These files stay as they are for good. A new format version gets a folder of its own.
+#[test]
+fn format_version_1_still_opens() {
+    // Weights that are read in the wrong layout give unrelated logits, whose relative error is 1.4.
+    for (stored, name, tolerance) in [("exact", MODELS[0], 0.003), ("int4", MODELS[2], 0.5)] {
+        let mut backend = load(&tiny("../compiled-1").join(stored), Options::default()).unwrap();
+        let (logits, mut error, mut size) = (run(&mut *backend, &[&tokens()], || 150).remove(0), 0.0, 0.0);
+        for (position, row) in read_json(&tiny(name).join("expected.json"))["logits"].as_object().unwrap() {
+            for (&ours, theirs) in logits[position.parse::<usize>().unwrap()].iter().zip(row.as_array().unwrap()) {
+                error += (f64::from(ours) - theirs.as_f64().unwrap()).powi(2);
+                size += theirs.as_f64().unwrap().powi(2);
+            }
+        }
+        assert!((error / size).sqrt() < tolerance, "{stored}: {}", (error / size).sqrt());
+    }
+}
+
+#[test]
+fn any_damage_is_refused_by_name() {
+    let folder = tempfile::tempdir().unwrap();
+    compile(&tiny(MODELS[0]), folder.path(), Precision::Int4).unwrap();
+    let check = |name: &str, cause: &str, damage: &dyn Fn(&mut Vec<u8>)| {
+        let path = folder.path().join(name);
+        let (whole, mut bytes) = (fs::read(&path).unwrap(), fs::read(&path).unwrap());
+        damage(&mut bytes);
+        fs::write(&path, bytes).unwrap();
+        assert_refused(&folder, cause);
+        assert_refused(&folder, name);
+        fs::write(&path, whole).unwrap();
+    };
+    let weights = "weights-int4.bin";
+    let len = fs::metadata(folder.path().join(weights)).unwrap().len() as usize;
+    for at in (0..len).step_by(997).chain([len - 1]) {
+        check(weights, "does not match its checksum", &|bytes| bytes[at] ^= 1);
+    }
+    for cut in [0, len / 2, len - 1] {
+        check(weights, "cut off", &|bytes| bytes.truncate(cut));
+    }
+    check("config.json", "not the file that was compiled", &|bytes| bytes.push(b' '));
+    check("tailrace.json", "damaged", &|bytes| bytes.truncate(100));
+    let edit = |pointer: &str, value: Value, cause: &str| {
+        check("tailrace.json", cause, &|bytes| {
+            let mut manifest: Value = serde_json::from_slice(bytes).unwrap();
+            *manifest.pointer_mut(pointer).unwrap() = value.clone();
+            *bytes = manifest.to_string().into();
+        })
+    };
+    edit("", json!({"format_version": 2, "all": "different"}), "has format version 2, and this Tailrace reads up to 1");
+    edit("/weights_file", json!("../weights.bin"), "outside the folder");
+    edit("/tensors/model.embed_tokens/layout", json!("panel64-f32"), "`model.embed_tokens` is not as");
+    edit("/tensors/model.embed_tokens/shape", json!([u64::MAX, 1]), "`model.embed_tokens` is not as");
+    assert!(logits_of(folder.path()).is_ok());
+    let error = load(folder.path(), with(Precision::Int8)).err().unwrap().to_string();
+    assert!(error.contains("was compiled with --weights int4"), "{error}");
+}
+
+#[test]
+fn compiling_loses_nothing() {
+    let (checkpoint, parent) = (edited(MODELS[0], json!({})), tempfile::tempdir().unwrap());
+    let refusal = |from: &Path, to: &Path| compile(from, to, Precision::Int8).unwrap_err().to_string();
+    let before = names(checkpoint.path());
+    assert!(refusal(checkpoint.path(), checkpoint.path()).contains("choose a new or empty folder"));
+    assert_eq!(names(checkpoint.path()), before);
+
+    let (old, broken) = (parent.path().join("old"), edited(MODELS[0], json!({"intermediate_size": 73})));
+    compile(checkpoint.path(), &old, Precision::Exact).unwrap();
+    assert!(refusal(&old, &parent.path().join("again")).contains("compiled already"));
+    for target in [&old, &parent.path().join("new")] {
+        assert!(refusal(broken.path(), target).contains("has the shape"));
+    }
+    let mut second = None;
+    let race = &mut |_, _| second = Some(refusal(checkpoint.path(), &old));
+    open(checkpoint.path()).unwrap().compile(&old, &with(Precision::Exact), race).unwrap();
+    assert!(second.unwrap().contains("another process"));
+    assert_eq!(names(parent.path()), ["old"]);
+    assert!(logits_of(&old) == logits_of(checkpoint.path()));
+}

@@ -1,0 +1,50 @@
+"""Quantised weights, compiled models, the prefix cache and speculation, through the real binary."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from fake_hub import write_tiny
+from harness import MODEL, Server, assert_fails, reference, tailrace
+
+TEXT = "The mill stands on the east bank, below the weir, where the river is narrow and quick. "
+REQUESTS = [
+    {"prompt": f"{TEXT * 3}Copy that once more: ", "temperature": 0},
+    {"prompt": f"{TEXT * 3}The mill", "temperature": 0.7, "seed": 1},
+    {"prompt": "def fibonacci(n):", "temperature": 0},
+    {"prompt": "Once upon a time", "temperature": 1, "top_p": 0.9, "seed": 2},
+]
+
+
+def ask(server, request):
+    reply = server.openai().completions.create(model="m", max_tokens=48, logprobs=2, **request)
+    return reply.choices[0], reply.usage
+
+
+@pytest.mark.parametrize("weights", ["exact", "int8", "int4"])
+def test_no_mode_changes_a_bit_of_an_answer(weights, tmp_path):
+    with Server(MODEL, "--weights", weights, "--speculate", "off", "--prefix-cache", "off") as plain:
+        expected, usages = zip(*(ask(plain, request) for request in REQUESTS), strict=True)
+    assert not any(usage.completion_tokens_details.accepted_prediction_tokens for usage in usages)
+    assert tailrace("compile", MODEL, "-o", tmp_path / "packed", "--weights", weights).returncode == 0
+    with Server(tmp_path / "packed") as server:
+        alone, usages = zip(*(ask(server, request) for request in REQUESTS), strict=True)
+        together = ThreadPoolExecutor().map(lambda request: ask(server, request)[0], REQUESTS)
+        assert alone == tuple(together) == expected
+    assert usages[1].prompt_tokens_details.cached_tokens == 48
+    assert any(usage.completion_tokens_details.accepted_prediction_tokens for usage in usages)
+
+
+def test_a_draft_model_guesses_and_changes_nothing():
+    large = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    expected = reference(large)["completion"]
+    result = tailrace("run", large, expected["prompt"], "--max-tokens", 100, "--speculate", MODEL, "--json")
+    reply = json.loads(result.stdout)
+    assert reply["text"] == expected["text"] and reply["accepted_prediction_tokens"] > 0
+
+
+def test_what_does_not_go_together_is_named(tmp_path):
+    assert_fails(tailrace("run", MODEL, "a", "--speculate", write_tiny(tmp_path)), "another tokenizer")
+    assert_fails(tailrace("run", MODEL, "a", "--speculate", "./of"), "--speculate takes lookup, off or a draft")
+    assert_fails(tailrace("run", MODEL, "a", "--weights", "int3"), "exact, bf16, int8 or int4", "`int3`")
+    assert_fails(tailrace("compile", MODEL, "-o", tmp_path), "choose a new or empty folder")
