@@ -6,7 +6,7 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::{Value, json};
-use support::{MODELS, assert_refused, edited, load, logits_of, open, read_json, run, tiny, tokens};
+use support::{MODELS, assert_refused, edited, load, logits_of, open, run, tiny, tokens};
 use tailrace_model::{Error, Options, Precision};
 
 fn with(precision: Precision) -> Options {
@@ -40,17 +40,18 @@ fn a_compiled_model_gives_its_checkpoints_logits_and_replaces_an_older_one() {
 /// These files stay as they are for good. A new format version gets a folder of its own.
 #[test]
 fn format_version_1_still_opens() {
-    // Weights that are read in the wrong layout give unrelated logits, whose relative error is 1.4.
-    for (stored, name, tolerance) in [("exact", MODELS[0], 0.003), ("int4", MODELS[2], 0.5)] {
-        let mut backend = load(&tiny("../compiled-1").join(stored), Options::default()).unwrap();
-        let (logits, mut error, mut size) = (run(&mut *backend, &[&tokens()], || 150).remove(0), 0.0, 0.0);
-        for (position, row) in read_json(&tiny(name).join("expected.json"))["logits"].as_object().unwrap() {
-            for (&ours, theirs) in logits[position.parse::<usize>().unwrap()].iter().zip(row.as_array().unwrap()) {
-                error += (f64::from(ours) - theirs.as_f64().unwrap()).powi(2);
-                size += theirs.as_f64().unwrap().powi(2);
-            }
-        }
-        assert!((error / size).sqrt() < tolerance, "{stored}: {}", (error / size).sqrt());
+    // Lone tokens, because these models' attention magnifies any rounding. Weights that are read in
+    // the wrong layout give unrelated logits, whose relative error is 1.4.
+    let lone_tokens = |folder: &Path| {
+        let sequences = Vec::from_iter(tokens().into_iter().take(8).map(|token| [token]));
+        let sequences = Vec::from_iter(sequences.iter().map(|tokens| &tokens[..]));
+        run(&mut *load(folder, Options::default()).unwrap(), &sequences, || 1).concat().concat()
+    };
+    for (stored, name, tolerance) in [("exact", MODELS[0], 0.0), ("int4", MODELS[2], 0.5)] {
+        let (actual, expected) = (lone_tokens(&tiny("../compiled-1").join(stored)), lone_tokens(&tiny(name)));
+        let error: f32 = actual.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
+        let relative = (error / expected.iter().map(|logit| logit * logit).sum::<f32>()).sqrt();
+        assert!(relative <= tolerance, "{stored}: {relative}");
     }
 }
 
