@@ -49,7 +49,7 @@ fn matrices(cpu: &mut Cpu, format: Format) {
         Ok(())
     };
     let mut pack = |&(columns, depth): &(usize, usize)| {
-        cpu.pack(Fusion::Stacked(&[Part { columns, read: &read, bias: None }]), depth, format).unwrap()
+        cpu.pack(Fusion::Stacked(&[Part { columns, read: &read, bias: None }]), depth, format, None).unwrap()
     };
     let matrices: Vec<_> = SHAPES.iter().cycle().take(4 * LAYERS).map(&mut pack).collect();
     let bytes = LAYERS * SHAPES.iter().map(|&(columns, depth)| format.matrix_bytes(columns, depth)).sum::<usize>();

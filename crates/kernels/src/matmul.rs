@@ -34,9 +34,9 @@ impl Cpu {
             Epilogue::Add => assert_eq!(out.count(), rows),
             _ => out.reset(rows),
         }
-        if matches!(matrix.format, Format::Int8 | Format::Int4) {
+        if matrix.format.is_integer() {
             self.reserve(rows, matrix.depth);
-            quantized::quantize_rows(isa, &mut self.pool, x, &mut self.quantized);
+            quantized::quantize_rows(isa, &mut self.pool, x, &matrix.factors, &mut self.quantized);
         }
         let (out, bands, quantized) = (out.share(), rows.div_ceil(BAND_ROWS), &self.quantized);
         self.pool.run_with(&mut self.sums, bands * panels, |sums, task| {

@@ -54,7 +54,7 @@ fn results(isa: Isa) -> Result<Vec<(&'static str, Vec<f32>)>, Error> {
     let (one, seven) = (sample_rows(1), sample_rows(7));
     let mut out = Rows::new(7, OUTPUTS);
     for format in Format::ALL {
-        let matrix = cpu.pack(Fusion::Gated { gate: part, up: part }, DEPTH, format)?;
+        let matrix = cpu.pack(Fusion::Gated { gate: part, up: part }, DEPTH, format, None)?;
         for x in [&one, &seven] {
             cpu.matmul(x, &matrix, Epilogue::GatedSilu, &mut out);
             results.push(("matrix", last_row(&out)));

@@ -70,7 +70,7 @@ fn reader(table: &Table) -> impl Fn(usize, &mut [f32]) -> std::io::Result<()> {
 
 fn pack(cpu: &mut Cpu, table: &Table, format: Format) -> Matrix {
     let part = Part { columns: table.len(), read: &reader(table), bias: None };
-    cpu.pack(Fusion::Stacked(&[part]), table[0].len(), format).unwrap()
+    cpu.pack(Fusion::Stacked(&[part]), table[0].len(), format, None).unwrap()
 }
 
 #[test]
@@ -86,7 +86,7 @@ fn stacked_products_with_bias_and_residual() {
                     Part { columns: 70, read: &reader(&a), bias: None },
                     Part { columns: 91, read: &reader(&b), bias: Some(&bias[0]) },
                 ];
-                let matrix = cpu.pack(Fusion::Stacked(&parts), depth, format).unwrap();
+                let matrix = cpu.pack(Fusion::Stacked(&parts), depth, format, None).unwrap();
                 assert_eq!(matrix.shape().format, format);
                 let product = |row: usize, column: usize| match column.checked_sub(70) {
                     None => dot(&x[row], &a[column]),
@@ -115,7 +115,7 @@ fn gated_products() {
                 gate: Part { columns, read: &reader(&gate), bias: None },
                 up: Part { columns, read: &reader(&up), bias: None },
             };
-            let matrix = cpu.pack(fusion, 50, Format::F32).unwrap();
+            let matrix = cpu.pack(fusion, 50, Format::F32, None).unwrap();
             let mut out = Rows::new(count, columns);
             cpu.matmul(&to_rows(&x), &matrix, Epilogue::GatedSilu, &mut out);
             assert_close(&to_table(&out), 1e-4, cpu.isa().name(), |row, column| {
@@ -155,6 +155,12 @@ fn packing_loses_no_weight() {
     };
     for format in EXACT {
         assert_eq!(check(&weights(&mut rng, 150, 300, format), format), format);
+    }
+    let mut unrounded = random(&mut Rng::with_seed(5), 70, 70);
+    unrounded[0][..2].copy_from_slice(&[1.0 + 1.0 / 256.0, 1.0 + 3.0 / 256.0]);
+    let rounded = Table::from_iter(unrounded.iter().map(|row| row.iter().map(|&w| bf16::from_f32(w).to_f32()).collect()));
+    for format in [Format::Bf16, Format::Bf16In12] {
+        assert_eq!(columns(&pack(&mut Cpu::new(Isa::best(), 1).unwrap(), &unrounded, format)), rounded);
     }
     let scattered = (0..64).map(|_| (0..64).map(|_| 2f32.powi(rng.i32(-100..100))).collect()).collect();
     assert_eq!(check(&scattered, Format::Bf16In12), Format::Bf16);
@@ -206,6 +212,25 @@ fn quantised_products_are_off_by_their_rounding_alone() {
 }
 
 #[test]
+fn knowing_which_inputs_are_large_makes_rounding_cheaper() {
+    let (mut rng, mut cpu) = (Rng::with_seed(12), Cpu::new(Isa::best(), 2).unwrap());
+    // One input in each group is 30 times the others, and its weights a thirtieth. That multiplies
+    // the error by sqrt((63 + 900) / 64) = 3.9 unless it is undone.
+    let size = |depth: usize| if depth % 64 == 5 { 30.0f32 } else { 1.0 };
+    let (mut table, mut x) = (random(&mut rng, 100, 200), random(&mut rng, 20, 200));
+    table.iter_mut().flat_map(|row| row.iter_mut().enumerate()).for_each(|(at, weight)| *weight /= size(at));
+    x.iter_mut().flat_map(|row| row.iter_mut().enumerate()).for_each(|(at, value)| *value *= size(at));
+    let part = Part { columns: 100, read: &reader(&table), bias: None };
+    let (squares, useless) = (Vec::from_iter((0..200).map(|at| size(at).powi(2))), [0.0; 200]);
+    let [told, misled] = [&squares[..], &useless].map(|squares| {
+        let matrix = cpu.pack(Fusion::Stacked(&[part]), 200, Format::Int4, Some(squares)).unwrap();
+        assert!(relative_error(&columns(&matrix), |r, c| table[r][c].into()) < 0.09);
+        relative_error(&multiply(&mut cpu, &x, &matrix), |r, c| dot(&x[r], &table[c]))
+    });
+    assert!(told < 0.12 && (0.25..0.4).contains(&misled), "{told} {misled}");
+}
+
+#[test]
 fn quantised_products_survive_zeros_extremes_and_nan() {
     for (mut cpu, format) in
         [Format::Int8, Format::Int4].into_iter().flat_map(|format| cpus().map(move |cpu| (cpu, format)))
@@ -243,7 +268,7 @@ fn a_stored_matrix_maps_back_whole_or_not_at_all() {
     for format in Format::ALL {
         let (table, x) = (weights(&mut rng, 100, 150, format), random(&mut rng, 3, 150));
         let part = Part { columns: 100, read: &reader(&table), bias: Some(&table[0][..100]) };
-        let matrix = cpu.pack(Fusion::Stacked(&[part]), 150, format).unwrap();
+        let matrix = cpu.pack(Fusion::Stacked(&[part]), 150, format, Some(&Vec::from_iter((1..=150).map(|i| i as f32)))).unwrap();
         let mut file = tempfile::tempfile().unwrap();
         let (slabs, rest) = matrix.to_bytes();
         std::io::Write::write_all(&mut file, &[slabs, &rest].concat()).unwrap();

@@ -3,6 +3,7 @@
 //! The engine sees only [`Backend::step`]: tokens and KV blocks in, logits out.
 
 mod backend;
+mod calibrate;
 mod compiled;
 mod cpu;
 mod decoder;

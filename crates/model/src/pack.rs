@@ -1,22 +1,29 @@
 //! From a checkpoint's tensors to packed matrices.
 
+use std::sync::{Arc, OnceLock};
+
 use tailrace_checkpoint::{Dtype, ModelSpec, Tensor, Tensors};
 use tailrace_kernels::{Cpu, Format, Fusion, Matrix, Part, Rows};
 
+use crate::calibrate::calibrate;
 use crate::weights::{Convert, MatrixSpec, Role, VectorSpec, Weights};
 use crate::{Error, Precision};
 
 /// A decoder's weights as a checkpoint has them.
 pub(crate) type Found = Weights<FoundMatrix, FoundVector>;
 
+#[derive(Clone)]
 pub(crate) struct FoundMatrix {
     pub name: String,
     parts: Vec<Linear>,
     columns: usize,
     depth: usize,
-    role: Role,
+    pub role: Role,
+    /// The mean square of each input, once it has been measured. Clones share it.
+    pub input_squares: Arc<OnceLock<Vec<f32>>>,
 }
 
+#[derive(Clone)]
 struct Linear {
     /// `[columns, depth]`.
     weight: Tensor,
@@ -41,6 +48,28 @@ impl Found {
 }
 
 impl FoundMatrix {
+    pub fn pack(&self, cpu: &mut Cpu, format: Format) -> Result<Matrix, Error> {
+        let mut contents = Vec::new();
+        for Linear { weight, bias, columns } in &self.parts {
+            let read = move |column: usize, out: &mut [f32]| weight.read(column * self.depth, out);
+            contents.push((*columns, read, bias.as_ref().map(Tensor::to_vec).transpose()?));
+        }
+        let parts: Vec<_> = contents
+            .iter()
+            .map(|(columns, read, bias)| Part { columns: *columns, read, bias: bias.as_deref() })
+            .collect();
+        let fusion = match self.role {
+            Role::Gated => Fusion::Gated { gate: parts[0], up: parts[1] },
+            Role::Linear | Role::Vocabulary => Fusion::Stacked(&parts),
+        };
+Ok(cpu.pack(fusion, self.depth, format, self.input_squares.get().map(Vec::as_slice))?)
+}
+
+    /// Of its first part.
+    pub fn read_column(&self, column: usize, out: &mut [f32]) -> std::io::Result<()> {
+        self.parts[0].weight.read(column * self.depth, out)
+    }
+
     fn format(&self, precision: Precision) -> Format {
         let first = self.parts[0].weight.dtype();
         // Only f32 holds a mixture exactly.
@@ -74,7 +103,7 @@ impl Convert<MatrixSpec, VectorSpec> for Finder<'_> {
             Ok(Linear { weight, bias, columns })
         };
         let parts = spec.parts.iter().map(linear).collect::<Result<_, Error>>()?;
-        Ok(FoundMatrix { name: spec.name(), parts, columns: spec.columns(), depth: spec.depth, role: spec.role })
+        Ok(FoundMatrix { name: spec.name(), parts, columns: spec.columns(), depth: spec.depth, role: spec.role, input_squares: Arc::default() })
     }
 
     fn vector(&mut self, VectorSpec { name, len }: &VectorSpec) -> Result<FoundVector, Error> {
@@ -83,8 +112,17 @@ impl Convert<MatrixSpec, VectorSpec> for Finder<'_> {
 }
 
 pub(crate) struct Packer<'a> {
-    pub cpu: &'a mut Cpu,
+    cpu: &'a mut Cpu,
     pub precision: Precision,
+}
+
+impl<'a> Packer<'a> {
+    pub fn new(spec: &ModelSpec, found: &Found, precision: Precision, cpu: &'a mut Cpu) -> Result<Self, Error> {
+        if matches!(precision, Precision::Int8 | Precision::Int4) {
+            calibrate(spec, found, cpu)?;
+        }
+        Ok(Self { cpu, precision })
+    }
 }
 
 impl Convert<FoundMatrix, FoundVector> for Packer<'_> {
@@ -92,20 +130,7 @@ impl Convert<FoundMatrix, FoundVector> for Packer<'_> {
     type Vector = Rows;
 
     fn matrix(&mut self, found: &FoundMatrix) -> Result<Matrix, Error> {
-        let mut contents = Vec::new();
-        for Linear { weight, bias, columns } in &found.parts {
-            let read = move |column: usize, out: &mut [f32]| weight.read(column * found.depth, out);
-            contents.push((*columns, read, bias.as_ref().map(Tensor::to_vec).transpose()?));
-        }
-        let parts: Vec<_> = contents
-            .iter()
-            .map(|(columns, read, bias)| Part { columns: *columns, read, bias: bias.as_deref() })
-            .collect();
-        let fusion = match found.role {
-            Role::Gated => Fusion::Gated { gate: parts[0], up: parts[1] },
-            Role::Linear | Role::Vocabulary => Fusion::Stacked(&parts),
-        };
-        Ok(self.cpu.pack(fusion, found.depth, found.format(self.precision))?)
+        found.pack(self.cpu, found.format(self.precision))
     }
 
     fn vector(&mut self, found: &FoundVector) -> Result<Rows, Error> {

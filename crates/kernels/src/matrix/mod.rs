@@ -34,6 +34,10 @@ pub enum Format {
 impl Format {
     pub const ALL: [Self; 6] = [Self::F32, Self::F16, Self::Bf16, Self::Bf16In12, Self::Int8, Self::Int4];
 
+    pub fn is_integer(self) -> bool {
+ matches!(self, Self::Int8 | Self::Int4)
+}
+
     pub(crate) const fn slab_bytes(self) -> usize {
         match self {
             Self::F32 => WIDTH * WIDTH * 4,
@@ -58,6 +62,8 @@ pub struct Matrix {
     pub(crate) slabs: Mapped,
     /// One for each panel of a `Bf16In12` matrix.
     pub(crate) codebooks: Vec<twelve::Codebook>,
+    /// For each strip of an integer matrix, what its inputs are multiplied by.
+    pub(crate) factors: Vec<Line>,
     /// One line for each panel, or none at all.
     pub(crate) bias: Vec<Line>,
 }
@@ -90,6 +96,9 @@ impl Matrix {
                 Format::Int8 => Int8::column(slab, column),
                 Format::Int4 => Int4::column(slab, column),
             };
+        }
+        for (strip, factors) in self.factors.iter().enumerate() {
+            out.strip_mut(strip)[row].iter_mut().zip(factors.iter()).for_each(|(weight, factor)| *weight *= factor);
         }
         // Rounding leaves quantised padding a little off zero.
         out.strip_mut((self.depth - 1) / WIDTH)[row][(self.depth - 1) % WIDTH + 1..].fill(0.0);

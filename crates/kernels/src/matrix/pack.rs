@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use super::twelve::Codebook;
 use super::{Format, Matrix, plain};
 use crate::pool::Disjoint;
-use crate::quantized::{self, Int4, Int8};
+use crate::quantized::{self, Int4, Int8, balance};
 use crate::rows::{Line, WIDTH};
 use crate::{Cpu, Error};
 
@@ -102,29 +102,40 @@ impl<'a> Fusion<'a> {
         lines
     }
 
+    /// Shows `look` a few panels, spread over the matrix.
+    fn sample(self, depth: usize, mut look: impl FnMut(&[f32])) -> io::Result<()> {
+        let (panels, mut weights) = (self.columns().div_ceil(WIDTH), Vec::new());
+        (0..panels).step_by(panels.div_ceil(SAMPLED_PANELS)).try_for_each(|panel| self.read(panel, depth, &mut weights).map(|()| look(&weights)))
+    }
+
+    fn factors(self, depth: usize, input_squares: Option<&[f32]>) -> io::Result<Vec<Line>> {
+        let Some(input_squares) = input_squares else { return Ok(vec![Line([1.0; WIDTH]); depth.div_ceil(WIDTH)]) };
+        let mut squares = vec![0.0; depth];
+        self.sample(depth, |weights| balance::add_squares(weights, &mut squares))?;
+        Ok(balance::factors(&squares, input_squares))
+    }
+
     /// Judged on a few panels. A wrong guess costs speed, never a weight.
     fn suits_twelve_bits(self, depth: usize) -> io::Result<bool> {
-        let panels = self.columns().div_ceil(WIDTH);
-        let (mut weights, mut seen, mut outliers) = (Vec::new(), 0, 0);
-        for panel in (0..panels).step_by(panels.div_ceil(SAMPLED_PANELS)) {
-            self.read(panel, depth, &mut weights)?;
-            outliers +=
-                Codebook::pack(&weights, &mut vec![0; Format::Bf16In12.matrix_bytes(WIDTH, depth)]).num_outliers();
+        let (mut seen, mut outliers) = (0, 0);
+        self.sample(depth, |weights| {
+            outliers += Codebook::count_outliers(weights);
             seen += weights.len();
-        }
+        })?;
         Ok(outliers * WEIGHTS_PER_OUTLIER <= seen)
     }
 }
 
 impl Cpu {
     /// Packs a matrix, rounding its weights if `format` cannot hold them. One that does not suit
-    /// `Bf16In12` becomes `Bf16`.
-    pub fn pack(&mut self, fusion: Fusion<'_>, depth: usize, mut format: Format) -> Result<Matrix, Error> {
+    /// `Bf16In12` becomes `Bf16`. An integer format does better if it is told the mean square of each input.
+    pub fn pack(&mut self, fusion: Fusion<'_>, depth: usize, mut format: Format, input_squares: Option<&[f32]>) -> Result<Matrix, Error> {
         let columns = fusion.columns();
         assert!(columns > 0 && depth > 0);
         if format == Format::Bf16In12 && !fusion.suits_twelve_bits(depth).map_err(Error::Read)? {
             format = Format::Bf16;
         }
+        let factors = if format.is_integer() { fusion.factors(depth, input_squares).map_err(Error::Read)? } else { Vec::new() };
         let (panels, panel_bytes) = (columns.div_ceil(WIDTH), format.matrix_bytes(WIDTH, depth));
         let mut slabs = self.arena.take(panels * panel_bytes)?;
         let mut codebooks = vec![Codebook::default(); if format == Format::Bf16In12 { panels } else { 0 }];
@@ -138,11 +149,11 @@ impl Cpu {
             // SAFETY: each task has a panel of its own.
             let bytes = unsafe { shared_slabs.slice(panel * panel_bytes..(panel + 1) * panel_bytes) };
             match format {
-                Format::F32 => transpose(weights, bytes, plain::F32::set),
-                Format::F16 => transpose(weights, bytes, plain::F16::set),
-                Format::Bf16 => transpose(weights, bytes, plain::Bf16::set),
-                Format::Int8 => quantized::pack::<Int8>(isa, weights, bytes),
-                Format::Int4 => quantized::pack::<Int4>(isa, weights, bytes),
+                Format::F32 => transpose(weights, bytes, plain::F32::set_column),
+                Format::F16 => transpose(weights, bytes, plain::F16::set_column),
+                Format::Bf16 => transpose(weights, bytes, plain::Bf16::set_column),
+                Format::Int8 => quantized::pack::<Int8>(isa, weights, &factors, bytes),
+                Format::Int4 => quantized::pack::<Int4>(isa, weights, &factors, bytes),
                 Format::Bf16In12 => {
                     // SAFETY: as above.
                     let codebook = unsafe { shared_codebooks.slice(panel..panel + 1) };
@@ -152,19 +163,15 @@ impl Cpu {
         });
         match failure.into_inner() {
             Some(error) => Err(Error::Read(error)),
-            None => Ok(Matrix { format, columns, depth, slabs: slabs.freeze(), codebooks, bias: fusion.bias() }),
+            None => Ok(Matrix { format, columns, depth, slabs: slabs.freeze(), codebooks, factors, bias: fusion.bias() }),
         }
     }
 }
 
-fn transpose(weights: &[f32], panel: &mut [u8], set: impl Fn(&mut [u8], usize, usize, f32)) {
-    let padded_depth = weights.len() / WIDTH;
-    let slab_bytes = panel.len() / (padded_depth / WIDTH);
-    for (first, slab) in (0..).step_by(WIDTH).zip(panel.chunks_exact_mut(slab_bytes)) {
-        for column in 0..WIDTH {
-            for (depth, &weight) in weights[column * padded_depth + first..][..WIDTH].iter().enumerate() {
-                set(slab, depth, column, weight);
-            }
-        }
+fn transpose(weights: &[f32], panel: &mut [u8], set_column: impl Fn(&mut [u8], usize, &[f32; WIDTH])) {
+    let groups = weights.as_chunks().0;
+    let slabs = groups.len() / WIDTH;
+    for (index, slab) in panel.chunks_exact_mut(panel.len() / slabs).enumerate() {
+        (0..WIDTH).for_each(|column| set_column(slab, column, &groups[column * slabs + index]));
     }
 }

@@ -25,8 +25,8 @@ impl F32<'_> {
         (depth * WIDTH + column) * 4
     }
 
-    pub fn set(slab: &mut [u8], depth: usize, column: usize, weight: f32) {
-        slab[Self::at(depth, column)..][..4].copy_from_slice(&weight.to_le_bytes());
+    pub fn set_column(slab: &mut [u8], column: usize, weights: &[f32; WIDTH]) {
+        for (depth, &weight) in weights.iter().enumerate() { slab[Self::at(depth, column)..][..4].copy_from_slice(&weight.to_le_bytes()); }
     }
 
     pub fn weight(slab: &[u8], depth: usize, column: usize) -> f32 {
@@ -40,8 +40,8 @@ impl F16<'_> {
         (depth * WIDTH + column) * 2
     }
 
-    pub fn set(slab: &mut [u8], depth: usize, column: usize, weight: f32) {
-        slab[Self::at(depth, column)..][..2].copy_from_slice(&f16::from_f32(weight).to_le_bytes());
+    pub fn set_column(slab: &mut [u8], column: usize, weights: &[f32; WIDTH]) {
+        for (depth, &weight) in weights.iter().enumerate() { slab[Self::at(depth, column)..][..2].copy_from_slice(&f16::from_f32(weight).to_le_bytes()); }
     }
 
     pub fn weight(slab: &[u8], depth: usize, column: usize) -> f32 {
@@ -55,8 +55,10 @@ impl Bf16<'_> {
         (depth / 2 * WIDTH + column) * 4 + depth % 2 * 2
     }
 
-    pub fn set(slab: &mut [u8], depth: usize, column: usize, weight: f32) {
-        slab[Self::at(depth, column)..][..2].copy_from_slice(&bf16::from_f32(weight).to_le_bytes());
+    pub fn set_column(slab: &mut [u8], column: usize, weights: &[f32; WIDTH]) {
+        for (pair, &[first, second]) in round_to_bf16(weights).as_chunks().0.iter().enumerate() {
+let both = u32::from(first) | u32::from(second) << 16;
+slab[Self::at(2 * pair, column)..][..4].copy_from_slice(&both.to_le_bytes()); }
     }
 
     pub fn weight(slab: &[u8], depth: usize, column: usize) -> f32 {
@@ -66,6 +68,18 @@ impl Bf16<'_> {
 
 fn bytes<const N: usize>(slab: &[u8], at: usize) -> [u8; N] {
     std::array::from_fn(|i| slab[at + i])
+}
+
+/// To nearest, ties to even. It has no branch, so that it vectorises.
+#[inline(always)]
+pub(super) fn round_to_bf16(weights: &[f32; WIDTH]) -> [u16; WIDTH] {
+    let mut rounded = [0; WIDTH];
+    for (rounded, weight) in rounded.iter_mut().zip(weights) {
+        let bits = weight.to_bits();
+        let bits = if weight.is_nan() { bits | 1 << 22 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
+        *rounded = (bits >> 16) as u16;
+    }
+    rounded
 }
 
 /// The first or second bf16 of each lane, as f32.

@@ -1,7 +1,8 @@
 //! A matrix as bytes in a file, to be mapped again on any processor.
 //!
 //! The slabs come first, as they are in memory. Then, little-endian: the bias as 64 f32 for each
-//! panel, if there is one, and for `Bf16In12` each panel's codebook.
+//! panel, if there is one; for an integer format, 64 f32 factors for each strip; and for `Bf16In12`,
+//! each panel's codebook.
 
 use super::twelve::Codebook;
 use super::{Format, Matrix};
@@ -20,7 +21,7 @@ pub struct Shape {
 impl Matrix {
     /// The slabs, and what follows them.
     pub fn to_bytes(&self) -> (&[u8], Vec<u8>) {
-        let mut rest: Vec<u8> = self.bias.iter().flat_map(|line| line.0).flat_map(f32::to_le_bytes).collect();
+        let mut rest: Vec<u8> = self.bias.iter().chain(&self.factors).flat_map(|line| line.0).flat_map(f32::to_le_bytes).collect();
         self.codebooks.iter().for_each(|codebook| codebook.write_to(&mut rest));
         (&self.slabs, rest)
     }
@@ -29,12 +30,15 @@ impl Matrix {
     pub fn map(Shape { format, columns, depth, has_bias }: Shape, bytes: &Mapped) -> Option<Self> {
         let panels = columns.div_ceil(WIDTH);
         let slabs = bytes.slice(0..format.matrix_bytes(columns, depth))?;
-        let (bias, mut rest) =
-            bytes[slabs.len()..].split_at_checked(if has_bias { panels * size_of::<Line>() } else { 0 })?;
-        let line = |bytes: &[[u8; 4]; WIDTH]| Line(bytes.map(f32::from_le_bytes));
-        let bias = bias.as_chunks().0.as_chunks().0.iter().map(line).collect();
+        let mut rest = &bytes[slabs.len()..];
+        let mut lines = |count: usize| {
+            let bytes = rest.split_off(..count * size_of::<Line>())?.as_chunks().0.as_chunks().0;
+            Some(Vec::from_iter(bytes.iter().map(|line| Line(line.map(f32::from_le_bytes)))))
+        };
+        let bias = lines(if has_bias { panels } else { 0 })?;
+        let factors = lines(if format.is_integer() { depth.div_ceil(WIDTH) } else { 0 })?;
         let num_codebooks = if format == Format::Bf16In12 { panels } else { 0 };
         let codebooks = (0..num_codebooks).map(|_| Codebook::read_from(&mut rest, depth)).collect::<Option<_>>()?;
-        rest.is_empty().then_some(Self { format, columns, depth, slabs, codebooks, bias })
+        rest.is_empty().then_some(Self { format, columns, depth, slabs, codebooks, factors, bias })
     }
 }

@@ -11,7 +11,7 @@
 use half::bf16;
 
 use super::Format;
-use super::plain::widen_bf16;
+use super::plain::{round_to_bf16, widen_bf16};
 use crate::rows::{Line, Rows, WIDTH};
 use crate::simd::Simd;
 use crate::tile::{STEP, Slab};
@@ -46,26 +46,36 @@ fn place(depth: usize, column: usize) -> (usize, usize, usize) {
 impl Codebook {
     /// Packs `weights`, which is `[column, padded depth]`, into the zeroed `panel`.
     pub fn pack(weights: &[f32], panel: &mut [u8]) -> Self {
-        let mut book = Self { high_bytes: most_common_high_bytes(weights), outliers: Vec::new() };
-        let mut nibbles = [None; 256];
+        let mut book = Self { high_bytes: most_common_high_bytes(weights).0, outliers: Vec::new() };
+        const MISS: u8 = 16;
+        let mut nibble_of = [MISS; 256];
         for (nibble, &high) in (0u8..).zip(&book.high_bytes) {
-            nibbles[usize::from(high)] = Some(nibble);
+            nibble_of[usize::from(high)] = nibble;
         }
-        let padded_depth = weights.len() / WIDTH;
-        for (first, slab) in (0..).step_by(WIDTH).zip(panel.as_chunks_mut::<SLAB_BYTES>().0) {
+        let (groups, slabs) = (weights.as_chunks::<WIDTH>().0, panel.as_chunks_mut::<SLAB_BYTES>().0);
+        for (index, slab) in slabs.iter_mut().enumerate() {
             for column in 0..WIDTH {
-                for (depth, &weight) in weights[column * padded_depth + first..][..WIDTH].iter().enumerate() {
-                    let weight = bf16::from_f32(weight);
-                    let [low, high] = weight.to_le_bytes();
-                    let (low_at, nibble_at, shift) = place(depth, column);
-                    match nibbles[usize::from(high)] {
-                        Some(nibble) => {
-                            slab[low_at] = low;
-                            slab[nibble_at] |= nibble << shift;
+                let rounded = round_to_bf16(&groups[column * (groups.len() / WIDTH) + index]);
+                let (mut lows, mut nibbles) = ([0; WIDTH], [0; WIDTH]);
+                for (depth, bits) in rounded.into_iter().enumerate() {
+                    (lows[depth], nibbles[depth]) = (bits as u8, nibble_of[usize::from(bits >> 8)]);
+                }
+                if nibbles.iter().fold(0, |all, nibble| all | nibble) >= MISS {
+                    for depth in 0..WIDTH {
+                        if nibbles[depth] == MISS {
+                            (lows[depth], nibbles[depth]) = (0, 0);
+                            let (weight, depth) = (bf16::from_bits(rounded[depth]), (index * WIDTH + depth) as u32);
+                            book.outliers.push(Outlier { depth, column: column as u8, weight });
                         }
-                        None => {
-                            book.outliers.push(Outlier { depth: (first + depth) as u32, column: column as u8, weight })
-                        }
+                    }
+                }
+                for step in (0..WIDTH).step_by(STEP) {
+                    for depth in [step, step + 2] {
+                        let ((first, nibble_at, _), (second, ..)) = (place(depth, column), place(depth + 4, column));
+                        let both = |at: usize| nibbles[at] | nibbles[at + 4] << 4;
+                        slab[first..first + 2].copy_from_slice(&lows[depth..depth + 2]);
+                        slab[second..second + 2].copy_from_slice(&lows[depth + 4..depth + 6]);
+                        slab[nibble_at..nibble_at + 2].copy_from_slice(&[both(depth), both(depth + 1)]);
                     }
                 }
             }
@@ -95,8 +105,8 @@ impl Codebook {
         Some(Self { high_bytes, outliers: outliers.as_chunks().0.iter().map(outlier).collect::<Option<_>>()? })
     }
 
-    pub fn num_outliers(&self) -> usize {
-        self.outliers.len()
+    pub fn count_outliers(weights: &[f32]) -> usize {
+        weights.len() - most_common_high_bytes(weights).1
     }
 
     #[inline(always)]
@@ -130,7 +140,8 @@ impl Codebook {
     }
 }
 
-fn most_common_high_bytes(weights: &[f32]) -> [u8; 16] {
+/// And how many weights have one of them.
+fn most_common_high_bytes(weights: &[f32]) -> ([u8; 16], usize) {
     // Several counters for each byte, or every increment would wait for the one before.
     let mut counts = [[0u32; 4]; 256];
     for four in weights.as_chunks::<4>().0 {
@@ -141,7 +152,8 @@ fn most_common_high_bytes(weights: &[f32]) -> [u8; 16] {
     let mut bytes: [u8; 256] = std::array::from_fn(|byte| byte as u8);
     bytes.sort_by_key(|&byte| std::cmp::Reverse(counts[usize::from(byte)].iter().sum::<u32>()));
     bytes[..16].sort_by_key(|byte| byte & 0x7f);
-    std::array::from_fn(|nibble| bytes[nibble])
+    let covered = bytes[..16].iter().flat_map(|&byte| counts[usize::from(byte)]).sum::<u32>();
+    (std::array::from_fn(|nibble| bytes[nibble]), covered as usize)
 }
 
 #[derive(Clone, Copy)]

@@ -29,8 +29,8 @@ impl QuantizedLine {
 
     /// A NaN fills the whole turned line, and so ends up in the scale.
     #[inline(always)]
-    fn new(line: &Line) -> Self {
-        let turned = turn(line);
+    fn new(line: &Line, factors: &Line) -> Self {
+        let turned = turn(&from_fn(|depth| line[depth] * factors[depth]));
         let byte = |byte: usize, run: usize| turned[byte * RUNS + run];
         // A pair's sum must fit a byte too, or its product with two unsigned bytes would saturate.
         let reach = |a: f32, b: f32| larger(larger(a.abs(), b.abs()), (a + b).abs());
@@ -98,15 +98,15 @@ fn sum_halves<T: Copy + Add<Output = T>>(runs: [T; RUNS]) -> [T; 2] {
 }
 
 /// Fills the start of `out`, as `[strip, row]`.
-pub(crate) fn quantize_rows(isa: Isa, pool: &mut Pool, x: &Rows, out: &mut [QuantizedLine]) {
+pub(crate) fn quantize_rows(isa: Isa, pool: &mut Pool, x: &Rows, factors: &[Line], out: &mut [QuantizedLine]) {
     let (lines, out) = (x.lines(), Disjoint::new(out));
     pool.run(lines.len().div_ceil(LINES_PER_TASK), |task| {
         let range = task * LINES_PER_TASK..lines.len().min((task + 1) * LINES_PER_TASK);
         // SAFETY: each task has its own lines.
         let out = unsafe { out.slice(range.clone()) };
         dispatch!(isa, |_s| {
-            for (out, line) in out.iter_mut().zip(&lines[range]) {
-                *out = QuantizedLine::new(line);
+            for (out, index) in out.iter_mut().zip(range) {
+                *out = QuantizedLine::new(&lines[index], &factors[index / x.count()]);
             }
         })
     });

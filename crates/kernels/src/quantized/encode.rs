@@ -6,21 +6,23 @@ use std::array::from_fn;
 use half::f16;
 
 use super::{Coding, MAX_LENGTH, RUNS, quarter, turn};
-use crate::rows::WIDTH;
+use crate::rows::{Line, WIDTH};
 use crate::simd::{Isa, dispatch};
 
 /// One value for each column.
 type Across = [f32; WIDTH];
 
 /// Packs `weights`, which is `[column, padded depth]`, into the zeroed `panel`.
-pub(crate) fn pack<C: Coding>(isa: Isa, weights: &[f32], panel: &mut [u8]) {
+pub(crate) fn pack<C: Coding>(isa: Isa, weights: &[f32], factors: &[Line], panel: &mut [u8]) {
     let groups = weights.as_chunks::<WIDTH>().0;
     let slabs = groups.len() / WIDTH;
     dispatch!(isa, |_s| {
         for (index, slab) in panel.chunks_exact_mut(C::SLAB_BYTES).enumerate() {
             let mut turned = [[0.0; WIDTH]; WIDTH];
             for column in 0..WIDTH {
-                for (across, weight) in turned.iter_mut().zip(turn(&groups[column * slabs + index])) {
+                let mut group = groups[column * slabs + index];
+                group.iter_mut().zip(factors[index].iter()).for_each(|(weight, factor)| *weight /= factor);
+                for (across, weight) in turned.iter_mut().zip(turn(&group)) {
                     across[column] = weight;
                 }
             }

@@ -13,6 +13,7 @@
 //! Euclidean length within [`MAX_LENGTH`], so that by Cauchy-Schwarz no sum can overflow.
 
 mod activations;
+pub(crate) mod balance;
 mod encode;
 mod tile;
 
