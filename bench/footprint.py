@@ -44,14 +44,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/run footprint", description=__doc__)
     parser.add_argument("--model", choices=["135M", "360M", "1.7B"], default="1.7B")
     size = parser.parse_args().model
-    print("| Weights | Start, checkpoint | Start, compiled | Start, llama.cpp | Overhead, checkpoint | Overhead, compiled | Idle |")
+    print("| Weights | Start: checkpoint | compiled | llama.cpp | Overhead: checkpoint | compiled | Idle |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for weights, kind in PEERS.items():
         with compile_model(checkpoint(size), weights, WORK / "compiled") as compiled:
             packing = seconds_to_first_token(tailrace_command(checkpoint(size), "--weights", weights))
             commands = tailrace_command(compiled.folder), llama_command(size, kind, "on", FIRST_REQUEST)
             starts = [min(seconds_to_first_token(command) for _ in range(STARTS)) for command in commands]
-            uses = [overhead_and_idle(model, weights, compiled.weight_bytes) for model in (checkpoint(size), compiled.folder)]
+            uses = [
+                overhead_and_idle(model, weights, compiled.weight_bytes)
+                for model in (checkpoint(size), compiled.folder)
+            ]
         cells = [f"{seconds:.2f} s" for seconds in (packing, *starts)] + [f"{extra / 1e6:.0f} MB" for extra, _ in uses]
         print(f"| `{weights}` | {' | '.join(cells)} | {max(idle for _, idle in uses):.1%} |", flush=True)
 
@@ -59,7 +62,7 @@ def main() -> None:
     with serving(tailrace_command(checkpoint("360M"))) as server:
         prefix = random_prompt(ids, 2000)
         fresh, repeated = (complete(server.url, prefix + random_prompt(ids, 20), 1).first for _ in range(2))
-    print(f"\n360M, a prefix of 2,000 tokens and 20 more: {fresh:.2f} s, then {repeated:.2f} s ({fresh / repeated:.0f}x)")
+    print(f"\n360M, 2,000 + 20 tokens: {fresh:.2f} s, and {repeated:.2f} s with the same 2,000 again")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ def mixed_text() -> str:
     """Everyday and non-Latin prose and a licence, then Python's manual and Python code in turns."""
     own = [path.read_text() for path in [*sorted((ROOT / "tests/reference/texts").iterdir()), ROOT / "LICENSE"]]
     manual, code = re.sub(" +", " ", "".join(topics.values())), inspect.getsource(argparse)
-    return "\n\n".join(own + [text[start : start + 4000] for start in range(0, 80_000, 4000) for text in (manual, code)])
+    turns = [text[start : start + 4000] for start in range(0, 80_000, 4000) for text in (manual, code)]
+    return "\n\n".join(own + turns)
 
 
 def perplexity(model: Path, *flags: str | Path) -> str:
@@ -42,7 +43,8 @@ def main() -> None:
     args = parser.parse_args()
     text, logits = WORK / "mixed.txt", WORK / "exact.logits"
     text.write_text(mixed_text())
-    perplexity(gguf_file(args.model, "F16"), "--file", text, "--chunks", str(args.chunks), "--kl-divergence-base", logits)
+    exact = gguf_file(args.model, "F16")
+    perplexity(exact, "--file", text, "--chunks", str(args.chunks), "--kl-divergence-base", logits)
     example = ["cargo", "run", "--quiet", "--release", "--package", "tailrace-model", "--example", "divergence"]
     chunks = json.dumps(scored_chunks(logits)).encode()
     ours = json.loads(subprocess.check_output([*example, str(checkpoint(args.model))], input=chunks, cwd=ROOT))

@@ -35,7 +35,11 @@ DECODE = Workload(1, 1, 8, 16)
 
 def shapes() -> list[tuple[str, list[int]]]:
     layer = {f"self_attn.{letter}_proj": [WIDTH, WIDTH] for letter in "qkvo"}
-    layer |= {"mlp.gate_proj": [MLP_WIDTH, WIDTH], "mlp.up_proj": [MLP_WIDTH, WIDTH], "mlp.down_proj": [WIDTH, MLP_WIDTH]}
+    layer |= {
+        "mlp.gate_proj": [MLP_WIDTH, WIDTH],
+        "mlp.up_proj": [MLP_WIDTH, WIDTH],
+        "mlp.down_proj": [WIDTH, MLP_WIDTH],
+    }
     layer |= {"input_layernorm": [WIDTH], "post_attention_layernorm": [WIDTH]}
     rest = {"model.embed_tokens": [VOCABULARY, WIDTH], "lm_head": [VOCABULARY, WIDTH], "model.norm": [WIDTH]}
     named = {f"model.layers.{index}.{name}": shape for index in range(LAYERS) for name, shape in layer.items()} | rest
@@ -76,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/run scale", description=__doc__)
     parser.add_argument("--weights", nargs="+", choices=["bf16", "int8", "int4"], default=["bf16", "int8", "int4"])
     args, folder = parser.parse_args(), WORK / "13B"
-    print("| Weights | Size | Compiling | Its memory | Serving memory | Tokens/s | Of read ceiling | 1.7B, of ceiling |")
+    print("| Weights | Size | Compiling | Its memory | Serving memory | Tokens/s | Of ceiling | 1.7B, of ceiling |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     try:
         write_checkpoint(folder)

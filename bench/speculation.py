@@ -58,7 +58,9 @@ def tasks() -> dict[str, list[list[Request]]]:
         "20 chat and code prompts": [[chat(question, 96)] for question in questions],
         "editing a given text": [[chat(edit, 256)] for edit in edits],
         "sampling at temperature 1": [[chat(question, 96, temperature=1, seed=1)] for question in questions[:4]],
-        "random tokens, sampled": [[{"prompt": random_prompt(ids, 256), "max_tokens": 96, "temperature": 1.5, "seed": 1, "ignore_eos": True}]],
+        "random tokens, sampled": [
+            [{"prompt": random_prompt(ids, 256), "max_tokens": 96, "temperature": 1.5, "seed": 1, "ignore_eos": True}]
+        ],
         "16 clients at once": [[chat(f"Briefly: {question}", 48) for question in questions[4:]]],
     }
 

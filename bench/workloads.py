@@ -51,7 +51,9 @@ class Timed(NamedTuple):
 def stream(url: str, fields: dict[str, Any]) -> Timed:
     body = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}} | fields
     route = "chat/completions" if "messages" in fields else "completions"
-    request = urllib.request.Request(f"{url}/v1/{route}", json.dumps(body).encode(), {"Content-Type": "application/json"})
+    request = urllib.request.Request(
+        f"{url}/v1/{route}", json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
     start, arrivals, text = time.perf_counter(), [], ""
     usage: dict[str, Any] = {}
     with urllib.request.urlopen(request, timeout=900) as reply:

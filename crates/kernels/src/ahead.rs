@@ -1,12 +1,8 @@
 //! Prefetching, paced so that memory is read while the multipliers are busy.
 
-use std::array::from_fn;
-
 use crate::simd::prefetch;
 
 const CACHE_LINE: usize = 64;
-/// A quarter of this is long enough for the processor's own prefetcher to pick up, and two fit any L2 cache.
-const WINDOW_BYTES: usize = 64 << 10;
 
 /// Memory to pull into the cache while a slab is multiplied: four equal runs, since a core reads
 /// several streams faster than one.
@@ -26,16 +22,6 @@ impl Ahead {
     #[inline(always)]
     pub const fn new(runs: [*const u8; 4], len: usize) -> Self {
         Self { runs, len, per_turn: len, due: 0, done: 0 }
-    }
-
-    /// For weights, which are read in order: a thread's next panel follows its last in memory. Each
-    /// slab of one window fetches its share of all four quarters of the next.
-    #[inline(always)]
-    pub fn after(slab: &[u8]) -> Self {
-        let (slabs, run) = (WINDOW_BYTES / slab.len(), slab.len() / 4);
-        let index = slab.as_ptr().addr() / slab.len() % slabs;
-        let next_window = slab.as_ptr().wrapping_add((slabs - index) * slab.len());
-        Self::new(from_fn(|quarter| next_window.wrapping_add((quarter * slabs + index) * run)), run)
     }
 
     /// Paces the requests evenly over `turns` calls of `advance`.

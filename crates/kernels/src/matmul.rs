@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::Cpu;
-use crate::ahead::Ahead;
+use crate::matrix::planes::Runs;
 use crate::matrix::{Format, Matrix, plain};
 use crate::quantized::{self, Int4, Int8, QuantizedLine};
 use crate::rows::{Line, Rows, SharedRows, WIDTH};
@@ -65,34 +65,34 @@ fn multiply_panel(
     panel: usize,
     sums: &mut [Line],
 ) {
-    let bytes = matrix.panel(panel);
+    let slabs = matrix.panel(panel);
     let strip = |strip: usize| &quantized[strip * x.count()..][band.clone()];
     match matrix.format {
-        Format::F32 => dispatch!(isa, |s| multiply_slabs(s, x, band, bytes, plain::F32, sums)),
-        Format::F16 => dispatch!(isa, |s| multiply_slabs(s, x, band, bytes, plain::F16, sums)),
-        Format::Bf16 => dispatch!(isa, |s| multiply_slabs(s, x, band, bytes, plain::Bf16, sums)),
+        Format::F32 => dispatch!(isa, |s| multiply_slabs(s, x, band, slabs, plain::F32, sums)),
+        Format::F16 => dispatch!(isa, |s| multiply_slabs(s, x, band, slabs, plain::F16, sums)),
+        Format::Bf16 => dispatch!(isa, |s| multiply_slabs(s, x, band, slabs, plain::Bf16, sums)),
         Format::Bf16In12 => {
             let codebook = &matrix.codebooks[panel];
-            dispatch!(isa, |s| multiply_slabs(s, x, band.clone(), bytes, |bytes| codebook.slab(bytes), sums));
+            dispatch!(isa, |s| multiply_slabs(s, x, band.clone(), slabs, |runs| codebook.slab(runs), sums));
             codebook.correct(x, band.start, sums);
         }
-        Format::Int8 => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int8>(d, strip, bytes, sums)),
-        Format::Int4 => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int4>(d, strip, bytes, sums)),
+        Format::Int8 => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int8>(d, strip, slabs, sums)),
+        Format::Int4 => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int4>(d, strip, slabs, sums)),
     }
 }
 
 #[inline(always)]
-fn multiply_slabs<'a, S: Simd, W: Slab, const BYTES: usize>(
+fn multiply_slabs<'a, S: Simd, W: Slab>(
     s: S,
     x: &Rows,
     band: Range<usize>,
-    panel: &'a [u8],
-    as_slab: impl Fn(&'a [u8; BYTES]) -> W,
+    slabs: impl Iterator<Item = (Runs<'a>, &'a [u8])>,
+    as_slab: impl Fn(Runs<'a>) -> W,
     sums: &mut [Line],
 ) {
-    for (strip, bytes) in panel.as_chunks::<BYTES>().0.iter().enumerate() {
+    for (strip, (runs, _)) in slabs.enumerate() {
         let mode = if strip == 0 { Sums::Start } else { Sums::Continue };
-        tile::multiply(s, &x.strip(strip)[band.clone()], as_slab(bytes), sums, mode, Ahead::after(bytes));
+        tile::multiply(s, &x.strip(strip)[band.clone()], as_slab(runs), sums, mode, runs.ahead());
     }
 }
 

@@ -18,6 +18,9 @@ pub(crate) const TILE_ROWS: usize = 6;
 const DIRECT_ROWS: usize = 4;
 
 pub(crate) trait Slab: Copy {
+    /// What loading one vector needs.
+    const DECODING_REGISTERS: usize = 1;
+
     /// How much of the depth is in use, in steps.
     #[inline(always)]
     fn steps(&self) -> usize {
@@ -57,17 +60,17 @@ pub(crate) enum Sums {
 
 /// `sums[row] (+)= x[row] * slab`.
 #[inline(always)]
-pub(crate) fn multiply<S: Simd>(s: S, x: &[Line], slab: impl Slab, sums: &mut [Line], mode: Sums, mut ahead: Ahead) {
+pub(crate) fn multiply<S: Simd, W: Slab>(s: S, x: &[Line], slab: W, sums: &mut [Line], mode: Sums, mut ahead: Ahead) {
     assert!(x.len() == sums.len() && slab.steps() <= SLAB_STEPS);
     let rows = x.len();
     if rows <= DIRECT_ROWS {
-        ahead.spread_over(slab.steps() * WIDTH / (S::LANES * tile_vectors::<S>(rows)));
+        ahead.spread_over(slab.steps() * WIDTH / (S::LANES * tile_vectors::<S, W>(rows)));
         return match rows {
             0 => (),
-            1 => tile::<S, 1>(s, x, slab, sums, mode, &mut ahead),
-            2 => tile::<S, 2>(s, x, slab, sums, mode, &mut ahead),
-            3 => tile::<S, 3>(s, x, slab, sums, mode, &mut ahead),
-            _ => tile::<S, 4>(s, x, slab, sums, mode, &mut ahead),
+            1 => tile::<S, _, 1>(s, x, slab, sums, mode, &mut ahead),
+            2 => tile::<S, _, 2>(s, x, slab, sums, mode, &mut ahead),
+            3 => tile::<S, _, 3>(s, x, slab, sums, mode, &mut ahead),
+            _ => tile::<S, _, 4>(s, x, slab, sums, mode, &mut ahead),
         };
     }
     let mut buffer = MaybeUninit::uninit();
@@ -76,29 +79,29 @@ pub(crate) fn multiply<S: Simd>(s: S, x: &[Line], slab: impl Slab, sums: &mut [L
 
 fn multiply_widened<S: Simd>(s: S, x: &[Line], slab: Widened, sums: &mut [Line], mode: Sums, mut ahead: Ahead) {
     let tiles = x.len().div_ceil(TILE_ROWS);
-    ahead.spread_over(tiles * slab.steps() * WIDTH / (S::LANES * tile_vectors::<S>(TILE_ROWS)));
+    ahead.spread_over(tiles * slab.steps() * WIDTH / (S::LANES * tile_vectors::<S, Widened>(TILE_ROWS)));
     for rows in even_tiles(x.len(), tiles) {
         let (x, sums) = (&x[rows.clone()], &mut sums[rows]);
         match x.len() {
-            3 => tile::<S, 3>(s, x, slab, sums, mode, &mut ahead),
-            4 => tile::<S, 4>(s, x, slab, sums, mode, &mut ahead),
-            5 => tile::<S, 5>(s, x, slab, sums, mode, &mut ahead),
-            _ => tile::<S, 6>(s, x, slab, sums, mode, &mut ahead),
+            3 => tile::<S, _, 3>(s, x, slab, sums, mode, &mut ahead),
+            4 => tile::<S, _, 4>(s, x, slab, sums, mode, &mut ahead),
+            5 => tile::<S, _, 5>(s, x, slab, sums, mode, &mut ahead),
+            _ => tile::<S, _, 6>(s, x, slab, sums, mode, &mut ahead),
         }
     }
 }
 
 /// How many vectors wide a tile can be and still leave registers for its operands.
-const fn tile_vectors<S: Simd>(rows: usize) -> usize {
-    if rows * 5 < S::REGISTERS { 4 } else { 2 }
+const fn tile_vectors<S: Simd, W: Slab>(rows: usize) -> usize {
+    if rows * 5 + W::DECODING_REGISTERS <= S::REGISTERS { 4 } else { 2 }
 }
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices are what keeps the tile in registers")]
-fn tile<S: Simd, const ROWS: usize>(
+fn tile<S: Simd, W: Slab, const ROWS: usize>(
     s: S,
     x: &[Line],
-    slab: impl Slab,
+    slab: W,
     sums: &mut [Line],
     mode: Sums,
     ahead: &mut Ahead,
@@ -106,7 +109,7 @@ fn tile<S: Simd, const ROWS: usize>(
     let x: &[Line; ROWS] = x.try_into().expect("as many rows as the tile has");
     let sums: &mut [Line; ROWS] = sums.try_into().expect("as many rows as the tile has");
     enter!(s, {
-        let vectors = const { tile_vectors::<S>(ROWS) };
+        let vectors = const { tile_vectors::<S, W>(ROWS) };
         let mut pending = *ahead;
         for pass in 0..WIDTH / (vectors * S::LANES) {
             let column = |vector: usize| (pass * vectors + vector) * S::LANES;

@@ -158,7 +158,8 @@ fn packing_loses_no_weight() {
     }
     let mut unrounded = random(&mut Rng::with_seed(5), 70, 70);
     unrounded[0][..2].copy_from_slice(&[1.0 + 1.0 / 256.0, 1.0 + 3.0 / 256.0]);
-    let rounded = Table::from_iter(unrounded.iter().map(|row| row.iter().map(|&w| bf16::from_f32(w).to_f32()).collect()));
+    let rounded =
+        Table::from_iter(unrounded.iter().map(|row| row.iter().map(|&w| bf16::from_f32(w).to_f32()).collect()));
     for format in [Format::Bf16, Format::Bf16In12] {
         assert_eq!(columns(&pack(&mut Cpu::new(Isa::best(), 1).unwrap(), &unrounded, format)), rounded);
     }
@@ -268,7 +269,9 @@ fn a_stored_matrix_maps_back_whole_or_not_at_all() {
     for format in Format::ALL {
         let (table, x) = (weights(&mut rng, 100, 150, format), random(&mut rng, 3, 150));
         let part = Part { columns: 100, read: &reader(&table), bias: Some(&table[0][..100]) };
-        let matrix = cpu.pack(Fusion::Stacked(&[part]), 150, format, Some(&Vec::from_iter((1..=150).map(|i| i as f32)))).unwrap();
+        let matrix = cpu
+            .pack(Fusion::Stacked(&[part]), 150, format, Some(&Vec::from_iter((1..=150).map(|i| i as f32))))
+            .unwrap();
         let mut file = tempfile::tempfile().unwrap();
         let (slabs, rest) = matrix.to_bytes();
         std::io::Write::write_all(&mut file, &[slabs, &rest].concat()).unwrap();

@@ -28,7 +28,8 @@ pub(crate) fn calibrate(spec: &ModelSpec, found: &Found, cpu: &Cpu) -> Result<()
         weight_bytes: 0,
     };
     // Ids are roughly in order of frequency, so this follows Zipf's law. The step is coprime to the count.
-    let token = |index: usize| (spec.vocab_size as f64).powf(((index * 25 + 32) % TOKENS) as f64 / TOKENS as f64) as u32;
+    let token =
+        |index: usize| (spec.vocab_size as f64).powf(((index * 25 + 32) % TOKENS) as f64 / TOKENS as f64) as u32;
     let mut batch = Batch::new(capacity);
     batch.push(0, &blocks, (0..TOKENS).map(|index| (token(index).min(spec.vocab_size as u32 - 1), Want::ArgMax)));
     let mut probe = Probe { device: CpuDevice::new(cpu.with_same_threads()), cpu: cpu.with_same_threads() };

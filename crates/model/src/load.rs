@@ -104,7 +104,9 @@ impl Model {
         let (found, precision) =
             (Found::find(&self.spec, &self.source.tensors()?)?, options.precision.unwrap_or_default());
         let (cpu, total) = (&mut Cpu::new(options.isa, options.threads)?, found.bytes(precision));
-        compiled::write(staging, &files, &found, Packer::new(&self.spec, &found, precision, cpu)?, &mut |done| progress(done, total))
+        compiled::write(staging, &files, &found, Packer::new(&self.spec, &found, precision, cpu)?, &mut |done| {
+            progress(done, total)
+        })
     }
 
     /// What to do for smaller weights, and their size then, largest first.
@@ -146,7 +148,9 @@ impl Located<'_> {
 
     fn load(self, mut cpu: Cpu, capacity: Capacity) -> Result<Box<dyn Backend>, Error> {
         let weights = match self.weights {
-            Stored::Checkpoint(found, precision) => found.convert(&mut Packer::new(self.spec, &found, precision, &mut cpu)?)?,
+            Stored::Checkpoint(found, precision) => {
+                found.convert(&mut Packer::new(self.spec, &found, precision, &mut cpu)?)?
+            }
             Stored::Compiled(compiled) => compiled.map(self.spec, &mut cpu)?,
         };
         Ok(Box::new(Decoder::new(CpuDevice::new(cpu), self.spec, weights, capacity)?))

@@ -62,8 +62,8 @@ impl FoundMatrix {
             Role::Gated => Fusion::Gated { gate: parts[0], up: parts[1] },
             Role::Linear | Role::Vocabulary => Fusion::Stacked(&parts),
         };
-Ok(cpu.pack(fusion, self.depth, format, self.input_squares.get().map(Vec::as_slice))?)
-}
+        Ok(cpu.pack(fusion, self.depth, format, self.input_squares.get().map(Vec::as_slice))?)
+    }
 
     /// Of its first part.
     pub fn read_column(&self, column: usize, out: &mut [f32]) -> std::io::Result<()> {
@@ -103,7 +103,14 @@ impl Convert<MatrixSpec, VectorSpec> for Finder<'_> {
             Ok(Linear { weight, bias, columns })
         };
         let parts = spec.parts.iter().map(linear).collect::<Result<_, Error>>()?;
-        Ok(FoundMatrix { name: spec.name(), parts, columns: spec.columns(), depth: spec.depth, role: spec.role, input_squares: Arc::default() })
+        Ok(FoundMatrix {
+            name: spec.name(),
+            parts,
+            columns: spec.columns(),
+            depth: spec.depth,
+            role: spec.role,
+            input_squares: Arc::default(),
+        })
     }
 
     fn vector(&mut self, VectorSpec { name, len }: &VectorSpec) -> Result<FoundVector, Error> {

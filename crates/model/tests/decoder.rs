@@ -117,7 +117,7 @@ fn an_unusable_config_is_refused_by_name() {
         (json!({"hidden_size": null}), "`hidden_size` is missing"),
         (json!({"intermediate_size": 73}), "gate_proj.weight` has the shape [72, 48]"),
     ] {
-        assert_refused(&edited("bf16-tied", changes), cause);
+        assert_refused(edited("bf16-tied", changes), cause);
     }
 }
 

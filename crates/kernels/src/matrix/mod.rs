@@ -1,10 +1,11 @@
 //! Weight matrices, packed once into the order in which they are read.
 //!
-//! A matrix is a run of panels, each 64 output columns wide; a panel is a run of slabs, each 64
+//! A matrix is a row of panels, each 64 output columns wide; a panel is a stack of slabs, each 64
 //! deep. Both dimensions are padded with zeros. Every instruction set reads the same bytes.
 
 mod pack;
 pub(crate) mod plain;
+pub(crate) mod planes;
 mod stored;
 pub(crate) mod twelve;
 
@@ -13,8 +14,9 @@ use std::array::from_fn;
 pub use pack::{Fusion, Part};
 pub use stored::Shape;
 
+use self::planes::{Planes, Runs};
 use crate::memory::Mapped;
-use crate::quantized::{Coding, Int4, Int8};
+use crate::quantized::{Coding, Int4, Int8, SCALE_BYTES};
 use crate::rows::{Line, Rows, WIDTH};
 
 /// How a matrix stores its weights.
@@ -34,9 +36,9 @@ pub enum Format {
 impl Format {
     pub const ALL: [Self; 6] = [Self::F32, Self::F16, Self::Bf16, Self::Bf16In12, Self::Int8, Self::Int4];
 
-    pub fn is_integer(self) -> bool {
- matches!(self, Self::Int8 | Self::Int4)
-}
+    pub const fn is_integer(self) -> bool {
+        matches!(self, Self::Int8 | Self::Int4)
+    }
 
     pub(crate) const fn slab_bytes(self) -> usize {
         match self {
@@ -46,6 +48,11 @@ impl Format {
             Self::Int8 => Int8::SLAB_BYTES,
             Self::Int4 => Int4::SLAB_BYTES,
         }
+    }
+
+    /// The part of `slab_bytes` that is scales.
+    pub(crate) const fn scale_bytes(self) -> usize {
+        if self.is_integer() { SCALE_BYTES } else { 0 }
     }
 
     /// The size of a matrix of this shape, padding included.
@@ -58,7 +65,7 @@ pub struct Matrix {
     pub(crate) format: Format,
     pub(crate) columns: usize,
     pub(crate) depth: usize,
-    /// `[panel, slab]`.
+    /// `[panel, slab]`, in planes.
     pub(crate) slabs: Mapped,
     /// One for each panel of a `Bf16In12` matrix.
     pub(crate) codebooks: Vec<twelve::Codebook>,
@@ -77,9 +84,13 @@ impl Matrix {
         self.columns.div_ceil(WIDTH)
     }
 
-    pub(crate) fn panel(&self, panel: usize) -> &[u8] {
-        let len = self.format.matrix_bytes(WIDTH, self.depth);
-        &self.slabs[panel * len..][..len]
+    /// Each of a panel's slabs, with its scales.
+    #[inline(always)]
+    pub(crate) fn panel(&self, panel: usize) -> impl Iterator<Item = (Runs<'_>, &[u8])> {
+        let (strips, bytes) = (self.depth.div_ceil(WIDTH), &*self.slabs);
+        let planes = Planes::new(self.format, self.panels() * strips);
+        (panel * strips..(panel + 1) * strips)
+            .map(move |index| (planes.slab(bytes, index), planes.scales(bytes, index)))
     }
 
     /// Copies the weights of one output column into a row. This is how an embedding is looked up,
@@ -87,14 +98,14 @@ impl Matrix {
     pub fn read_column(&self, column: usize, out: &mut Rows, row: usize) {
         assert!(column < self.columns && out.width() == self.depth);
         let (panel, column) = (column / WIDTH, column % WIDTH);
-        for (strip, slab) in self.panel(panel).chunks_exact(self.format.slab_bytes()).enumerate() {
+        for (strip, (slab, scales)) in self.panel(panel).enumerate() {
             *out.strip_mut(strip)[row] = match self.format {
                 Format::F32 => from_fn(|depth| plain::F32::weight(slab, depth, column)),
                 Format::F16 => from_fn(|depth| plain::F16::weight(slab, depth, column)),
                 Format::Bf16 => from_fn(|depth| plain::Bf16::weight(slab, depth, column)),
                 Format::Bf16In12 => from_fn(|depth| self.codebooks[panel].weight(slab, depth, column)),
-                Format::Int8 => Int8::column(slab, column),
-                Format::Int4 => Int4::column(slab, column),
+                Format::Int8 => Int8::column(slab, scales, column),
+                Format::Int4 => Int4::column(slab, scales, column),
             };
         }
         for (strip, factors) in self.factors.iter().enumerate() {

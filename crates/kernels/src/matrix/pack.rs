@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use super::planes::Planes;
 use super::twelve::Codebook;
 use super::{Format, Matrix, plain};
 use crate::pool::Disjoint;
@@ -105,7 +106,9 @@ impl<'a> Fusion<'a> {
     /// Shows `look` a few panels, spread over the matrix.
     fn sample(self, depth: usize, mut look: impl FnMut(&[f32])) -> io::Result<()> {
         let (panels, mut weights) = (self.columns().div_ceil(WIDTH), Vec::new());
-        (0..panels).step_by(panels.div_ceil(SAMPLED_PANELS)).try_for_each(|panel| self.read(panel, depth, &mut weights).map(|()| look(&weights)))
+        (0..panels)
+            .step_by(panels.div_ceil(SAMPLED_PANELS))
+            .try_for_each(|panel| self.read(panel, depth, &mut weights).map(|()| look(&weights)))
     }
 
     fn factors(self, depth: usize, input_squares: Option<&[f32]>) -> io::Result<Vec<Line>> {
@@ -129,41 +132,58 @@ impl<'a> Fusion<'a> {
 impl Cpu {
     /// Packs a matrix, rounding its weights if `format` cannot hold them. One that does not suit
     /// `Bf16In12` becomes `Bf16`. An integer format does better if it is told the mean square of each input.
-    pub fn pack(&mut self, fusion: Fusion<'_>, depth: usize, mut format: Format, input_squares: Option<&[f32]>) -> Result<Matrix, Error> {
+    pub fn pack(
+        &mut self,
+        fusion: Fusion<'_>,
+        depth: usize,
+        mut format: Format,
+        input_squares: Option<&[f32]>,
+    ) -> Result<Matrix, Error> {
         let columns = fusion.columns();
         assert!(columns > 0 && depth > 0);
         if format == Format::Bf16In12 && !fusion.suits_twelve_bits(depth).map_err(Error::Read)? {
             format = Format::Bf16;
         }
-        let factors = if format.is_integer() { fusion.factors(depth, input_squares).map_err(Error::Read)? } else { Vec::new() };
+        let factors =
+            if format.is_integer() { fusion.factors(depth, input_squares).map_err(Error::Read)? } else { Vec::new() };
         let (panels, panel_bytes) = (columns.div_ceil(WIDTH), format.matrix_bytes(WIDTH, depth));
         let mut slabs = self.arena.take(panels * panel_bytes)?;
         let mut codebooks = vec![Codebook::default(); if format == Format::Bf16In12 { panels } else { 0 }];
         let (shared_slabs, shared_codebooks) = (Disjoint::new(slabs.bytes_mut()), Disjoint::new(&mut codebooks));
-        let (isa, failure) = (self.isa, OnceLock::new());
-        self.pool.run_with(&mut vec![Vec::new(); self.pool.threads()], panels, |weights, panel| {
-            if let Err(error) = fusion.read(panel, depth, weights) {
-                _ = failure.set(error);
-                return;
-            }
-            // SAFETY: each task has a panel of its own.
-            let bytes = unsafe { shared_slabs.slice(panel * panel_bytes..(panel + 1) * panel_bytes) };
-            match format {
-                Format::F32 => transpose(weights, bytes, plain::F32::set_column),
-                Format::F16 => transpose(weights, bytes, plain::F16::set_column),
-                Format::Bf16 => transpose(weights, bytes, plain::Bf16::set_column),
-                Format::Int8 => quantized::pack::<Int8>(isa, weights, &factors, bytes),
-                Format::Int4 => quantized::pack::<Int4>(isa, weights, &factors, bytes),
-                Format::Bf16In12 => {
-                    // SAFETY: as above.
-                    let codebook = unsafe { shared_codebooks.slice(panel..panel + 1) };
-                    codebook[0] = Codebook::pack(weights, bytes);
+        let (isa, strips, failure) = (self.isa, depth.div_ceil(WIDTH), OnceLock::new());
+        self.pool.run_with(
+            &mut vec![(Vec::new(), Vec::new()); self.pool.threads()],
+            panels,
+            |(weights, bytes), panel| {
+                if let Err(error) = fusion.read(panel, depth, weights) {
+                    _ = failure.set(error);
+                    return;
                 }
-            }
-        });
+                bytes.clear();
+                bytes.resize(panel_bytes, 0);
+                match format {
+                    Format::F32 => transpose(weights, bytes, plain::F32::set_column),
+                    Format::F16 => transpose(weights, bytes, plain::F16::set_column),
+                    Format::Bf16 => transpose(weights, bytes, plain::Bf16::set_column),
+                    Format::Int8 => quantized::pack::<Int8>(isa, weights, &factors, bytes),
+                    Format::Int4 => quantized::pack::<Int4>(isa, weights, &factors, bytes),
+                    Format::Bf16In12 => {
+                        // SAFETY: each task has a panel of its own.
+                        let codebook = unsafe { shared_codebooks.slice(panel..panel + 1) };
+                        codebook[0] = Codebook::pack(weights, bytes);
+                    }
+                }
+                for (index, slab) in (panel * strips..).zip(bytes.chunks_exact(format.slab_bytes())) {
+                    // SAFETY: each task has a panel of its own.
+                    unsafe { Planes::new(format, panels * strips).store(&shared_slabs, index, slab) };
+                }
+            },
+        );
         match failure.into_inner() {
             Some(error) => Err(Error::Read(error)),
-            None => Ok(Matrix { format, columns, depth, slabs: slabs.freeze(), codebooks, factors, bias: fusion.bias() }),
+            None => {
+                Ok(Matrix { format, columns, depth, slabs: slabs.freeze(), codebooks, factors, bias: fusion.bias() })
+            }
         }
     }
 }

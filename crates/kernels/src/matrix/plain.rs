@@ -2,22 +2,22 @@
 
 use half::{bf16, f16};
 
-use super::Format;
+use super::planes::{RUN, Runs};
 use crate::rows::WIDTH;
 use crate::simd::Simd;
 use crate::tile::{STEP, Slab};
 
 /// `[depth, column]`.
 #[derive(Clone, Copy)]
-pub(crate) struct F32<'a>(pub &'a [u8; Format::F32.slab_bytes()]);
+pub(crate) struct F32<'a>(pub Runs<'a>);
 
 /// `[depth, column]`.
 #[derive(Clone, Copy)]
-pub(crate) struct F16<'a>(pub &'a [u8; Format::F16.slab_bytes()]);
+pub(crate) struct F16<'a>(pub Runs<'a>);
 
 /// `[depth / 2, column, depth % 2]`: a lane holds two weights, and one shift or mask widens either.
 #[derive(Clone, Copy)]
-pub(crate) struct Bf16<'a>(pub &'a [u8; Format::Bf16.slab_bytes()]);
+pub(crate) struct Bf16<'a>(pub Runs<'a>);
 
 impl F32<'_> {
     #[inline(always)]
@@ -26,10 +26,12 @@ impl F32<'_> {
     }
 
     pub fn set_column(slab: &mut [u8], column: usize, weights: &[f32; WIDTH]) {
-        for (depth, &weight) in weights.iter().enumerate() { slab[Self::at(depth, column)..][..4].copy_from_slice(&weight.to_le_bytes()); }
+        for (depth, &weight) in weights.iter().enumerate() {
+            slab[Self::at(depth, column)..][..4].copy_from_slice(&weight.to_le_bytes());
+        }
     }
 
-    pub fn weight(slab: &[u8], depth: usize, column: usize) -> f32 {
+    pub fn weight(slab: Runs<'_>, depth: usize, column: usize) -> f32 {
         f32::from_le_bytes(bytes(slab, Self::at(depth, column)))
     }
 }
@@ -41,10 +43,12 @@ impl F16<'_> {
     }
 
     pub fn set_column(slab: &mut [u8], column: usize, weights: &[f32; WIDTH]) {
-        for (depth, &weight) in weights.iter().enumerate() { slab[Self::at(depth, column)..][..2].copy_from_slice(&f16::from_f32(weight).to_le_bytes()); }
+        for (depth, &weight) in weights.iter().enumerate() {
+            slab[Self::at(depth, column)..][..2].copy_from_slice(&f16::from_f32(weight).to_le_bytes());
+        }
     }
 
-    pub fn weight(slab: &[u8], depth: usize, column: usize) -> f32 {
+    pub fn weight(slab: Runs<'_>, depth: usize, column: usize) -> f32 {
         f16::from_le_bytes(bytes(slab, Self::at(depth, column))).to_f32()
     }
 }
@@ -57,17 +61,18 @@ impl Bf16<'_> {
 
     pub fn set_column(slab: &mut [u8], column: usize, weights: &[f32; WIDTH]) {
         for (pair, &[first, second]) in round_to_bf16(weights).as_chunks().0.iter().enumerate() {
-let both = u32::from(first) | u32::from(second) << 16;
-slab[Self::at(2 * pair, column)..][..4].copy_from_slice(&both.to_le_bytes()); }
+            let both = u32::from(first) | u32::from(second) << 16;
+            slab[Self::at(2 * pair, column)..][..4].copy_from_slice(&both.to_le_bytes());
+        }
     }
 
-    pub fn weight(slab: &[u8], depth: usize, column: usize) -> f32 {
+    pub fn weight(slab: Runs<'_>, depth: usize, column: usize) -> f32 {
         bf16::from_le_bytes(bytes(slab, Self::at(depth, column))).to_f32()
     }
 }
 
-fn bytes<const N: usize>(slab: &[u8], at: usize) -> [u8; N] {
-    std::array::from_fn(|i| slab[at + i])
+fn bytes<const N: usize>(slab: Runs<'_>, at: usize) -> [u8; N] {
+    std::array::from_fn(|i| slab.byte(at + i))
 }
 
 /// To nearest, ties to even. It has no branch, so that it vectorises.
@@ -92,7 +97,7 @@ impl Slab for F32<'_> {
     #[inline(always)]
     unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
         // SAFETY: the caller keeps the position inside the slab.
-        unsafe { s.load(self.0.as_ptr().add(Self::at(step * STEP + offset, column)).cast()) }
+        unsafe { s.load(self.0.pointer(step * STEP + offset, column * 4).cast()) }
     }
 }
 
@@ -100,15 +105,16 @@ impl Slab for F16<'_> {
     #[inline(always)]
     unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
         // SAFETY: the caller keeps the position inside the slab.
-        unsafe { s.load_f16(self.0.as_ptr().add(Self::at(step * STEP + offset, column)).cast()) }
+        unsafe { s.load_f16(self.0.pointer(step * STEP / 2 + offset / 2, offset % 2 * RUN / 2 + column * 2).cast()) }
     }
 }
 
 impl Slab for Bf16<'_> {
+    const DECODING_REGISTERS: usize = 3;
+
     #[inline(always)]
     unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
-        let at = step * Self::at(STEP, 0) + Self::at(offset & !1, column);
         // SAFETY: the caller keeps the position inside the slab.
-        widen_bf16(s, unsafe { s.load_bits(self.0.as_ptr().add(at)) }, offset % 2 == 1)
+        widen_bf16(s, unsafe { s.load_bits(self.0.pointer(step * STEP / 2 + offset / 2, column * 4)) }, offset % 2 == 1)
     }
 }

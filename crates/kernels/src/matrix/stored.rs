@@ -21,7 +21,8 @@ pub struct Shape {
 impl Matrix {
     /// The slabs, and what follows them.
     pub fn to_bytes(&self) -> (&[u8], Vec<u8>) {
-        let mut rest: Vec<u8> = self.bias.iter().chain(&self.factors).flat_map(|line| line.0).flat_map(f32::to_le_bytes).collect();
+        let mut rest: Vec<u8> =
+            self.bias.iter().chain(&self.factors).flat_map(|line| line.0).flat_map(f32::to_le_bytes).collect();
         self.codebooks.iter().for_each(|codebook| codebook.write_to(&mut rest));
         (&self.slabs, rest)
     }

@@ -12,11 +12,11 @@ use half::bf16;
 
 use super::Format;
 use super::plain::{round_to_bf16, widen_bf16};
+use super::planes::{RUN, Runs};
 use crate::rows::{Line, Rows, WIDTH};
 use crate::simd::Simd;
 use crate::tile::{STEP, Slab};
 
-const RUN: usize = WIDTH * 4;
 const STEP_BYTES: usize = 3 * RUN;
 const SLAB_BYTES: usize = Format::Bf16In12.slab_bytes();
 
@@ -110,14 +110,15 @@ impl Codebook {
     }
 
     #[inline(always)]
-    pub fn slab<'a>(&self, bytes: &'a [u8; SLAB_BYTES]) -> Twelve<'a> {
-        Twelve { bytes, high_bytes: self.high_bytes }
+    pub fn slab<'a>(&self, runs: Runs<'a>) -> Twelve<'a> {
+        Twelve { runs, high_bytes: self.high_bytes }
     }
 
     /// A weight as its slab has it: for an outlier, the stand-in.
-    pub fn weight(&self, slab: &[u8], depth: usize, column: usize) -> f32 {
+    pub fn weight(&self, slab: Runs<'_>, depth: usize, column: usize) -> f32 {
         let (low_at, nibble_at, shift) = place(depth, column);
-        bf16::from_le_bytes([slab[low_at], self.high_bytes[usize::from(slab[nibble_at] >> shift & 15)]]).to_f32()
+        bf16::from_le_bytes([slab.byte(low_at), self.high_bytes[usize::from(slab.byte(nibble_at) >> shift & 15)]])
+            .to_f32()
     }
 
     pub fn restore_outliers(&self, column: usize, out: &mut Rows, row: usize) {
@@ -158,17 +159,19 @@ fn most_common_high_bytes(weights: &[f32]) -> ([u8; 16], usize) {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Twelve<'a> {
-    bytes: &'a [u8; SLAB_BYTES],
+    runs: Runs<'a>,
     high_bytes: [u8; 16],
 }
 
 impl Slab for Twelve<'_> {
+    const DECODING_REGISTERS: usize = 5;
+
     #[inline(always)]
     unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
         // SAFETY: the caller keeps the position inside the slab.
         let (low, nibbles) = unsafe {
-            let start = self.bytes.as_ptr().add(step * STEP_BYTES + column * 4);
-            (s.load_bits(start.add(offset / 4 * RUN)), s.load_bits(start.add(2 * RUN)))
+            let run = |run: usize| self.runs.pointer(3 * step + run, column * 4);
+            (s.load_bits(run(offset / 4)), s.load_bits(run(2)))
         };
         let nibbles = if offset < 4 { nibbles } else { s.shift_right(nibbles, 4) };
         let high = s.look_up(&self.high_bytes, s.and(nibbles, 0x0f0f_0f0f));

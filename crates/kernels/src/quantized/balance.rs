@@ -25,7 +25,8 @@ pub(crate) fn factors(weight_squares: &[f32], input_squares: &[f32]) -> Vec<Line
         Vec::from_iter(squares.iter().map(|square| square / median + FLOOR))
     };
     let mut lines = vec![Line([1.0; WIDTH]); weight_squares.len().div_ceil(WIDTH)];
-    let ratios = relative(weight_squares).into_iter().zip(relative(input_squares)).map(|(weight, input)| weight / input);
+    let ratios =
+        relative(weight_squares).into_iter().zip(relative(input_squares)).map(|(weight, input)| weight / input);
     for (factor, ratio) in lines.iter_mut().flat_map(|line| line.iter_mut()).zip(ratios) {
         *factor = if ratio.is_normal() { ratio.sqrt().sqrt() } else { 1.0 };
     }

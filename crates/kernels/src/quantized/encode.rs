@@ -5,7 +5,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{Coding, MAX_LENGTH, RUNS, quarter, turn};
+use super::{Coding, MAX_LENGTH, RUNS, SCALE_BYTES, quarter, turn};
 use crate::rows::{Line, WIDTH};
 use crate::simd::{Isa, dispatch};
 
@@ -117,7 +117,7 @@ fn best_scales<C: Coding>(turned: &[Across; WIDTH]) -> Across {
 
 #[inline(always)]
 fn write<C: Coding>(turned: &[Across; WIDTH], scales: &Across, slab: &mut [u8]) {
-    for (bytes, &scale) in slab.as_chunks_mut().0.iter_mut().zip(scales) {
+    for (bytes, &scale) in slab[C::SLAB_BYTES - SCALE_BYTES..].as_chunks_mut().0.iter_mut().zip(scales) {
         *bytes = f16::from_f32(scale).to_le_bytes();
     }
     let inverses = inverses(scales);

@@ -4,7 +4,7 @@
 //! matrix, in the weights and the activations alike. The turn leaves their dot product as it was,
 //! and spreads any outlier over its whole group, so that it no longer sets the scale for the rest.
 //!
-//! A slab is 64 f16 scales, one for each column, then 16 runs of `[column, 4]` codes. Run `r` has the
+//! A slab is 16 runs of `[column, 4]` codes, and 64 f16 scales, one for each column. Run `r` has the
 //! turned depths `r`, `r + 16`, `r + 32` and `r + 48`. In int4 a byte holds the codes of two runs.
 //!
 //! AVX2 multiplies pairs of bytes into 16-bit lanes, and widening each product would cost as much
@@ -24,12 +24,11 @@ pub(crate) use encode::pack;
 use half::f16;
 pub(crate) use tile::multiply_panel;
 
+use crate::matrix::planes::{RUN, Runs};
 use crate::rows::WIDTH;
 use crate::tile::unroll;
 
-const SCALE_BYTES: usize = WIDTH * 2;
-/// Four depths of every column.
-const RUN: usize = WIDTH * 4;
+pub(crate) const SCALE_BYTES: usize = WIDTH * 2;
 
 const RUNS: usize = WIDTH / 4;
 /// Added to a weight's level to make it the unsigned byte that is multiplied.
@@ -60,15 +59,15 @@ pub(crate) trait Coding {
     #[inline(always)]
     fn place(depth: usize, column: usize) -> (usize, usize) {
         let (run, per_byte) = (depth % RUNS, 8 / Self::BITS);
-        (SCALE_BYTES + run / per_byte * RUN + column * 4 + depth / RUNS, run % per_byte * Self::BITS)
+        (run / per_byte * RUN + column * 4 + depth / RUNS, run % per_byte * Self::BITS)
     }
 
     /// One column of a slab, as the checkpoint had it but for rounding.
-    fn column(slab: &[u8], column: usize) -> [f32; WIDTH] {
-        let scale = f16::from_le_bytes([slab[2 * column], slab[2 * column + 1]]).to_f32();
+    fn column(slab: Runs<'_>, scales: &[u8], column: usize) -> [f32; WIDTH] {
+        let scale = f16::from_le_bytes([scales[2 * column], scales[2 * column + 1]]).to_f32();
         turn(&from_fn(|depth| {
             let (at, shift) = Self::place(depth, column);
-            scale * Self::level(slab[at] >> shift & (u8::MAX >> (8 - Self::BITS)))
+            scale * Self::level(slab.byte(at) >> shift & (u8::MAX >> (8 - Self::BITS)))
         }))
     }
 }

@@ -2,28 +2,31 @@
 
 use std::mem::MaybeUninit;
 
-use super::{Coding, Int4, QuantizedLine, RUN, RUNS, SCALE_BYTES};
+use super::{Coding, Int4, QuantizedLine, RUNS, SCALE_BYTES};
 use crate::ahead::Ahead;
+use crate::matrix::planes::{RUN, Runs};
 use crate::rows::{Line, WIDTH};
 use crate::simd::Simd;
 use crate::simd::dot::{Bits, Dot, Sums, enter_dot};
 use crate::tile::{SLAB_STEPS, TILE_ROWS, even_tiles, unroll};
+
+/// Up to this many rows wait on memory, and prefetch in small steps: a burst would be dropped.
+const EAGER_ROWS: usize = 2;
 
 /// `sums = x * panel`, where `x(strip)` is the rows' lines in that strip.
 #[inline(always)]
 pub(crate) fn multiply_panel<'a, D: Dot, C: Coding>(
     d: D,
     x: impl Fn(usize) -> &'a [QuantizedLine],
-    panel: &[u8],
+    slabs: impl Iterator<Item = (Runs<'a>, &'a [u8])>,
     sums: &mut [Line],
 ) {
     let tiles = sums.len().div_ceil(TILE_ROWS);
     let passes = WIDTH / (D::Simd::LANES * tile_vectors::<D>(sums.len().div_ceil(tiles)));
     sums.fill(Line::ZERO);
-    for (strip, slab) in panel.chunks_exact(C::SLAB_BYTES).enumerate() {
-        let (x, mut ahead) = (x(strip), Ahead::after(slab));
-        ahead.spread_over(tiles * passes * 2);
-        let (scales, codes) = slab.split_at(SCALE_BYTES);
+    for (strip, (codes, scales)) in slabs.enumerate() {
+        let (x, mut ahead) = (x(strip), codes.ahead());
+        ahead.spread_over(tiles * passes * if sums.len() <= EAGER_ROWS { RUNS / 2 } else { 2 });
         let mut buffer = MaybeUninit::uninit();
         if C::BITS == 4 && tiles > 2 {
             let codes = unpack(d, codes, &mut buffer);
@@ -41,7 +44,7 @@ fn multiply_slab<D: Dot, C: Coding, const NIBBLES: bool>(
     d: D,
     x: &[QuantizedLine],
     scales: &[u8],
-    codes: &[u8],
+    codes: Runs<'_>,
     sums: &mut [Line],
     tiles: usize,
     mut ahead: Ahead,
@@ -60,7 +63,13 @@ fn multiply_slab<D: Dot, C: Coding, const NIBBLES: bool>(
 }
 
 const fn tile_vectors<D: Dot>(rows: usize) -> usize {
-    if D::Simd::REGISTERS >= 32 || rows <= 2 { 4 } else { 2 }
+    if rows == 1 && D::Simd::LANES <= 8 {
+        8
+    } else if D::Simd::REGISTERS >= 32 || rows <= 2 {
+        4
+    } else {
+        2
+    }
 }
 
 /// Four depths of a vector's columns, as unsigned bytes.
@@ -68,10 +77,10 @@ const fn tile_vectors<D: Dot>(rows: usize) -> usize {
 /// # Safety
 /// `codes` is a whole slab's, `run < 16`, and `column` is a multiple of `LANES` below 64.
 #[inline(always)]
-unsafe fn load<D: Dot, const NIBBLES: bool>(d: D, codes: &[u8], run: usize, column: usize) -> Bits<D> {
+unsafe fn load<D: Dot, const NIBBLES: bool>(d: D, codes: Runs<'_>, run: usize, column: usize) -> Bits<D> {
     let s = d.simd();
     // SAFETY: passed on to the caller.
-    let bits = unsafe { s.load_bits(codes.as_ptr().add((run >> u32::from(NIBBLES)) * RUN + column * 4)) };
+    let bits = unsafe { s.load_bits(codes.pointer(run >> u32::from(NIBBLES), column * 4)) };
     if !NIBBLES {
         return bits;
     }
@@ -80,8 +89,8 @@ unsafe fn load<D: Dot, const NIBBLES: bool>(d: D, codes: &[u8], run: usize, colu
 
 /// Looks up a slab's nibbles once for all tiles.
 #[inline(always)]
-fn unpack<'a, D: Dot>(d: D, nibbles: &[u8], buffer: &'a mut MaybeUninit<[Line; WIDTH / 4]>) -> &'a [u8] {
-    assert!(nibbles.len() == WIDTH * WIDTH / 2);
+fn unpack<'a, D: Dot>(d: D, nibbles: Runs<'_>, buffer: &'a mut MaybeUninit<[Line; RUNS]>) -> Runs<'a> {
+    assert!(nibbles.count() == RUNS / 2);
     let (s, start) = (d.simd(), buffer.as_mut_ptr().cast::<u8>());
     // SAFETY: the loops stay inside both slabs, and write all of the buffer.
     unsafe {
@@ -89,13 +98,13 @@ fn unpack<'a, D: Dot>(d: D, nibbles: &[u8], buffer: &'a mut MaybeUninit<[Line; W
             for column in (0..WIDTH).step_by(D::Simd::LANES) {
                 for run in [2 * step, 2 * step + 1] {
                     s.store(
-                        start.add(run * RUN + column * 4).cast(),
+                        start.add(Runs::offset(RUNS * RUN / 4, run, column * 4)).cast(),
                         s.to_floats(load::<D, true>(d, nibbles, run, column)),
                     );
                 }
             }
         }
-        std::slice::from_raw_parts(start, WIDTH * WIDTH)
+        Runs::packed(std::slice::from_raw_parts(start, RUNS * RUN))
     }
 }
 
@@ -105,20 +114,20 @@ fn tile<D: Dot, C: Coding, const NIBBLES: bool, const ROWS: usize>(
     d: D,
     x: &[QuantizedLine],
     scales: &[u8],
-    codes: &[u8],
+    codes: Runs<'_>,
     sums: &mut [Line],
     ahead: &mut Ahead,
 ) {
     let x: &[QuantizedLine; ROWS] = x.try_into().expect("as many rows as the tile has");
     let sums: &mut [Line; ROWS] = sums.try_into().expect("as many rows as the tile has");
-    assert!(scales.len() == SCALE_BYTES && codes.len() == (WIDTH * WIDTH) >> u32::from(NIBBLES));
+    assert!(scales.len() == SCALE_BYTES && codes.count() == RUNS >> u32::from(NIBBLES));
     enter_dot!(d, {
         let (s, vectors) = (d.simd(), const { tile_vectors::<D>(ROWS) });
         let widens_halves = D::SUMS == Sums::Paired && C::BITS == 8;
         let mut pending = *ahead;
         for pass in 0..WIDTH / (vectors * D::Simd::LANES) {
             let column = |vector: usize| (pass * vectors + vector) * D::Simd::LANES;
-            let (mut held, mut wide) = ([[s.splat_bits(0); 4]; ROWS], [[s.splat_bits(0); 4]; ROWS]);
+            let (mut held, mut wide) = ([[s.splat_bits(0); 8]; ROWS], [[s.splat_bits(0); 8]; ROWS]);
             unroll!(half in [0, 1] {
                 if half == 0 || widens_halves {
                     for row in 0..ROWS {
@@ -127,14 +136,16 @@ fn tile<D: Dot, C: Coding, const NIBBLES: bool, const ROWS: usize>(
                             Sums::Paired => x[row].paired_start,
                             Sums::Biased => x[row].start,
                             Sums::Centred => 0,
-                        }); 4];
+                        }); 8];
                     }
                 }
-                pending.advance();
                 for pair in 0..RUNS / 4 {
+                    if pair == 0 || ROWS <= EAGER_ROWS {
+                        pending.advance();
+                    }
                     let first = half * RUNS / 2 + 2 * pair;
                     unroll!(offset in [0, 1] {
-                        let mut weights = [s.splat_bits(0); 4];
+                        let mut weights = [s.splat_bits(0); 8];
                         for vector in 0..vectors {
                             // SAFETY: the length was checked, and the loops keep the rest in range.
                             weights[vector] = unsafe { load::<D, NIBBLES>(d, codes, first + offset, column(vector)) };

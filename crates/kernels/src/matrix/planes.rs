@@ -1,0 +1,102 @@
+//! Where a matrix's bytes lie.
+//!
+//! A slab is a number of runs of 256 bytes. The four cache lines of each run are dealt out to four
+//! planes, each as long as a quarter of the matrix. Whoever reads slabs in order therefore reads
+//! four long streams, which a core does half again as fast as one. After the planes come the
+//! scales of an integer format.
+
+use super::Format;
+use crate::ahead::Ahead;
+use crate::pool::Disjoint;
+use crate::rows::WIDTH;
+
+pub(crate) const RUN: usize = WIDTH * 4;
+const PLANES: usize = 4;
+const LINE: usize = RUN / PLANES;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Planes {
+    /// Of one slab in one plane.
+    piece_len: usize,
+    scales_len: usize,
+    plane_len: usize,
+}
+
+impl Planes {
+    #[inline(always)]
+    pub fn new(format: Format, slabs: usize) -> Self {
+        let piece_len = (format.slab_bytes() - format.scale_bytes()) / PLANES;
+        Self { piece_len, scales_len: format.scale_bytes(), plane_len: slabs * piece_len }
+    }
+
+    /// Stores the slab with this index, which is given as its runs and then its scales.
+    ///
+    /// # Safety
+    /// No other task stores the same slab.
+    pub unsafe fn store(self, matrix: &Disjoint<u8>, index: usize, slab: &[u8]) {
+        // SAFETY: passed on to the caller.
+        let part = |start: usize, len: usize| unsafe { matrix.slice(start + index * len..start + (index + 1) * len) };
+        let (runs, scales) = slab.split_at(PLANES * self.piece_len);
+        for plane in 0..PLANES {
+            let lines = runs.as_chunks::<LINE>().0[plane..].iter().step_by(PLANES);
+            let piece = part(plane * self.plane_len, self.piece_len);
+            piece.as_chunks_mut().0.iter_mut().zip(lines).for_each(|(to, from)| *to = *from);
+        }
+        part(PLANES * self.plane_len, self.scales_len).copy_from_slice(scales);
+    }
+
+    #[inline(always)]
+    pub fn slab(self, matrix: &[u8], index: usize) -> Runs<'_> {
+        let bytes = &matrix[index * self.piece_len..][..(PLANES - 1) * self.plane_len + self.piece_len];
+        Runs { bytes, plane_len: self.plane_len }
+    }
+
+    #[inline(always)]
+    pub fn scales(self, matrix: &[u8], index: usize) -> &[u8] {
+        &matrix[PLANES * self.plane_len + index * self.scales_len..][..self.scales_len]
+    }
+}
+
+/// One slab's runs.
+#[derive(Clone, Copy)]
+pub(crate) struct Runs<'a> {
+    /// From the start of its piece in the first plane to the end of that in the last.
+    bytes: &'a [u8],
+    plane_len: usize,
+}
+
+impl<'a> Runs<'a> {
+    /// The four pieces of a slab that lie end to end.
+    #[inline(always)]
+    pub fn packed(bytes: &'a [u8]) -> Self {
+        Self { bytes, plane_len: bytes.len() / PLANES }
+    }
+
+    #[inline(always)]
+    pub fn count(self) -> usize {
+        (self.bytes.len() - (PLANES - 1) * self.plane_len) / LINE
+    }
+
+    #[inline(always)]
+    pub fn offset(plane_len: usize, run: usize, at: usize) -> usize {
+        at / LINE * plane_len + at % LINE + run * LINE
+    }
+
+    /// The byte that would be at `at`, if the runs lay end to end.
+    pub fn byte(self, at: usize) -> u8 {
+        self.bytes[Self::offset(self.plane_len, at / RUN, at % RUN)]
+    }
+
+    /// It is valid to the end of its cache line if `run < self.count()` and `at < RUN`.
+    #[inline(always)]
+    pub fn pointer(self, run: usize, at: usize) -> *const u8 {
+        self.bytes.as_ptr().wrapping_add(Self::offset(self.plane_len, run, at))
+    }
+
+    /// The next slab: a thread's next panel follows its last.
+    #[inline(always)]
+    pub fn ahead(self) -> Ahead {
+        let next = |plane: usize| self.pointer(self.count(), plane * LINE);
+        Ahead::new([next(0), next(1), next(2), next(3)], self.count() * LINE)
+    }
+}
