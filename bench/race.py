@@ -52,7 +52,8 @@ def race(size: str, weights: str, work: Workload, figures: list[str], rounds: in
     def best(figure: str, ours: bool) -> tuple[float, str]:
         return max((getattr(rates, FIGURES[figure][1]), name) for name, rates in runs if (name == TAILRACE) == ours)
 
-    for _ in range(rounds):
+    # Short runs are the noisiest, and the cheapest to repeat.
+    for _ in range(rounds * (3 if figures == ["decode"] else 1)):
         seed, ceilings = random.getrandbits(60), measure_ceilings()
         print(f"  ceilings: {ceilings}", file=sys.stderr)
         ideals.append(ideal_rates(checkpoint(size), weights, work, ceilings))
@@ -68,7 +69,7 @@ def main() -> None:
     parser.add_argument("--model", nargs="+", choices=list(DEFAULT_FIGURES), default=["360M", "1.7B"])
     parser.add_argument("--weights", nargs="+", choices=list(PEERS), default=list(PEERS))
     parser.add_argument("--only", nargs="+", choices=list(FIGURES))
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--json", action="store_true", help="one object a line, in place of the table")
     args = parser.parse_args()
     if not args.json:

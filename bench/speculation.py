@@ -1,4 +1,4 @@
-"""Decoding speed with speculation, as a ratio to the same binary without it.
+"""Decoding speed with speculation, as a ratio to the same binary without it, and the share of tokens guessed.
 
 The servers stay up side by side and take each task in turn, so that they share the machine's moods.
 Every answer must be the same in all of them.
@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from servers import ROOT, checkpoint, serving, tailrace_command
-from workloads import WARM_UP, measure, random_prompt, stream
+from workloads import WARM_UP, Timed, measure, random_prompt, stream
 
 QUESTIONS = """\
 Explain how a heat pump works.
@@ -44,6 +44,10 @@ def chat(message: str, max_tokens: int, **fields: float) -> Request:
     return {"messages": [{"role": "user", "content": message}], "max_tokens": max_tokens, **fields}
 
 
+def accepted(answer: Timed) -> int:
+    return int(answer.usage["completion_tokens_details"]["accepted_prediction_tokens"])
+
+
 def tasks() -> dict[str, list[list[Request]]]:
     """Each task is a list of batches, whose requests are sent at once."""
     questions, ids = QUESTIONS.splitlines(), random.Random(1)
@@ -55,13 +59,14 @@ def tasks() -> dict[str, list[list[Request]]]:
         f"Fix the spelling mistakes in this text. Reply with the whole text and nothing else.\n\n{prose}",
     ]
     return {
-        "20 chat and code prompts": [[chat(question, 96)] for question in questions],
+        "20 chat and code prompts": [[chat(question, 64)] for question in questions],
         "editing a given text": [[chat(edit, 256)] for edit in edits],
-        "sampling at temperature 1": [[chat(question, 96, temperature=1, seed=1)] for question in questions[:4]],
+        "sampling at temperature 1": [[chat(question, 64, temperature=1, seed=1)] for question in questions[:4]],
         "random tokens, sampled": [
             [{"prompt": random_prompt(ids, 256), "max_tokens": 96, "temperature": 1.5, "seed": 1, "ignore_eos": True}]
+            for _ in range(3)
         ],
-        "16 clients at once": [[chat(f"Briefly: {question}", 48) for question in questions[4:]]],
+        "16 clients at once": [[chat(f"{lead}: {text}", 32) for text in questions[4:]] for lead in ("Help", "Quick")],
     }
 
 
@@ -69,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/run speculation", description=__doc__)
     parser.add_argument("--model", choices=["360M", "1.7B"], default="1.7B")
     parser.add_argument("--weights", default="exact")
-    parser.add_argument("--only", default="", help="the tasks with this in their name")
+    parser.add_argument("--only", nargs="+", default=[""], help="the tasks with one of these in their name")
     args = parser.parse_args()
     command = partial(tailrace_command, checkpoint(args.model), "--weights", args.weights, "--speculate")
     print("| Task | `off`, tokens/s | `lookup` | Drafted by 135M |\n|---|--:|--:|--:|")
@@ -78,20 +83,22 @@ def main() -> None:
         for url in urls:
             measure(url, WARM_UP, random.Random(0))
         for name, batches in tasks().items():
-            if args.only not in name:
+            if not any(word in name for word in args.only):
                 continue
-            tokens, seconds = 0, [0.0] * len(urls)
+            tokens, seconds, guessed = 0, [0.0] * len(urls), [0] * len(urls)
             for batch in batches:
                 texts = set()
                 for index, url in enumerate(urls):
                     answers = list(pool.map(partial(stream, url), batch))
-                    seconds[index] += max(answer.last for answer in answers) - min(answer.first for answer in answers)
+                    # In a batch, prompts and answers overlap in an order that varies, so all of it counts.
+                    seconds[index] += max(answer.last for answer in answers) - answers[0].first * (len(batch) == 1)
+                    guessed[index] += sum(map(accepted, answers))
                     texts.add(tuple(answer.text for answer in answers))
                 if len(texts) > 1:
                     raise SystemExit(f"speculation changed an answer: {texts}")
                 tokens += sum(answer.usage["completion_tokens"] - 1 for answer in answers)
-            off, lookup, draft = seconds
-            print(f"| {name} | {tokens / off:.1f} | {off / lookup:.2f} | {off / draft:.2f} |", flush=True)
+            cells = [f"{seconds[0] / seconds[mode]:.2f} ({guessed[mode] / tokens:.0%})" for mode in (1, 2)]
+            print(f"| {name} | {tokens / seconds[0]:.1f} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ pub struct TextFiles {
 }
 
 impl TextFiles {
-    pub(crate) const NAMES: [&str; 6] = [
+    pub const NAMES: [&str; 6] = [
         "tokenizer.json",
         "config.json",
         "generation_config.json",

@@ -86,9 +86,13 @@ fn any_damage_is_refused_by_name() {
         })
     };
     edit("", json!({"format_version": 2, "all": "different"}), "has format version 2, and this Tailrace reads up to 1");
-    edit("/weights_file", json!("../weights.bin"), "outside the folder");
-    edit("/tensors/model.embed_tokens/layout", json!("panel64-f32"), "`model.embed_tokens` is not as");
-    edit("/tensors/model.embed_tokens/shape", json!([u64::MAX, 1]), "`model.embed_tokens` is not as");
+    edit("/files", json!({}), "does not match its checksum");
+    edit("/tensors/model.embed_tokens/layout", json!("panel64-f32"), "does not match its checksum");
+    fs::write(folder.path().join("chat_template.jinja"), "").unwrap();
+    assert_refused(&folder, "chat_template.jinja was added");
+    // The advice in these refusals works.
+    fs::write(folder.path().join("tailrace.json"), "{").unwrap();
+    compile(&tiny(MODELS[0]), folder.path(), Precision::Int4).unwrap();
     assert!(logits_of(folder.path()).is_ok());
     let error = load(folder.path(), with(Precision::Int8)).err().unwrap().to_string();
     assert!(error.contains("was compiled with --weights int4"), "{error}");
@@ -100,6 +104,10 @@ fn compiling_loses_nothing() {
     let refusal = |from: &Path, to: &Path| compile(from, to, Precision::Int8).unwrap_err().to_string();
     let before = names(checkpoint.path());
     assert!(refusal(checkpoint.path(), checkpoint.path()).contains("choose a new or empty folder"));
+    std::os::unix::fs::symlink(checkpoint.path(), parent.path().join("linked.tailrace-partial")).unwrap();
+    assert!(refusal(checkpoint.path(), &parent.path().join("linked")).contains("is in the way"));
+    fs::remove_file(parent.path().join("linked.tailrace-partial")).unwrap();
+    assert!(refusal(checkpoint.path(), &checkpoint.path().join("missing/..")).contains("cannot use"));
     assert_eq!(names(checkpoint.path()), before);
 
     let (old, broken) = (parent.path().join("old"), edited(MODELS[0], json!({"intermediate_size": 73})));

@@ -11,11 +11,12 @@ use crate::scheduler::Sequence;
 
 /// The draft reads a sequence only once it is to guess for it, and only if that would add at most
 /// this share to the answer's time, were no guess ever right.
-const MAX_CATCH_UP_SHARE: f32 = 0.04;
+const MAX_CATCH_UP_SHARE: f32 = 0.03;
 /// An answer is not counted on to go on for longer than this.
 const HORIZON_TOKENS: usize = 192;
 /// How far each timing moves the estimate of the draft's cost.
 const LEARNING_RATE: f32 = 0.1;
+const FADING_RATE: f32 = 0.002;
 
 pub(super) struct Draft {
     backend: Box<dyn Backend>,
@@ -25,6 +26,8 @@ pub(super) struct Draft {
     sampler: Sampler,
     /// Its time for a step, as a share of the model's.
     relative_cost: f32,
+    /// The same, by their sizes alone.
+    prior_cost: f32,
     /// The sequences that it is guessing for: each one's index, and the most guesses that it has room for.
     active: Vec<(usize, usize)>,
 }
@@ -33,13 +36,15 @@ impl Draft {
     pub fn new(backend: Box<dyn Backend>, target: Capacity) -> Self {
         let capacity = backend.capacity();
         assert!(capacity.kv_blocks >= target.kv_blocks && capacity.max_batch >= target.max_batch);
+        let prior_cost = capacity.weight_bytes as f32 / target.weight_bytes as f32;
         Self {
             backend,
             capacity,
             target_vocab_size: target.vocab_size,
             batch: Batch::new(capacity),
             sampler: Sampler::new(capacity.vocab_size),
-            relative_cost: capacity.weight_bytes as f32 / target.weight_bytes as f32,
+            relative_cost: prior_cost,
+            prior_cost,
             active: Vec::with_capacity(target.max_batch),
         }
     }
@@ -67,6 +72,8 @@ impl Draft {
 
     /// Guesses a token at a time for the sequences that it took on, each for as long as that pays.
     pub fn guess(&mut self, sequences: &mut [Sequence], outlook: &mut Outlook, clock: &dyn Fn() -> Instant) {
+        // A draft that is thought too slow is never timed again, so that thought must fade.
+        self.relative_cost += FADING_RATE * (self.prior_cost - self.relative_cost);
         self.catch_up(sequences);
         while !self.active.is_empty() {
             self.batch.clear();

@@ -11,7 +11,7 @@ use serde_json::Value;
 use tailrace_kernels::Format;
 use twox_hash::XxHash3_64;
 
-use crate::Error;
+use crate::{Error, Precision};
 
 pub(super) const MANIFEST_FILE: &str = "tailrace.json";
 pub(super) const FORMAT_VERSION: u64 = 1;
@@ -53,6 +53,11 @@ pub(super) fn layout(format: Format) -> &'static str {
     }
 }
 
+/// Under a name of their own, other weights leave the model that they replace whole until the last moment.
+pub(super) fn weights_file(precision: Precision) -> String {
+    format!("weights-{precision}.bin")
+}
+
 pub(super) fn checksum(pieces: &[&[u8]]) -> String {
     let mut hasher = XxHash3_64::new();
     pieces.iter().for_each(|piece| hasher.write(piece));
@@ -63,16 +68,33 @@ pub(super) fn damaged(path: &Path, problem: impl std::fmt::Display) -> Error {
     Error::Compiled(format!("{} is damaged: {problem}; copy or compile the model again", path.display()))
 }
 
+/// Over all other fields, in their order and without white space.
+fn own_checksum(manifest: &Value) -> Value {
+    checksum(&[manifest.to_string().as_bytes()]).into()
+}
+
 impl Manifest {
+    pub fn to_text(&self) -> String {
+        let mut value = serde_json::json!(self);
+        value["checksum"] = own_checksum(&value);
+        format!("{value:#}\n")
+    }
+
     pub fn read(folder: &Path) -> Result<Self, Error> {
         let (path, mut text) = (folder.join(MANIFEST_FILE), String::new());
         let read = File::open(&path).and_then(|file| file.take(MAX_MANIFEST_BYTES).read_to_string(&mut text));
         read.map_err(Error::io(&path))?;
-        let value: Value =
+        let mut value: Value =
             serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| damaged(&path, error))?;
         // The version comes first, since a newer manifest may have any other shape.
         match value["format_version"].as_u64() {
-            Some(1..=FORMAT_VERSION) => serde_json::from_value(value).map_err(|error| damaged(&path, error)),
+            Some(1..=FORMAT_VERSION) => {
+                let claimed = value.as_object_mut().and_then(|fields| fields.shift_remove("checksum"));
+                if claimed != Some(own_checksum(&value)) {
+                    return Err(damaged(&path, "it does not match its checksum"));
+                }
+                serde_json::from_value(value).map_err(|error| damaged(&path, error))
+            }
             Some(newer @ 1..) => Err(Error::Compiled(format!(
                 "{} has format version {newer}, and this Tailrace reads up to {FORMAT_VERSION}; upgrade, or compile the model again",
                 path.display()

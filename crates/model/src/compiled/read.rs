@@ -8,7 +8,7 @@ use tailrace_kernels::{Cpu, Format, Mapped, Matrix, Rows, Shape};
 
 use super::manifest::{Entry, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, damaged, layout};
 use crate::weights::{Convert, MatrixSpec, VectorSpec, Weights};
-use crate::{Error, Precision};
+use crate::{Error, Precision, TextFiles};
 
 pub(crate) fn is_compiled(folder: &Path) -> bool {
     folder.join(MANIFEST_FILE).exists()
@@ -37,6 +37,10 @@ impl Compiled {
             if checksum(&[&map(name)?]) != *expected {
                 return Err(damaged(&folder.join(name), "it is not the file that was compiled"));
             }
+        }
+        let is_added = |name: &&str| !manifest.files.contains_key(*name) && folder.join(name).exists();
+        if let Some(name) = TextFiles::NAMES.into_iter().find(is_added) {
+            return Err(damaged(folder, format!("{name} was added after it was compiled")));
         }
         let precision = manifest.weights.parse().map_err(|_| bad_manifest("its `weights` is unknown".to_owned()))?;
         Ok(Self { folder: folder.to_owned(), precision, weights: map(&manifest.weights_file)?, manifest })

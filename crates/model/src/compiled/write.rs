@@ -1,4 +1,4 @@
-//! Writes a compiled model tensor by tensor, so that memory holds only one at a time.
+//! Writes a compiled model tensor by tensor, so that memory holds only the last few.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -6,7 +6,7 @@ use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::manifest::{Entry, FORMAT_VERSION, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, layout};
+use super::manifest::{Entry, FORMAT_VERSION, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, layout, weights_file};
 use super::staging::Staging;
 use crate::Error;
 use crate::pack::{Found, FoundMatrix, FoundVector, Packer};
@@ -23,9 +23,7 @@ pub(crate) fn write(
     packer: Packer<'_>,
     progress: &mut dyn FnMut(usize),
 ) -> Result<usize, Error> {
-    let weights = packer.precision.to_string();
-    // Under a name of their own, other weights leave the model that they replace whole until the last moment.
-    let weights_file = format!("weights-{weights}.bin");
+    let (weights, weights_file) = (packer.precision.to_string(), weights_file(packer.precision));
     let path = staging.path(&weights_file);
     let file = File::create(&path).map_err(Error::io(&path))?;
     let mut writer = Writer { packer, path, file, len: 0, tensors: BTreeMap::new(), progress };
@@ -45,8 +43,7 @@ pub(crate) fn write(
         write_durably(&staging.path(&name), &bytes)?;
         manifest.files.insert(name.into_owned(), checksum(&[&bytes]));
     }
-    let text = serde_json::to_string_pretty(&manifest).expect("a manifest has only strings as keys") + "\n";
-    write_durably(&staging.path(MANIFEST_FILE), text.as_bytes())?;
+    write_durably(&staging.path(MANIFEST_FILE), manifest.to_text().as_bytes())?;
     staging.commit(&manifest).map(|()| writer.len)
 }
 
