@@ -4,34 +4,37 @@ use super::{BLOCK_TOKENS, Heads};
 use crate::ahead::Ahead;
 use crate::pool::Disjoint;
 use crate::rows::WIDTH;
-use crate::simd::Simd;
+use crate::simd::{Simd, from_fn};
 use crate::tile::{STEP, Slab};
 
 /// A head's dimensions are padded to whole groups of this many, the widest vector.
 pub(super) const GROUP: usize = 16;
 const BLOCKS_PER_SLAB: usize = WIDTH / BLOCK_TOKENS;
 const F16_MAX: f32 = 65504.0;
-const PAGE_HALVES: usize = 2048;
+/// Memory is touched a shelf at a time, so a shelf has fewer blocks if it would be larger than this.
+const MAX_SHELF_BYTES: usize = 64 << 20;
+const MAX_SHELF_BLOCKS: usize = 64;
 
-/// Where things are in the cache, counted in f16 values. It is `[block, layer, kv_head]`, so memory
-/// is touched a block at a time. Each entry is keys `[dim, slot]`, already rotated, then values
-/// `[dim / 16, slot, dim % 16]`.
+/// Where things are in the cache, counted in f16 values.
+///
+/// Blocks with neighbouring numbers share a shelf, which is `[layer, kv_head, block % 4, block / 4]`.
+/// A sequence mostly gets such blocks, and a head then reads its past as four long streams. Each
+/// entry is keys `[dim, slot]`, already rotated, then values `[dim / 16, slot, dim % 16]`.
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
     pub padded_dim: usize,
     kv_heads: usize,
     pub block_len: usize,
+    /// A power of two, and at least 4.
+    pub shelf_blocks: usize,
 }
 
 impl Layout {
     pub fn new(heads: Heads, layers: usize) -> Self {
         let padded_dim = heads.dim.next_multiple_of(GROUP);
-        let mut block_len = layers * heads.kv * 2 * padded_dim * BLOCK_TOKENS;
-        // At an even number of pages apart, a head's blocks would crowd into a few cache sets.
-        if block_len.is_multiple_of(2 * PAGE_HALVES) {
-            block_len += PAGE_HALVES;
-        }
-        Self { padded_dim, kv_heads: heads.kv, block_len }
+        let block_len = layers * heads.kv * 2 * padded_dim * BLOCK_TOKENS;
+        let fitting = (MAX_SHELF_BYTES / (block_len * size_of::<u16>())).clamp(BLOCKS_PER_SLAB, MAX_SHELF_BLOCKS);
+        Self { padded_dim, kv_heads: heads.kv, block_len, shelf_blocks: 1 << fitting.ilog2() }
     }
 
     /// The size of one head's keys in one block, and also of its values.
@@ -42,7 +45,15 @@ impl Layout {
 
     #[inline(always)]
     pub fn head_offset(self, layer: usize, kv_head: usize) -> usize {
-        (layer * self.kv_heads + kv_head) * 2 * self.keys_len()
+        (layer * self.kv_heads + kv_head) * self.shelf_blocks * 2 * self.keys_len()
+    }
+
+    /// From a head's offset to its entry in this block.
+    #[inline(always)]
+    pub fn block_offset(self, block: u32) -> usize {
+        let within = block as usize & (self.shelf_blocks - 1);
+        let place = within % BLOCKS_PER_SLAB * (self.shelf_blocks / BLOCKS_PER_SLAB) + within / BLOCKS_PER_SLAB;
+        (block as usize - within) * self.block_len + place * 2 * self.keys_len()
     }
 
     /// Stores one token's key and value, each `padded_dim` long, in the entry that starts at `entry`.
@@ -93,17 +104,21 @@ impl<'a> Past<'a> {
     /// The keys or values of a tile's blocks. Past the end, the last block stands in.
     #[inline(always)]
     fn tile(self, tile: usize, offset: usize) -> [&'a [u16]; BLOCKS_PER_SLAB] {
-        std::array::from_fn(|i| {
-            let block = self.blocks[(tile * BLOCKS_PER_SLAB + i).min(self.blocks.len() - 1)];
-            &self.cache[block as usize * self.layout.block_len + offset..][..self.layout.keys_len()]
-        })
+        from_fn(
+            #[inline(always)]
+            |i| {
+                let block = self.blocks[(tile * BLOCKS_PER_SLAB + i).min(self.blocks.len() - 1)];
+                &self.cache[self.layout.block_offset(block) + offset..][..self.layout.keys_len()]
+            },
+        )
     }
 
     /// One strip of a tile's dimensions as depth, its positions as columns.
     #[inline(always)]
     pub fn keys(self, tile: usize, strip: usize) -> Keys<'a> {
         let steps = (self.layout.padded_dim - strip * WIDTH).min(WIDTH) / STEP;
-        Keys { blocks: self.tile(tile, 0).map(|keys| &keys[strip * WIDTH * BLOCK_TOKENS..]), steps }
+        let blocks = self.tile(tile, 0);
+        Keys { blocks: from_fn(|i| &blocks[i][strip * WIDTH * BLOCK_TOKENS..]), steps }
     }
 
     /// A tile's first `positions` as depth, one strip of its dimensions as columns.
@@ -112,7 +127,7 @@ impl<'a> Past<'a> {
         let last_group = self.layout.padded_dim / GROUP - 1;
         Values {
             blocks: self.tile(tile, self.layout.keys_len()),
-            groups: std::array::from_fn(|i| (strip * WIDTH / GROUP + i).min(last_group) * GROUP * BLOCK_TOKENS),
+            groups: from_fn(|i| (strip * WIDTH / GROUP + i).min(last_group) * GROUP * BLOCK_TOKENS),
             steps: positions.min(WIDTH).div_ceil(STEP),
         }
     }
@@ -124,7 +139,8 @@ impl<'a> Past<'a> {
             return Ahead::NOTHING;
         }
         let len = (2 * size_of::<u16>() * self.layout.keys_len()) as u32 / parts as u32;
-        let runs = self.tile(tile, 0).map(|entry| entry.as_ptr().cast::<u8>().wrapping_add(part * len as usize));
+        let entries = self.tile(tile, 0);
+        let runs = from_fn(|i| entries[i].as_ptr().cast::<u8>().wrapping_add(part * len as usize));
         Ahead::new(runs, len as usize)
     }
 }

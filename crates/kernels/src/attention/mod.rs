@@ -112,7 +112,8 @@ impl Attention {
     ) -> Result<Self, Error> {
         assert!(heads.query.is_multiple_of(heads.kv) && 2 * frequencies.len() <= heads.dim);
         let layout = Layout::new(heads, layers);
-        let cache = Region::zeroed(num_blocks.saturating_mul(heads.block_bytes(layers)))?;
+        let cache =
+            Region::zeroed(num_blocks.next_multiple_of(layout.shelf_blocks).saturating_mul(heads.block_bytes(layers)))?;
         let plan = Plan::new(heads, max_rows, max_table_entries, SPLIT_RESULTS.div_ceil(heads.kv));
         let scratch = Scratch {
             heads: [(); 2].map(|()| vec![0.0; layout.padded_dim].into()),
@@ -149,7 +150,10 @@ impl Cpu {
         let Attention { heads, layout, ref mut cache, ref plan, ref rotary, ref mut split_results, ref mut scratch } =
             *attention;
         assert!(qkv.count() == plan.num_rows() && qkv.width() == (heads.query + 2 * heads.kv) * heads.dim);
-        assert!(out.width() == heads.query * heads.dim && layout.head_offset(layer + 1, 0) <= layout.block_len);
+        assert!(
+            out.width() == heads.query * heads.dim
+                && layout.head_offset(layer + 1, 0) <= layout.shelf_blocks * layout.block_len
+        );
         out.reset(qkv.count());
         let (isa, cache) = (self.isa, cache.halves_mut());
         let job = Job { heads, layout, layer, plan, rotary, qkv, out: out.share() };
@@ -205,8 +209,8 @@ impl Job<'_> {
                 self.qkv.read(row, (query + kv_head) * dim, &mut key[..dim]);
                 self.qkv.read(row, (query + kv + kv_head) * dim, &mut value[..dim]);
                 self.rotary.rotate(row, key);
-                let block = self.plan.blocks[segment.blocks.start + position / BLOCK_TOKENS] as usize;
-                let entry = block * self.layout.block_len + self.layout.head_offset(self.layer, kv_head);
+                let block = self.plan.blocks[segment.blocks.start + position / BLOCK_TOKENS];
+                let entry = self.layout.block_offset(block) + self.layout.head_offset(self.layer, kv_head);
                 // SAFETY: passed on to the caller.
                 unsafe { self.layout.store(s, cache, entry, position % BLOCK_TOKENS, key, value) };
             }

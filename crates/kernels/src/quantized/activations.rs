@@ -6,7 +6,7 @@ use std::ops::Add;
 use super::{BIAS, MAX_LENGTH, ROUNDER, RUNS, turn};
 use crate::pool::{Disjoint, Pool};
 use crate::rows::{Line, Rows};
-use crate::simd::{Isa, dispatch};
+use crate::simd::{Isa, dispatch, from_fn};
 
 const LINES_PER_TASK: usize = 64;
 /// Rounding 16 values can add this much to their length.
@@ -68,16 +68,6 @@ impl QuantizedLine {
             half_starts: halves.map(|half| paired(apart(half))),
         }
     }
-}
-
-/// Unlike the standard library's, this is always inlined, and so compiled for the chosen instructions.
-#[inline(always)]
-fn from_fn<T: Copy, const N: usize>(value: impl Fn(usize) -> T) -> [T; N] {
-    let mut values = [value(0); N];
-    for (index, slot) in values.iter_mut().enumerate() {
-        *slot = value(index);
-    }
-    values
 }
 
 /// One instruction, unlike `f32::max`, and NaN if both are.

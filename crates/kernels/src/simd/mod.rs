@@ -225,3 +225,13 @@ pub(crate) fn prefetch(address: *const u8) {
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
+
+/// Unlike the standard library's, this is always inlined, and so compiled for the chosen instructions.
+#[inline(always)]
+pub(crate) fn from_fn<T: Copy, const N: usize>(value: impl Fn(usize) -> T) -> [T; N] {
+    let mut values = [value(0); N];
+    for (index, slot) in values.iter_mut().enumerate() {
+        *slot = value(index);
+    }
+    values
+}
