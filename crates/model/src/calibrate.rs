@@ -59,7 +59,7 @@ impl Convert<FoundMatrix, FoundVector> for Probe {
     }
 
     fn vector(&mut self, found: &FoundVector) -> Result<Rows, Error> {
-        Ok(Rows::single(&found.tensor.to_vec()?))
+        found.to_row()
     }
 }
 

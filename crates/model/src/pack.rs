@@ -78,6 +78,12 @@ impl FoundMatrix {
     }
 }
 
+impl FoundVector {
+    pub fn to_row(&self) -> Result<Rows, Error> {
+        Ok(Rows::single(&self.tensor.to_vec()?))
+    }
+}
+
 struct Finder<'a> {
     spec: &'a ModelSpec,
     tensors: &'a Tensors,
@@ -141,6 +147,6 @@ impl Convert<FoundMatrix, FoundVector> for Packer<'_> {
     }
 
     fn vector(&mut self, found: &FoundVector) -> Result<Rows, Error> {
-        Ok(Rows::single(&found.tensor.to_vec()?))
+        found.to_row()
     }
 }

@@ -18,11 +18,9 @@ pub(crate) use self::odds::{Guesses, MAX_GUESSES};
 use crate::scheduler::Scheduler;
 
 /// Where guesses come from.
-#[derive(Default)]
 pub enum Speculation {
     Off,
     /// What followed the last tokens when they were seen before, in the prompt or the answer.
-    #[default]
     Lookup,
     /// A smaller model with the same tokenizer and as many KV blocks, and lookup where that does better.
     Draft(Box<dyn Backend>),
