@@ -7,10 +7,9 @@ import random
 import time
 from pathlib import Path
 
-from servers import WORK, Command, checkpoint, compile_model, llama_command, serving, status_bytes, tailrace_command
+from servers import PEERS, WORK, Command, checkpoint, compile_model, llama_command, serving, status_bytes, tailrace_command
 from workloads import Workload, complete, random_prompt
 
-PEERS = {"exact": "F16", "int8": "Q8_0", "int4": "Q4_0"}
 FIRST_REQUEST = Workload(1, 1, 4, 1)
 STARTS = 5
 IDLE_SECONDS = 5
@@ -46,7 +45,7 @@ def main() -> None:
     size = parser.parse_args().model
     print("| Weights | Start: checkpoint | compiled | llama.cpp | Overhead: checkpoint | compiled | Idle |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for weights, kind in PEERS.items():
+    for weights, (kind, *_) in PEERS.items():
         with compile_model(checkpoint(size), weights, WORK / "compiled") as compiled:
             packing = seconds_to_first_token(tailrace_command(checkpoint(size), "--weights", weights))
             commands = tailrace_command(compiled.folder), llama_command(size, kind, "on", FIRST_REQUEST)

@@ -10,10 +10,9 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from gguf import GGUFReader
-from servers import ROOT, THREADS, WORK, checkpoint, gguf_file, llama_program
+from servers import PEERS, ROOT, THREADS, WORK, checkpoint, gguf_file, llama_program
 
 CHUNK_TOKENS = 256
-PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 def mixed_text() -> str:
@@ -49,7 +48,8 @@ def main() -> None:
     chunks = json.dumps(scored_chunks(logits)).encode()
     ours = json.loads(subprocess.check_output([*example, str(checkpoint(args.model))], input=chunks, cwd=ROOT))
     print(f"{args.model}, {ours['tokens']} tokens\n\n| Weights | Mean KL divergence | MB |\n|---|--:|--:|")
-    for weights, kind in PEERS.items():
+    for weights in ("int8", "int4"):
+        (kind,) = PEERS[weights]
         peer = gguf_file(args.model, kind)
         report = perplexity(peer, "--kl-divergence-base", logits, "--kl-divergence")
         divergence = re.findall(r"Mean\s+KLD:\s+(\S+)", report)[0]

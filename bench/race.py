@@ -13,11 +13,9 @@ from itertools import product
 from typing import NamedTuple
 
 from ceilings import ideal_rates, measure_ceilings
-from servers import Command, checkpoint, llama_command, serving, tailrace_command
+from servers import PEERS, Command, checkpoint, llama_command, serving, tailrace_command
 from workloads import FIGURES, WARM_UP, Rates, Workload, measure
 
-# For each of our --weights, the GGUF types that it is compared with.
-PEERS = {"exact": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}
 DEFAULT_FIGURES = {"135M": list(FIGURES), "360M": list(FIGURES), "1.7B": ["decode", "prefill"]}
 TAILRACE = "Tailrace"
 

@@ -37,6 +37,9 @@ What does git rebase do, and when should I use it?
 Write a Dockerfile for a small Flask app.
 Write a Rust function that counts the words in a string."""
 
+# Each of the three servers goes first twice.
+LEADS = ["Help", "Quick", "Hello", "Please", "Question", "Task"]
+
 Request = dict[str, Any]
 
 
@@ -66,7 +69,7 @@ def tasks() -> dict[str, list[list[Request]]]:
             [{"prompt": random_prompt(ids, 256), "max_tokens": 96, "temperature": 1.5, "seed": 1, "ignore_eos": True}]
             for _ in range(3)
         ],
-        "16 clients at once": [[chat(f"{lead}: {text}", 32) for text in questions[4:]] for lead in ("Help", "Quick")],
+        "16 clients at once": [[chat(f"{lead}: {text}", 32) for text in questions[4:]] for lead in LEADS],
     }
 
 
@@ -86,10 +89,10 @@ def main() -> None:
             if not any(word in name for word in args.only):
                 continue
             tokens, seconds, guessed = 0, [0.0] * len(urls), [0] * len(urls)
-            for batch in batches:
+            for turn, batch in enumerate(batches):
                 texts = set()
-                for index, url in enumerate(urls):
-                    answers = list(pool.map(partial(stream, url), batch))
+                for index in ((turn + place) % len(urls) for place in range(len(urls))):
+                    answers = list(pool.map(partial(stream, urls[index]), batch))
                     # In a batch, prompts and answers overlap in an order that varies, so all of it counts.
                     seconds[index] += max(answer.last for answer in answers) - answers[0].first * (len(batch) == 1)
                     guessed[index] += sum(map(accepted, answers))

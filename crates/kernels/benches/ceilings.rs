@@ -7,6 +7,8 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use memmap2::MmapMut;
+
 const TRIAL_TIME: Duration = Duration::from_secs(1);
 const WORDS_PER_THREAD: usize = 1 << 26;
 
@@ -31,10 +33,21 @@ fn best_rate<T>(prepare: impl Fn() -> T + Sync, work: impl Fn(&T) -> usize + Syn
     })
 }
 
+/// On huge pages, as weights are. A virtual machine reads small ones much more slowly.
+fn memory() -> MmapMut {
+    let mut memory = MmapMut::map_anon(8 * WORDS_PER_THREAD).unwrap();
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::HugePage);
+    memory.as_chunks_mut().0.iter_mut().zip(0u64..).for_each(|(word, index)| *word = index.to_ne_bytes());
+    memory
+}
+
 /// One word of every cache line, in four streams.
-fn read(words: &[u64]) -> usize {
+fn read(words: &[[u8; 8]]) -> usize {
     let quarter = words.len() / 4;
-    let lines = (0..quarter).step_by(8).map(|at| (0..4).fold(0, |sum, stream| sum ^ words[stream * quarter + at]));
+    let lines = (0..quarter)
+        .step_by(8)
+        .map(|at| (0..4).fold(0, |sum, stream| sum ^ u64::from_ne_bytes(words[stream * quarter + at])));
     black_box(lines.fold(0, |sum, word| sum ^ word));
     size_of_val(words)
 }
@@ -83,7 +96,7 @@ fn multiply_rates() -> [f64; 2] {
 }
 
 fn main() {
-    let bytes = best_rate(|| Vec::from_iter(0..WORDS_PER_THREAD as u64), |words| read(words));
+    let bytes = best_rate(memory, |memory| read(memory.as_chunks().0));
     let [floats, integers] = multiply_rates();
     println!(r#"{{"read": {bytes:.3e}, "f32": {floats:.3e}, "int8": {integers:.3e}}}"#);
 }
