@@ -7,7 +7,10 @@
 
 use std::time::Instant;
 
-use tailrace_kernels::{Attention, BLOCK_TOKENS, Cpu, Epilogue, Format, Fusion, Heads, Isa, Part, Room, Rows, Segment};
+use tailrace_kernels::{
+    Attention, AttentionLayer, AttentionSpec, BLOCK_TOKENS, Cpu, Epilogue, Format, Fusion, Heads, Isa, Part, Room,
+    Rows, Segment,
+};
 
 const LAYERS: usize = 32;
 const HEADS: Heads = Heads { query: 15, kv: 5, dim: 64 };
@@ -70,13 +73,13 @@ fn attention(cpu: &mut Cpu) {
     const CONTEXT: usize = 4096;
     let blocks: Vec<u32> = (0..(CONTEXT / BLOCK_TOKENS) as u32).collect();
     let room = Room { num_blocks: blocks.len(), max_rows: 256, max_table_entries: blocks.len() };
-    let mut attention = Attention::new(cpu, HEADS, LAYERS, &[0.1; 32], room).unwrap();
+    let mut attention = Attention::new(cpu, AttentionSpec::causal(HEADS, LAYERS, &[0.1; 32]), room).unwrap();
     let mut out = Rows::new(256, 960);
     let mut step = |qkv: &Rows, sequences: usize, position: usize| {
         let share = |index| &blocks[index * blocks.len() / sequences..];
         let num_tokens = qkv.count() / sequences;
         attention.begin((0..sequences).map(|index| Segment { num_tokens, position, blocks: share(index) }));
-        (0..LAYERS).for_each(|layer| cpu.attend(&mut attention, layer, qkv, &mut out));
+        (0..LAYERS).for_each(|layer| cpu.attend(&mut attention, AttentionLayer::plain(layer, HEADS), qkv, &mut out));
     };
     // Fills the cache: untouched pages would all be the one zero page.
     (0..CONTEXT / 256).for_each(|_| step(&random_rows(256, 1600), 256, 0));

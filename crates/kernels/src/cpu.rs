@@ -1,5 +1,3 @@
-use std::sync::OnceLock;
-
 use crate::matmul::BAND_ROWS;
 use crate::memory::Arena;
 use crate::pool::Pool;
@@ -51,15 +49,7 @@ impl Cpu {
         items: &[T],
         work: impl Fn(&T) -> Result<(), E> + Sync,
     ) -> Result<(), E> {
-        let failure = OnceLock::new();
-        self.pool.run(items.len(), |index| {
-            if failure.get().is_none()
-                && let Err(error) = work(&items[index])
-            {
-                _ = failure.set(error);
-            }
-        });
-        failure.into_inner().map_or(Ok(()), Err)
+        self.pool.try_run(items.len(), |(), index| work(&items[index]))
     }
 
     pub fn isa(&self) -> Isa {

@@ -6,6 +6,8 @@
 mod ahead;
 mod attention;
 mod cpu;
+mod epilogue;
+mod experts;
 mod matmul;
 mod matrix;
 mod memory;
@@ -17,13 +19,14 @@ mod self_check;
 mod simd;
 mod tile;
 
-pub use attention::{Attention, BLOCK_TOKENS, Heads, Room, Segment};
+pub use attention::{Attention, AttentionLayer, AttentionSpec, BLOCK_TOKENS, Heads, Reach, Room, Segment};
 pub use cpu::Cpu;
-pub use matmul::Epilogue;
-pub use matrix::{Format, Fusion, Matrix, Part, Shape};
+pub use epilogue::{Activation, Epilogue};
+pub use experts::Routing;
+pub use matrix::{CodedBlock, Format, Fusion, Matrix, Part, Shape};
 pub use memory::Mapped;
 pub use rows::Rows;
-pub use rowwise::Peak;
+pub use rowwise::{Norm, Peak};
 pub use simd::Isa;
 
 #[derive(Debug, thiserror::Error)]

@@ -2,34 +2,23 @@
 
 use std::ops::Range;
 
-use crate::Cpu;
 use crate::matrix::planes::Runs;
-use crate::matrix::{Format, Matrix, plain};
+use crate::matrix::{Format, Matrix, coded, plain};
 use crate::quantized::{self, Int4, Int8, QuantizedLine};
-use crate::rows::{Line, Rows, SharedRows, WIDTH};
+use crate::rows::{Line, Rows};
 use crate::simd::dot::dispatch_dot;
-use crate::simd::{Isa, Simd, dispatch, math};
+use crate::simd::{Isa, Simd, dispatch};
 use crate::tile::{self, Slab, Sums};
+use crate::{Cpu, Epilogue};
 
 /// Rows in one task: enough to pay for widening each slab, few enough to stay in the L2 cache.
 pub(crate) const BAND_ROWS: usize = 96;
-
-/// What becomes of a product as it is stored.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Epilogue {
-    Store,
-    /// Added to what the output holds.
-    Add,
-    /// `silu(gate) * up`, of a matrix packed as [`Fusion::Gated`](crate::Fusion).
-    GatedSilu,
-}
 
 impl Cpu {
     /// Multiplies `x` by `matrix`, adds its bias, and puts the result into `out` through `epilogue`.
     pub fn matmul(&mut self, x: &Rows, matrix: &Matrix, epilogue: Epilogue, out: &mut Rows) {
         let (isa, rows, panels) = (self.isa, x.count(), matrix.panels());
-        let columns_per_panel = if epilogue == Epilogue::GatedSilu { WIDTH / 2 } else { WIDTH };
-        assert!(x.width() == matrix.depth && out.width().div_ceil(columns_per_panel) == panels);
+        assert!(x.width() == matrix.depth && out.width().div_ceil(epilogue.columns()) == panels);
         match epilogue {
             Epilogue::Add => assert_eq!(out.count(), rows),
             _ => out.reset(rows),
@@ -50,7 +39,7 @@ impl Cpu {
                         .for_each(|line| line.iter_mut().zip(bias.iter()).for_each(|(sum, bias)| *sum += bias));
                 }
                 // SAFETY: no other task has both this band and this panel.
-                unsafe { store(s, sums, epilogue, &out, first_row, panel) }
+                unsafe { epilogue.store(s, sums, &out, first_row, panel) }
             })
         });
     }
@@ -76,6 +65,7 @@ fn multiply_panel(
             dispatch!(isa, |s| multiply_slabs(s, x, band.clone(), slabs, |runs| codebook.slab(runs), sums));
             codebook.correct(x, band.start, sums);
         }
+        Format::Coded(bits) => coded::multiply_panel(isa, bits, x, band, slabs, matrix.scalings[panel], sums),
         Format::Int8 => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int8>(d, strip, slabs, sums)),
         Format::Int4 => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int4>(d, strip, slabs, sums)),
     }
@@ -93,26 +83,5 @@ fn multiply_slabs<'a, S: Simd, W: Slab>(
     for (strip, (runs, _)) in slabs.enumerate() {
         let mode = if strip == 0 { Sums::Start } else { Sums::Continue };
         tile::multiply(s, &x.strip(strip)[band.clone()], as_slab(runs), sums, mode, runs.ahead());
-    }
-}
-
-/// # Safety
-/// No other task writes this panel's columns of these rows.
-#[inline(always)]
-unsafe fn store<S: Simd>(s: S, sums: &[Line], epilogue: Epilogue, out: &SharedRows, first_row: usize, panel: usize) {
-    const HALF: usize = WIDTH / 2;
-    for (row, sums) in (first_row..).zip(sums) {
-        // SAFETY: passed on to the caller.
-        let piece = |columns: usize| unsafe { out.piece(row, panel * columns, columns) };
-        match epilogue {
-            Epilogue::Store => piece(WIDTH).copy_from_slice(&**sums),
-            Epilogue::Add => piece(WIDTH).iter_mut().zip(sums.iter()).for_each(|(out, sum)| *out += sum),
-            Epilogue::GatedSilu => {
-                let out = piece(HALF);
-                for at in (0..HALF).step_by(S::LANES) {
-                    s.write(out, at, s.mul(math::silu(s, s.read(&**sums, at)), s.read(&**sums, HALF + at)));
-                }
-            }
-        }
     }
 }

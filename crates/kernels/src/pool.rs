@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io, ptr, slice};
@@ -149,6 +149,23 @@ impl Pool {
         let scratch = Disjoint::new(scratch);
         // SAFETY: a thread runs one task at a time, and no two threads have the same index.
         self.run_job(tasks, &|thread, index| task(&mut unsafe { scratch.slice(thread..thread + 1) }[0], index));
+    }
+
+    /// Like `run_with`, with fresh scratch. After a failure, tasks that have not begun are skipped.
+    pub fn try_run<T: Default + Send, E: Send + Sync>(
+        &mut self,
+        tasks: usize,
+        task: impl Fn(&mut T, usize) -> Result<(), E> + Sync,
+    ) -> Result<(), E> {
+        let (failure, mut scratch) = (OnceLock::new(), Vec::from_iter((0..self.threads()).map(|_| T::default())));
+        self.run_with(&mut scratch, tasks, |scratch, index| {
+            if failure.get().is_none()
+                && let Err(error) = task(scratch, index)
+            {
+                _ = failure.set(error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
     }
 
     fn run_job(&mut self, tasks: usize, job: Job<'_>) {

@@ -83,6 +83,22 @@ impl Rows {
         self.count = rows.len();
     }
 
+    /// Makes it `count` rows of zeros.
+    pub fn clear(&mut self, count: usize) {
+        self.reset(count);
+        let len = self.lines().len();
+        self.lines[..len].fill(Line::ZERO);
+    }
+
+    /// Adds `factor` times a row of `other` to one row.
+    pub fn add(&mut self, row: usize, factor: f32, other: &Self, other_row: usize) {
+        assert!(self.width == other.width);
+        for strip in 0..self.strips() {
+            let pairs = self.strip_mut(strip)[row].iter_mut().zip(other.strip(strip)[other_row].iter());
+            pairs.for_each(|(sum, value)| *sum += factor * value);
+        }
+    }
+
     /// Fills `out` from one row, starting at `column`.
     #[inline(always)]
     pub fn read(&self, row: usize, column: usize, out: &mut [f32]) {

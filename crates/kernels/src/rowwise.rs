@@ -16,21 +16,48 @@ pub struct Peak {
     pub value: f32,
 }
 
+/// `x / sqrt(mean(x²) + epsilon) * weight`. With a bias it is a layer norm, which first takes away the mean.
+#[derive(Clone, Copy)]
+pub struct Norm<'a> {
+    /// One row, as is the bias.
+    pub weight: &'a Rows,
+    pub bias: Option<&'a Rows>,
+    pub epsilon: f32,
+}
+
+impl Norm<'_> {
+    /// For one head, which is too short to be worth vectors.
+    #[inline(always)]
+    pub(crate) fn apply(self, values: &mut [f32]) {
+        assert!(self.bias.is_none());
+        let squares: f32 = values.iter().map(|value| value * value).sum();
+        let scale = 1.0 / (squares / values.len() as f32 + self.epsilon).sqrt();
+        let weights = self.weight.lines().iter().flat_map(|line| line.iter());
+        values.iter_mut().zip(weights).for_each(|(value, weight)| *value = *value * scale * weight);
+    }
+}
+
 impl Cpu {
-    /// `out = x / sqrt(mean(x²) + epsilon) * weight`, for the given rows of `x`. `weight` has one row.
-    pub fn rms_norm(&mut self, x: &Rows, rows: Range<usize>, weight: &Rows, epsilon: f32, out: &mut Rows) {
+    /// Norms the given rows of `x`.
+    pub fn norm(&mut self, x: &Rows, rows: Range<usize>, Norm { weight, bias, epsilon }: Norm<'_>, out: &mut Rows) {
         assert!(x.width() == weight.width() && x.width() == out.width());
         out.reset(rows.len());
-        let (isa, out) = (self.isa, out.share());
+        let (isa, out, width) = (self.isa, out.share(), x.width() as f32);
         self.pool.run(rows.len().div_ceil(ROWS_PER_TASK), |task| {
             dispatch!(isa, |s| {
                 for (to, from) in rows.clone().enumerate().skip(task * ROWS_PER_TASK).take(ROWS_PER_TASK) {
-                    let scale = 1.0 / (sum_of_squares(s, x, from) / x.width() as f32 + epsilon).sqrt();
+                    let mean = if bias.is_some() { sum_powers::<_, 1>(s, x, from, 0.0) / width } else { 0.0 };
+                    let scale = 1.0 / (sum_powers::<_, 2>(s, x, from, mean) / width + epsilon).sqrt();
                     for strip in 0..x.strips() {
                         let (x, weight) = (&x.strip(strip)[from], &weight.strip(strip)[0]);
                         // SAFETY: each task has its own rows.
                         let out = unsafe { out.piece(to, strip * WIDTH, WIDTH) };
-                        out.iter_mut().zip(x.iter().zip(weight.iter())).for_each(|(out, (x, w))| *out = x * scale * w);
+                        for (out, (x, weight)) in out.iter_mut().zip(x.iter().zip(weight.iter())) {
+                            *out = (x - mean) * scale * weight;
+                        }
+                        if let Some(bias) = bias {
+                            out.iter_mut().zip(bias.strip(strip)[0].iter()).for_each(|(out, bias)| *out += bias);
+                        }
                     }
                 }
             })
@@ -48,14 +75,18 @@ impl Cpu {
     }
 }
 
+/// The sum of a row's distances from `centre`, or of their squares.
 #[inline(always)]
-fn sum_of_squares<S: Simd>(s: S, x: &Rows, row: usize) -> f32 {
-    let mut sums = [s.splat(0.0); 4];
+fn sum_powers<S: Simd, const POWER: u32>(s: S, x: &Rows, row: usize, centre: f32) -> f32 {
+    let (mut sums, mut centres) = ([s.splat(0.0); 4], [centre; WIDTH]);
     for strip in 0..x.strips() {
+        if strip == x.width() / WIDTH {
+            centres[x.width() % WIDTH..].fill(0.0);
+        }
         let line = &x.strip(strip)[row];
         for vector in 0..WIDTH / S::LANES {
-            let value = s.read(&**line, vector * S::LANES);
-            sums[vector % 4] = s.mul_add(value, value, sums[vector % 4]);
+            let value = s.sub(s.read(&**line, vector * S::LANES), s.read(&centres, vector * S::LANES));
+            sums[vector % 4] = s.mul_add(value, if POWER == 2 { value } else { s.splat(1.0) }, sums[vector % 4]);
         }
     }
     s.sum_lanes(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3])))

@@ -1,7 +1,10 @@
 //! Compares an instruction set's kernels with the portable ones before they are trusted. Hypervisors
 //! have been known to advertise features that they break.
 
-use crate::{Attention, Cpu, Epilogue, Error, Format, Fusion, Heads, Isa, Part, Room, Rows, Segment};
+use crate::{
+    Activation, Attention, AttentionLayer, AttentionSpec, Cpu, Epilogue, Error, Format, Fusion, Heads, Isa, Norm, Part,
+    Room, Rows, Segment,
+};
 
 const HEADS: Heads = Heads { query: 2, kv: 1, dim: 32 };
 const DEPTH: usize = (HEADS.query + 2 * HEADS.kv) * HEADS.dim;
@@ -56,19 +59,19 @@ fn results(isa: Isa) -> Result<Vec<(&'static str, Vec<f32>)>, Error> {
     for format in Format::ALL {
         let matrix = cpu.pack(Fusion::Gated { gate: part, up: part }, DEPTH, format, None)?;
         for x in [&one, &seven] {
-            cpu.matmul(x, &matrix, Epilogue::GatedSilu, &mut out);
+            cpu.matmul(x, &matrix, Epilogue::Gate(Activation::Silu), &mut out);
             results.push(("matrix", last_row(&out)));
         }
     }
 
     let room = Room { num_blocks: 1, max_rows: 7, max_table_entries: 1 };
-    let mut attention = Attention::new(&cpu, HEADS, 1, &[0.5; HEADS.dim / 2], room)?;
+    let mut attention = Attention::new(&cpu, AttentionSpec::causal(HEADS, 1, &[0.5; HEADS.dim / 2]), room)?;
     attention.begin([Segment { num_tokens: 7, position: 0, blocks: &[0] }].into_iter());
-    cpu.attend(&mut attention, 0, &seven, &mut out);
+    cpu.attend(&mut attention, AttentionLayer::plain(0, HEADS), &seven, &mut out);
     results.push(("attention", last_row(&out)));
 
     let mut normed = Rows::new(7, DEPTH);
-    cpu.rms_norm(&seven, 0..7, &one, 1e-5, &mut normed);
+    cpu.norm(&seven, 0..7, Norm { weight: &one, bias: Some(&one), epsilon: 1e-5 }, &mut normed);
     let normed = last_row(&normed);
     let peak = cpu.peak(&normed).map_or(f32::NAN, |peak| peak.value);
     results.push(("softmax", vec![peak, cpu.log_sum_exp(&normed, peak)]));

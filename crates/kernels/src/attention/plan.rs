@@ -10,6 +10,28 @@ const TASK_QUERIES: usize = 48;
 /// Up to this many, the spans become tasks of their own: one long sequence then keeps all cores busy.
 const SPLIT_QUERIES: usize = 24;
 
+/// Which positions a query attends to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reach {
+    /// Its own, and all before it.
+    Past,
+    /// The last so many of those. Blocks that are wholly behind the window may hold anything.
+    Window(usize),
+    /// All of its sequence, which must come in one batch.
+    All,
+}
+
+impl Reach {
+    #[inline(always)]
+    pub(super) fn of(self, position: usize, len: usize) -> Range<usize> {
+        match self {
+            Self::Past => 0..position + 1,
+            Self::Window(window) => (position + 1).saturating_sub(window)..position + 1,
+            Self::All => 0..len,
+        }
+    }
+}
+
 /// The new tokens of one sequence in a batch. Segments take up consecutive rows.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment<'a> {
@@ -25,13 +47,15 @@ pub struct Segment<'a> {
 pub(super) struct Run {
     pub rows: Range<usize>,
     pub position: usize,
+    /// The positions that any of them attends to.
+    pub seen: Range<usize>,
     /// In [`Plan::blocks`].
     pub blocks: Range<usize>,
 }
 
 impl Run {
-    pub fn spans(&self) -> usize {
-        (self.position + self.rows.len()).div_ceil(SPAN)
+    pub fn spans(&self) -> Range<usize> {
+        self.seen.start / SPAN..self.seen.end.div_ceil(SPAN)
     }
 }
 
@@ -52,17 +76,19 @@ pub(super) struct Plan {
     /// The runs that were split, each with the slot of its first span.
     pub merges: Vec<(Run, usize)>,
     pub slots: usize,
+    pub reach: Reach,
     group: usize,
 }
 
 impl Plan {
-    pub fn new(heads: Heads, max_rows: usize, max_table_entries: usize, slots: usize) -> Self {
+    pub fn new(heads: Heads, reach: Reach, max_rows: usize, max_table_entries: usize, slots: usize) -> Self {
         Self {
             blocks: Vec::with_capacity(max_table_entries),
             segments: Vec::with_capacity(max_rows),
             tasks: Vec::with_capacity(max_rows + slots),
             merges: Vec::with_capacity(slots),
             slots,
+            reach,
             group: heads.group(),
         }
     }
@@ -88,21 +114,23 @@ impl Plan {
         for Segment { num_tokens, position, blocks } in segments {
             let (first_row, first_block) = (self.num_rows(), self.blocks.len());
             self.blocks.extend_from_slice(&blocks[..(position + num_tokens).div_ceil(BLOCK_TOKENS)]);
-            let run = |tokens: Range<usize>| Run {
-                rows: first_row + tokens.start..first_row + tokens.end,
-                position: position + tokens.start,
-                blocks: first_block..first_block + (position + tokens.end).div_ceil(BLOCK_TOKENS),
+            let reach = |token: usize| self.reach.of(position + token, position + num_tokens);
+            let run = |tokens: Range<usize>| {
+                let seen = reach(tokens.start).start..reach(tokens.end - 1).end;
+                Run {
+                    rows: first_row + tokens.start..first_row + tokens.end,
+                    position: position + tokens.start,
+                    blocks: first_block..first_block + seen.end.div_ceil(BLOCK_TOKENS),
+                    seen,
+                }
             };
             let whole = run(0..num_tokens);
             self.segments.push(whole.clone());
 
-            let spans = whole.spans();
+            let spans = whole.spans().len();
             if spans > 1 && num_tokens * self.group <= self.max_split_queries() && next_slot + spans <= self.slots {
-                self.tasks.extend((0..spans).map(|span| Task::Span {
-                    run: whole.clone(),
-                    span,
-                    slot: next_slot + span,
-                }));
+                let task = |(span, slot)| Task::Span { run: whole.clone(), span, slot };
+                self.tasks.extend(whole.spans().zip(next_slot..).map(task));
                 self.merges.push((whole, next_slot));
                 next_slot += spans;
             } else {

@@ -4,6 +4,8 @@
 //! gets the same bits in prefill, where one task walks its spans, and in decode, where they are
 //! spread over threads.
 
+use std::ops::Range;
+
 use super::cache::Past;
 use crate::ahead::Ahead;
 use crate::rows::{Line, Rows, WIDTH};
@@ -17,6 +19,14 @@ const SPAN_TILES: usize = SPAN / WIDTH;
 pub(super) struct Span<'a> {
     pub past: Past<'a>,
     pub index: usize,
+}
+
+pub(super) struct Queries<'a, F> {
+    pub rows: &'a Rows,
+    /// The positions that each query attends to. Neither end falls from one query to the next.
+    pub sees: F,
+    /// The soft cap on scores.
+    pub cap: Option<f32>,
 }
 
 /// A softmax that is not yet divided through. Scores are in base 2.
@@ -43,21 +53,21 @@ impl Partial {
         }
     }
 
-    /// Attends to one span, and prefetches the `next`. Query `i` sees the positions below `visible(i)`, which must not fall as `i` rises.
+    /// Attends to one span, and prefetches the `next`.
     #[inline(always)]
     pub fn attend<S: Simd>(
         &mut self,
         s: S,
-        queries: &Rows,
-        visible: impl Fn(usize) -> usize,
+        &Queries { rows: queries, ref sees, cap }: &Queries<impl Fn(usize) -> Range<usize>>,
         Span { past, index: span }: Span,
         next: Option<Span>,
         scores: &mut Rows,
     ) {
-        let in_span = |query| visible(query).saturating_sub(span * SPAN).min(SPAN);
+        let within = |position: usize| position.saturating_sub(span * SPAN).min(SPAN);
+        let in_span = |query| within(sees(query).start)..within(sees(query).end);
         let (count, first_tile) = (queries.count(), span * SPAN_TILES);
-        let positions = in_span(count - 1);
-        let tiles = positions.div_ceil(WIDTH);
+        let positions = in_span(count - 1).end;
+        let tiles = in_span(0).start / WIDTH..positions.div_ceil(WIDTH);
         let mode = |index| if index == 0 { Sums::Start } else { Sums::Continue };
         let (parts, mut turn) = (2 * queries.strips(), 0);
         let mut ahead = || {
@@ -68,19 +78,26 @@ impl Partial {
         scores.reset(count);
         self.values.reset(count);
 
-        for tile in 0..tiles {
+        for tile in tiles.clone() {
             for strip in 0..queries.strips() {
                 let keys = past.keys(first_tile + tile, strip);
                 tile::multiply(s, queries.strip(strip), keys, scores.strip_mut(tile), mode(strip), ahead());
             }
         }
         for query in 0..count {
-            self.weights[query] = exponentiate(s, scores, query, in_span(query), tiles);
+            self.weights[query] = exponentiate(s, scores, query, in_span(query), tiles.clone(), cap);
         }
-        for tile in 0..tiles {
+        for tile in tiles.clone() {
             for strip in 0..queries.strips() {
                 let values = past.values(first_tile + tile, strip, positions - tile * WIDTH);
-                tile::multiply(s, scores.strip(tile), values, self.values.strip_mut(strip), mode(tile), ahead());
+                tile::multiply(
+                    s,
+                    scores.strip(tile),
+                    values,
+                    self.values.strip_mut(strip),
+                    mode(tile - tiles.start),
+                    ahead(),
+                );
             }
         }
     }
@@ -107,18 +124,38 @@ impl Partial {
     }
 }
 
-/// Turns a query's first `visible` scores into `2^(score - max)`, and the rest of `tiles` into zero.
+/// Turns a query's `visible` scores into `2^(score - max)`, and the rest of `tiles` into zero.
 #[inline(always)]
-fn exponentiate<S: Simd>(s: S, scores: &mut Rows, query: usize, visible: usize, tiles: usize) -> Weight {
-    let used = visible.div_ceil(WIDTH);
-    for tile in used..tiles {
-        scores.strip_mut(tile)[query] = Line::ZERO;
-    }
-    if !visible.is_multiple_of(WIDTH) {
-        scores.strip_mut(used - 1)[query][visible % WIDTH..].fill(f32::NEG_INFINITY);
+fn exponentiate<S: Simd>(
+    s: S,
+    scores: &mut Rows,
+    query: usize,
+    visible: Range<usize>,
+    tiles: Range<usize>,
+    cap: Option<f32>,
+) -> Weight {
+    let used = if visible.is_empty() { 0..0 } else { visible.start / WIDTH..visible.end.div_ceil(WIDTH) };
+    for tile in tiles {
+        let line = &mut scores.strip_mut(tile)[query];
+        if !used.contains(&tile) {
+            *line = Line::ZERO;
+            continue;
+        }
+        if let Some(cap) = cap {
+            for at in (0..WIDTH).step_by(S::LANES) {
+                let capped = math::soft_cap(s, s.read(&**line, at), cap);
+                s.write(&mut **line, at, capped);
+            }
+        }
+        if visible.start > tile * WIDTH {
+            line[..visible.start % WIDTH].fill(f32::NEG_INFINITY);
+        }
+        if visible.end < (tile + 1) * WIDTH {
+            line[visible.end % WIDTH..].fill(f32::NEG_INFINITY);
+        }
     }
     let mut max = s.splat(f32::NEG_INFINITY);
-    for tile in 0..used {
+    for tile in used.clone() {
         let line = &scores.strip(tile)[query];
         for at in (0..WIDTH).step_by(2 * S::LANES) {
             max = s.max(s.max(s.read(&**line, at), s.read(&**line, at + S::LANES)), max);
@@ -126,7 +163,7 @@ fn exponentiate<S: Simd>(s: S, scores: &mut Rows, query: usize, visible: usize, 
     }
     let max = s.max_lane(max);
     let mut sum = s.splat(0.0);
-    for tile in 0..used {
+    for tile in used.clone() {
         let line = &mut scores.strip_mut(tile)[query];
         for at in (0..WIDTH).step_by(S::LANES) {
             let weight = math::exp2(s, s.sub(s.read(&**line, at), s.splat(max)));

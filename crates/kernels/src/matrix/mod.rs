@@ -3,6 +3,8 @@
 //! A matrix is a row of panels, each 64 output columns wide; a panel is a stack of slabs, each 64
 //! deep. Both dimensions are padded with zeros. Every instruction set reads the same bytes.
 
+pub(crate) mod coded;
+mod fusion;
 mod pack;
 pub(crate) mod plain;
 pub(crate) mod planes;
@@ -11,7 +13,8 @@ pub(crate) mod twelve;
 
 use std::array::from_fn;
 
-pub use pack::{Fusion, Part};
+pub use coded::CodedBlock;
+pub use fusion::{Fusion, Part};
 pub use stored::Shape;
 
 use self::planes::{Planes, Runs};
@@ -31,10 +34,15 @@ pub enum Format {
     Int8,
     /// 4.25 bits a weight.
     Int4,
+    /// A checkpoint's own codes of this many bits, and a bit a weight of scales.
+    Coded(u8),
 }
 
 impl Format {
+    /// Those that any weights can be packed into.
     pub const ALL: [Self; 6] = [Self::F32, Self::F16, Self::Bf16, Self::Bf16In12, Self::Int8, Self::Int4];
+    pub const CODED: [Self; 6] =
+        [Self::Coded(2), Self::Coded(3), Self::Coded(4), Self::Coded(5), Self::Coded(6), Self::Coded(8)];
 
     pub const fn is_integer(self) -> bool {
         matches!(self, Self::Int8 | Self::Int4)
@@ -47,12 +55,17 @@ impl Format {
             Self::Bf16In12 => WIDTH * WIDTH * 3 / 2,
             Self::Int8 => Int8::SLAB_BYTES,
             Self::Int4 => Int4::SLAB_BYTES,
+            Self::Coded(bits) => coded::runs(bits) * planes::RUN + coded::SCALE_BYTES,
         }
     }
 
     /// The part of `slab_bytes` that is scales.
     pub(crate) const fn scale_bytes(self) -> usize {
-        if self.is_integer() { SCALE_BYTES } else { 0 }
+        match self {
+            Self::Int8 | Self::Int4 => SCALE_BYTES,
+            Self::Coded(_) => coded::SCALE_BYTES,
+            _ => 0,
+        }
     }
 
     /// The size of a matrix of this shape, padding included.
@@ -69,6 +82,8 @@ pub struct Matrix {
     pub(crate) slabs: Mapped,
     /// One for each panel of a `Bf16In12` matrix.
     pub(crate) codebooks: Vec<twelve::Codebook>,
+    /// One for each panel of a `Coded` matrix.
+    pub(crate) scalings: Vec<[coded::Scaling; coded::GROUPS]>,
     /// For each strip of an integer matrix, what its inputs are multiplied by.
     pub(crate) factors: Vec<Line>,
     /// One line for each panel, or none at all.
@@ -106,6 +121,7 @@ impl Matrix {
                 Format::Bf16In12 => from_fn(|depth| self.codebooks[panel].weight(slab, depth, column)),
                 Format::Int8 => Int8::column(slab, scales, column),
                 Format::Int4 => Int4::column(slab, scales, column),
+                Format::Coded(bits) => coded::column(bits, slab, scales, self.scalings[panel], column),
             };
         }
         for (strip, factors) in self.factors.iter().enumerate() {

@@ -1,9 +1,10 @@
 //! A matrix as bytes in a file, to be mapped again on any processor.
 //!
 //! The slabs come first, as they are in memory. Then, little-endian: the bias as 64 f32 for each
-//! panel, if there is one; for an integer format, 64 f32 factors for each strip; and for `Bf16In12`,
-//! each panel's codebook.
+//! panel, if there is one; for an integer format, 64 f32 factors for each strip; for `Coded`, a byte
+//! of scaling for each 16 columns; and for `Bf16In12`, each panel's codebook.
 
+use super::coded::{GROUPS, Scaling};
 use super::twelve::Codebook;
 use super::{Format, Matrix};
 use crate::memory::Mapped;
@@ -23,6 +24,7 @@ impl Matrix {
     pub fn to_bytes(&self) -> (&[u8], Vec<u8>) {
         let mut rest: Vec<u8> =
             self.bias.iter().chain(&self.factors).flat_map(|line| line.0).flat_map(f32::to_le_bytes).collect();
+        rest.extend(self.scalings.as_flattened().iter().map(|&scaling| scaling as u8));
         self.codebooks.iter().for_each(|codebook| codebook.write_to(&mut rest));
         (&self.slabs, rest)
     }
@@ -38,8 +40,12 @@ impl Matrix {
         };
         let bias = lines(if has_bias { panels } else { 0 })?;
         let factors = lines(if format.is_integer() { depth.div_ceil(WIDTH) } else { 0 })?;
+        let scalings = rest.split_off(..if Format::CODED.contains(&format) { panels * GROUPS } else { 0 })?;
+        let scalings: Vec<_> =
+            scalings.iter().map(|&byte| Scaling::ALL.get(usize::from(byte)).copied()).collect::<Option<_>>()?;
+        let scalings = scalings.as_chunks().0.to_vec();
         let num_codebooks = if format == Format::Bf16In12 { panels } else { 0 };
         let codebooks = (0..num_codebooks).map(|_| Codebook::read_from(&mut rest, depth)).collect::<Option<_>>()?;
-        rest.is_empty().then_some(Self { format, columns, depth, slabs, codebooks, factors, bias })
+        rest.is_empty().then_some(Self { format, columns, depth, slabs, codebooks, scalings, factors, bias })
     }
 }

@@ -1,6 +1,6 @@
 //! Elementary functions on vectors.
 
-use std::f32::consts::{LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use super::Simd;
 
@@ -31,9 +31,40 @@ pub(crate) fn exp2<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     s.zero_if_less(x, s.splat(-64.0), s.mul(series, scale))
 }
 
+/// 1 + 2^x, short of overflow.
+#[inline(always)]
+fn one_plus_exp2<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    s.add(s.splat(1.0), exp2(s, s.min(s.splat(64.0), x)))
+}
+
 /// x / (1 + e^-x).
 #[inline(always)]
 pub(crate) fn silu<S: Simd>(s: S, x: S::Floats) -> S::Floats {
-    let exponent = s.min(s.splat(64.0), s.mul(x, s.splat(-LOG2_E)));
-    s.div(x, s.add(s.splat(1.0), exp2(s, exponent)))
+    s.div(x, one_plus_exp2(s, s.mul(x, s.splat(-LOG2_E))))
+}
+
+/// `cap * tanh(x / cap)`, to a few roundings of `cap`.
+#[inline(always)]
+pub(crate) fn soft_cap<S: Simd>(s: S, x: S::Floats, cap: f32) -> S::Floats {
+    s.sub(s.splat(cap), s.div(s.splat(2.0 * cap), one_plus_exp2(s, s.mul(x, s.splat(2.0 * LOG2_E / cap)))))
+}
+
+/// `x * (1 + tanh(u)) / 2`, which is `x / (1 + e^-2u)`, for `u = sqrt(2 / pi) * (x + 0.044715 x³)`.
+#[inline(always)]
+pub(crate) fn gelu_tanh<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    const SLOPE: f32 = -2.0 * LOG2_E * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+    s.div(x, one_plus_exp2(s, s.mul(x, s.mul_add(s.mul(x, x), s.splat(0.044715 * SLOPE), s.splat(SLOPE)))))
+}
+
+/// x times the normal distribution's share below x. Its tail is formula 7.1.26 of Abramowitz and Stegun, good to 1e-7.
+#[inline(always)]
+pub(crate) fn gelu<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    let size = s.to_floats(s.and(s.to_bits(x), 0x7fff_ffff));
+    let t = s.div(s.splat(1.0), s.mul_add(size, s.splat(0.327_591_1 * FRAC_1_SQRT_2), s.splat(1.0)));
+    let mut series = s.splat(0.0);
+    for coefficient in [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+        series = s.mul(s.add(series, s.splat(coefficient / 2.0)), t);
+    }
+    let tail = s.mul(series, exp2(s, s.mul(s.mul(x, x), s.splat(-LOG2_E / 2.0))));
+    s.sub(s.max(s.splat(0.0), x), s.mul(size, tail))
 }

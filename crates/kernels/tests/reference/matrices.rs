@@ -1,49 +1,8 @@
-//! Every kernel, on every instruction set that this machine has, against a plain f64 loop at ragged sizes.
-
-use fastrand::Rng;
 use half::{bf16, f16};
-use tailrace_kernels::{
-    Attention, BLOCK_TOKENS, Cpu, Epilogue, Format, Fusion, Heads, Isa, Mapped, Matrix, Part, Room, Rows, Segment,
-};
 
-type Table = Vec<Vec<f32>>;
+use super::*;
 
 const EXACT: [Format; 4] = [Format::F32, Format::F16, Format::Bf16, Format::Bf16In12];
-
-fn cpus() -> impl Iterator<Item = Cpu> {
-    Isa::available().map(|isa| Cpu::new(isa, 3).unwrap())
-}
-
-fn random(rng: &mut Rng, rows: usize, width: usize) -> Table {
-    (0..rows).map(|_| (0..width).map(|_| rng.f32() + rng.f32() - 1.0).collect()).collect()
-}
-
-fn to_rows(table: &[Vec<f32>]) -> Rows {
-    let mut rows = Rows::new(table.len(), table[0].len());
-    table.iter().enumerate().for_each(|(row, values)| rows.write(row, 0, values));
-    rows
-}
-
-fn to_table(rows: &Rows) -> Table {
-    let mut table = vec![vec![0.0; rows.width()]; rows.count()];
-    table.iter_mut().enumerate().for_each(|(row, values)| rows.read(row, 0, values));
-    table
-}
-
-fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
-}
-
-#[track_caller]
-fn assert_close(actual: &Table, tolerance: f64, context: &str, expected: impl Fn(usize, usize) -> f64) {
-    for (row, values) in actual.iter().enumerate() {
-        for (column, &value) in values.iter().enumerate() {
-            let expected = expected(row, column);
-            let error = (f64::from(value) - expected).abs();
-            assert!(error <= tolerance * (1.0 + expected.abs()), "{context} [{row}, {column}]: {value} != {expected}");
-        }
-    }
-}
 
 /// Weights that `format` holds exactly, a few of them far from the rest in size.
 fn weights(rng: &mut Rng, columns: usize, depth: usize, format: Format) -> Table {
@@ -53,19 +12,12 @@ fn weights(rng: &mut Rng, columns: usize, depth: usize, format: Format) -> Table
             *weight *= 4f32.powi(rng.i32(-20..4));
         }
         *weight = match format {
-            Format::F32 | Format::Int8 | Format::Int4 => *weight,
+            Format::F32 | Format::Int8 | Format::Int4 | Format::Coded(_) => *weight,
             Format::F16 => f16::from_f32(*weight).to_f32(),
             Format::Bf16 | Format::Bf16In12 => bf16::from_f32(*weight).to_f32(),
         };
     }
     table
-}
-
-fn reader(table: &Table) -> impl Fn(usize, &mut [f32]) -> std::io::Result<()> {
-    |first, out| {
-        out.iter_mut().zip(table[first..].iter().flatten()).for_each(|(out, &weight)| *out = weight);
-        Ok(())
-    }
 }
 
 fn pack(cpu: &mut Cpu, table: &Table, format: Format) -> Matrix {
@@ -117,7 +69,7 @@ fn gated_products() {
             };
             let matrix = cpu.pack(fusion, 50, Format::F32, None).unwrap();
             let mut out = Rows::new(count, columns);
-            cpu.matmul(&to_rows(&x), &matrix, Epilogue::GatedSilu, &mut out);
+            cpu.matmul(&to_rows(&x), &matrix, Epilogue::Gate(Activation::Silu), &mut out);
             assert_close(&to_table(&out), 1e-4, cpu.isa().name(), |row, column| {
                 let gate = dot(&x[row], &gate[column]);
                 gate / (1.0 + (-gate).exp()) * dot(&x[row], &up[column])
@@ -165,19 +117,6 @@ fn packing_loses_no_weight() {
     }
     let scattered = (0..64).map(|_| (0..64).map(|_| 2f32.powi(rng.i32(-100..100))).collect()).collect();
     assert_eq!(check(&scattered, Format::Bf16In12), Format::Bf16);
-}
-
-fn columns(matrix: &Matrix) -> Table {
-    let shape = matrix.shape();
-    let mut out = Rows::new(shape.columns, shape.depth);
-    (0..shape.columns).for_each(|column| matrix.read_column(column, &mut out, column));
-    to_table(&out)
-}
-
-fn multiply(cpu: &mut Cpu, x: &[Vec<f32>], matrix: &Matrix) -> Table {
-    let mut out = Rows::new(x.len(), matrix.shape().columns);
-    cpu.matmul(&to_rows(x), matrix, Epilogue::Store, &mut out);
-    to_table(&out)
 }
 
 /// The root of the squared error over the squared signal.
@@ -285,110 +224,35 @@ fn a_stored_matrix_maps_back_whole_or_not_at_all() {
 }
 
 #[test]
-fn norms() {
-    let mut rng = Rng::with_seed(5);
+fn activations() {
+    // The normal distribution's share below x, by the midpoint rule.
+    let below = |x: f64| {
+        0.5 + (0..4000).map(|i| (-(x * (f64::from(i) + 0.5) / 4000.0).powi(2) / 2.0).exp()).sum::<f64>() * x
+            / 4000.0
+            / std::f64::consts::TAU.sqrt()
+    };
+    let inputs = Vec::from_iter((-100..100).map(|step| step as f32 / 8.0).chain([-90.0, 90.0]));
     for mut cpu in cpus() {
-        let (x, weight) = (random(&mut rng, 40, 150), random(&mut rng, 1, 150));
-        let mut out = Rows::new(40, 150);
-        cpu.rms_norm(&to_rows(&x), 3..40, &to_rows(&weight), 0.01, &mut out);
-        assert_eq!(out.count(), 37);
-        assert_close(&to_table(&out), 1e-6, cpu.isa().name(), |row, column| {
-            let x = &x[row + 3];
-            f64::from(x[column]) * f64::from(weight[0][column]) / (dot(x, x) / 150.0 + 0.01).sqrt()
-        });
-    }
-}
-
-#[test]
-fn peaks_and_normalisers() {
-    let mut rng = Rng::with_seed(6);
-    for cpu in cpus() {
-        for len in [1, 63, 64, 1000] {
-            let mut values: Vec<f32> = (0..len).map(|_| rng.f32() * 80.0 - 100.0).collect();
-            let first = rng.usize(..len);
-            (values[first], values[len - 1]) = (-19.0, -19.0);
-            assert_eq!(cpu.peak(&values).map(|peak| (peak.column, peak.value)), Some((first, -19.0)));
-            let expected = values.iter().map(|&value| f64::from(value).exp()).sum::<f64>().ln();
-            assert!((f64::from(cpu.log_sum_exp(&values, -19.0)) - expected).abs() < 1e-5);
-            for broken in [f32::NAN, f32::INFINITY] {
-                let mut values = values.clone();
-                values[rng.usize(..len)] = broken;
-                assert_eq!(cpu.peak(&values), None);
-            }
-        }
-    }
-}
-
-fn frequencies(heads: Heads) -> Vec<f32> {
-    (0..heads.dim / 2).map(|i| 0.7f32.powi(i as i32)).collect()
-}
-
-/// Feeds `qkv` to the second of two layers in chunks, through scattered blocks that an earlier owner left full of NaN.
-fn attend(cpu: &mut Cpu, heads: Heads, qkv: &Table, chunk: usize) -> Table {
-    let mut blocks: Vec<u32> = (0..qkv.len().div_ceil(BLOCK_TOKENS) as u32).collect();
-    Rng::with_seed(7).shuffle(&mut blocks);
-    let slots = blocks.len() * BLOCK_TOKENS;
-    let room = Room { num_blocks: blocks.len(), max_rows: slots, max_table_entries: blocks.len() };
-    let mut attention = Attention::new(cpu, heads, 2, &frequencies(heads), room).unwrap();
-    let mut out = Rows::new(slots, heads.query * heads.dim);
-    let mut feed = |position: usize, rows: &[Vec<f32>]| {
-        attention.begin([Segment { num_tokens: rows.len(), position, blocks: &blocks }].into_iter());
-        cpu.attend(&mut attention, 1, &to_rows(rows), &mut out);
-        to_table(&out)
-    };
-    assert!(feed(0, &vec![vec![f32::NAN; qkv[0].len()]; slots]).iter().flatten().all(|value| value.is_nan()));
-    let mut broken_value = qkv[0].clone();
-    *broken_value.last_mut().unwrap() = f32::NAN;
-    assert!(feed(0, &[broken_value])[0].last().unwrap().is_nan());
-    qkv.chunks(chunk).enumerate().flat_map(|(index, rows)| feed(index * chunk, rows)).collect()
-}
-
-fn reference_attention(heads: Heads, qkv: &Table) -> Vec<Vec<f64>> {
-    let Heads { query, kv, dim } = heads;
-    let head = |position: usize, head: usize| &qkv[position][head * dim..][..dim];
-    let rotated = |position: usize, index: usize| {
-        let (x, mut out) = (head(position, index), vec![0.0; dim]);
-        for (i, frequency) in frequencies(heads).into_iter().enumerate() {
-            let (sin, cos) = (position as f32 * frequency).sin_cos();
-            (out[i], out[i + dim / 2]) = (x[i] * cos - x[i + dim / 2] * sin, x[i + dim / 2] * cos + x[i] * sin);
-        }
-        out
-    };
-    let cached = |values: &[f32]| values.iter().map(|&value| f16::from_f32(value).to_f32()).collect::<Vec<_>>();
-    let mut out = vec![Vec::new(); qkv.len()];
-    for index in 0..query {
-        let kv_head = index / (query / kv);
-        let keys: Table = (0..qkv.len()).map(|at| cached(&rotated(at, query + kv_head))).collect();
-        let values: Table = (0..qkv.len()).map(|at| cached(head(at, query + kv + kv_head))).collect();
-        for (position, out) in out.iter_mut().enumerate() {
-            let q = rotated(position, index);
-            let weights: Vec<f64> =
-                keys[..=position].iter().map(|key| (dot(&q, key) / (dim as f64).sqrt()).exp()).collect();
-            let total: f64 = weights.iter().sum();
-            out.extend(
-                (0..dim).map(|i| weights.iter().zip(&values).map(|(w, v)| w * f64::from(v[i])).sum::<f64>() / total),
-            );
-        }
-    }
-    out
-}
-
-#[test]
-fn attention_is_right_and_the_same_in_any_chunks() {
-    let mut rng = Rng::with_seed(8);
-    for (query, kv, dim, tokens) in [(3, 1, 8, 600), (2, 2, 64, 70), (4, 2, 100, 37), (1, 1, 128, 270), (50, 1, 2, 20)]
-    {
-        let heads = Heads { query, kv, dim };
-        let mut qkv = random(&mut rng, tokens, (query + 2 * kv) * dim);
-        qkv.iter_mut().flatten().for_each(|value| *value *= 4.0);
-        let expected = reference_attention(heads, &qkv);
-        for mut cpu in cpus() {
-            let context = format!("{} {heads:?}", cpu.isa());
-            let whole = attend(&mut cpu, heads, &qkv, tokens);
-            assert_close(&whole, 1e-5, &context, |row, column| expected[row][column]);
-            for chunk in [1, 5, 37] {
-                assert!(attend(&mut cpu, heads, &qkv, chunk) == whole, "{context} in chunks of {chunk}");
-            }
+        let matrix = pack(&mut cpu, &inputs.iter().map(|&input| vec![input]).collect(), Format::F32);
+        for activation in
+            [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Relu, Activation::Tanh { cap: 3.0 }]
+        {
+            let mut out = Rows::new(2, inputs.len());
+            cpu.matmul(&to_rows(&[vec![1.0], vec![f32::NAN]]), &matrix, Epilogue::Activate(activation), &mut out);
+            let mut out = to_table(&out);
+            assert!(out.remove(1).iter().all(|value| value.is_nan()), "{activation:?}");
+            assert_close(&out, 1e-6, &format!("{} {activation:?}", cpu.isa()), |_, column| {
+                let x = f64::from(inputs[column]);
+                match activation {
+                    Activation::Silu => x / (1.0 + (-x).exp()),
+                    Activation::Gelu => x * below(x),
+                    Activation::GeluTanh => {
+                        x / 2.0 * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+                    }
+                    Activation::Relu => x.max(0.0),
+                    Activation::Tanh { .. } => 3.0 * (x / 3.0).tanh(),
+                }
+            });
         }
     }
 }

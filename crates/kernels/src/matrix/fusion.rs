@@ -1,0 +1,95 @@
+//! How a checkpoint's layers become the panels of one matrix.
+
+use std::io;
+use std::ops::Range;
+
+use crate::rows::{Line, WIDTH};
+
+/// Fills the slice with a column's weights, and those of the columns after it.
+pub type ReadColumns<'a, T> = dyn Fn(usize, &mut [T]) -> io::Result<()> + Sync + 'a;
+
+/// One linear layer of a checkpoint.
+#[derive(Clone, Copy)]
+pub struct Part<'a, T = f32> {
+    pub columns: usize,
+    pub read: &'a ReadColumns<'a, T>,
+    pub bias: Option<&'a [f32]>,
+}
+
+/// How layers with the same input become one matrix.
+#[derive(Clone, Copy)]
+pub enum Fusion<'a, T = f32> {
+    /// Their columns follow each other.
+    Stacked(&'a [Part<'a, T>]),
+    /// Each panel has 32 columns of `gate`, then the same 32 of `up`, for [`Epilogue::Gate`](crate::Epilogue).
+    Gated { gate: Part<'a, T>, up: Part<'a, T> },
+}
+
+impl Fusion<'_> {
+    /// The columns of a gated matrix whose gate has this many.
+    pub fn gated_columns(gate_columns: usize) -> usize {
+        gate_columns.div_ceil(WIDTH / 2) * WIDTH
+    }
+}
+
+impl<'a, T: Copy + Default> Fusion<'a, T> {
+    pub(super) fn columns(self) -> usize {
+        match self {
+            Self::Stacked(parts) => parts.iter().map(|part| part.columns).sum(),
+            Self::Gated { gate, .. } => Fusion::gated_columns(gate.columns),
+        }
+    }
+
+    /// What fills a panel: a part, which of its columns, and where in the panel they go.
+    fn sources(self, panel: usize) -> Vec<(Part<'a, T>, Range<usize>, usize)> {
+        let mut sources = Vec::new();
+        match self {
+            Self::Stacked(parts) => {
+                let mut first = 0;
+                for &part in parts {
+                    let (start, end) = (first.max(panel * WIDTH), (first + part.columns).min((panel + 1) * WIDTH));
+                    if start < end {
+                        sources.push((part, start - first..end - first, start % WIDTH));
+                    }
+                    first += part.columns;
+                }
+            }
+            Self::Gated { gate, up } => {
+                let columns = panel * WIDTH / 2..gate.columns.min((panel + 1) * WIDTH / 2);
+                sources.extend([(gate, columns.clone(), 0), (up, columns, WIDTH / 2)]);
+            }
+        }
+        sources
+    }
+
+    /// Reads a panel into `weights` as `[column, padded]`. A column is `depth` items before its padding.
+    pub(super) fn read(self, panel: usize, [depth, padded]: [usize; 2], weights: &mut Vec<T>) -> io::Result<()> {
+        weights.clear();
+        weights.resize(WIDTH * padded, T::default());
+        for (part, columns, place) in self.sources(panel) {
+            let target = &mut weights[place * padded..][..columns.len() * padded];
+            if padded == depth {
+                (part.read)(columns.start, target)?;
+            } else {
+                for (column, target) in columns.zip(target.chunks_exact_mut(padded)) {
+                    (part.read)(column, &mut target[..depth])?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn bias(self) -> Vec<Line> {
+        let mut lines = Vec::new();
+        let panels = self.columns().div_ceil(WIDTH);
+        for panel in 0..panels {
+            for (part, columns, place) in self.sources(panel) {
+                if let Some(bias) = part.bias {
+                    lines.resize(panels, Line::ZERO);
+                    lines[panel][place..place + columns.len()].copy_from_slice(&bias[columns]);
+                }
+            }
+        }
+        lines
+    }
+}

@@ -1,0 +1,100 @@
+use half::f16;
+
+use super::*;
+
+fn frequencies(heads: Heads) -> Vec<f32> {
+    (0..heads.dim / 2).map(|i| 0.7f32.powi(i as i32)).collect()
+}
+
+/// Feeds `qkv` to the second of two layers in chunks, through scattered blocks that an earlier owner left full of NaN.
+fn attend(cpu: &mut Cpu, spec: AttentionSpec<'_>, qkv: &Table, chunk: usize) -> Table {
+    let heads = spec.heads;
+    let mut blocks: Vec<u32> = (0..qkv.len().div_ceil(BLOCK_TOKENS) as u32).collect();
+    Rng::with_seed(7).shuffle(&mut blocks);
+    let slots = blocks.len() * BLOCK_TOKENS;
+    let room = Room { num_blocks: blocks.len(), max_rows: slots, max_table_entries: blocks.len() };
+    let mut attention = Attention::new(cpu, spec, room).unwrap();
+    let mut out = Rows::new(slots, heads.query * heads.dim);
+    let mut feed = |position: usize, rows: &[Vec<f32>]| {
+        let mut table = blocks.clone();
+        if let Reach::Window(window) = spec.reach {
+            // Those behind the window have gone to another owner.
+            table[..(position + 1).saturating_sub(window) / BLOCK_TOKENS].fill(blocks[blocks.len() - 1]);
+        }
+        attention.begin([Segment { num_tokens: rows.len(), position, blocks: &table }].into_iter());
+        cpu.attend(&mut attention, AttentionLayer::plain(1, heads), &to_rows(rows), &mut out);
+        to_table(&out)
+    };
+    assert!(feed(0, &vec![vec![f32::NAN; qkv[0].len()]; slots]).iter().flatten().all(|value| value.is_nan()));
+    let mut broken_value = qkv[0].clone();
+    *broken_value.last_mut().unwrap() = f32::NAN;
+    assert!(feed(0, &[broken_value])[0].last().unwrap().is_nan());
+    qkv.chunks(chunk).enumerate().flat_map(|(index, rows)| feed(index * chunk, rows)).collect()
+}
+
+fn reference_attention(spec: AttentionSpec<'_>, qkv: &Table) -> Vec<Vec<f64>> {
+    let heads @ Heads { query, kv, dim } = spec.heads;
+    let head = |position: usize, head: usize| &qkv[position][head * dim..][..dim];
+    let rotated = |position: usize, index: usize| {
+        let (x, mut out) = (head(position, index), vec![0.0; dim]);
+        for (i, frequency) in frequencies(heads).into_iter().enumerate() {
+            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            (out[i], out[i + dim / 2]) = (x[i] * cos - x[i + dim / 2] * sin, x[i + dim / 2] * cos + x[i] * sin);
+        }
+        out
+    };
+    let cached = |values: &[f32]| values.iter().map(|&value| f16::from_f32(value).to_f32()).collect::<Vec<_>>();
+    let mut out = vec![Vec::new(); qkv.len()];
+    for index in 0..query {
+        let kv_head = index / (query / kv);
+        let keys: Table = (0..qkv.len()).map(|at| cached(&rotated(at, query + kv_head))).collect();
+        let values: Table = (0..qkv.len()).map(|at| cached(head(at, query + kv + kv_head))).collect();
+        for (position, out) in out.iter_mut().enumerate() {
+            let q = rotated(position, index);
+            let weight = |(at, key): (usize, &Vec<f32>)| {
+                let score = dot(&q, key) / (dim as f64).sqrt();
+                match spec.reach {
+                    Reach::Past | Reach::Window(_) if at > position => 0.0,
+                    Reach::Window(window) if position - at >= window => 0.0,
+                    _ => spec.score_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()).exp(),
+                }
+            };
+            let weights: Vec<f64> = keys.iter().enumerate().map(weight).collect();
+            let total: f64 = weights.iter().sum();
+            out.extend(
+                (0..dim).map(|i| weights.iter().zip(&values).map(|(w, v)| w * f64::from(v[i])).sum::<f64>() / total),
+            );
+        }
+    }
+    out
+}
+
+#[test]
+fn attention_is_right_and_the_same_in_any_chunks() {
+    let mut rng = Rng::with_seed(8);
+    for (query, kv, dim, tokens, reach, score_cap) in [
+        (3, 1, 8, 600, Reach::Past, None),
+        (2, 2, 64, 70, Reach::Past, None),
+        (4, 2, 100, 37, Reach::Past, None),
+        (1, 1, 128, 270, Reach::Past, None),
+        (50, 1, 2, 20, Reach::Past, None),
+        (2, 1, 8, 600, Reach::Window(21), Some(2.0)),
+        (1, 1, 8, 700, Reach::Window(300), None),
+        (2, 2, 8, 270, Reach::All, None),
+    ] {
+        let heads = Heads { query, kv, dim };
+        let frequencies = frequencies(heads);
+        let spec = AttentionSpec { reach, score_cap, ..AttentionSpec::causal(heads, 2, &frequencies) };
+        let mut qkv = random(&mut rng, tokens, (query + 2 * kv) * dim);
+        qkv.iter_mut().flatten().for_each(|value| *value *= 4.0);
+        let expected = reference_attention(spec, &qkv);
+        for mut cpu in cpus() {
+            let context = format!("{} {heads:?} {reach:?}", cpu.isa());
+            let whole = attend(&mut cpu, spec, &qkv, tokens);
+            assert_close(&whole, 1e-5, &context, |row, column| expected[row][column]);
+            for chunk in [1, 5, 37].into_iter().filter(|_| reach != Reach::All) {
+                assert!(attend(&mut cpu, spec, &qkv, chunk) == whole, "{context} in chunks of {chunk}");
+            }
+        }
+    }
+}
