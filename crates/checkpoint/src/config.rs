@@ -1,5 +1,6 @@
 //! A checkpoint's JSON and text files, with errors that name the file and the key.
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -15,15 +16,8 @@ pub(crate) const LFS_POINTER: &[u8] = b"version https://git-lfs";
 pub(crate) const LFS_ADVICE: &str = "this is a Git LFS pointer, not the file; run `git lfs pull`";
 
 /// Reads UTF-8, or the UTF-16 that Windows tools write, without its byte-order mark.
-pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
-    let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)).map_err(Error::io(path))?;
-    if bytes.len() as u64 > MAX_TEXT_BYTES {
-        return Err(Error::bad_file(path, format!("larger than the limit of {} MiB", MAX_TEXT_BYTES >> 20)));
-    }
-    if bytes.starts_with(LFS_POINTER) {
-        return Err(Error::bad_file(path, LFS_ADVICE));
-    }
+pub fn read_text(path: &Path) -> Result<String, Error> {
+    let bytes = read_bytes(path)?;
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         char::decode_utf16(rest.as_chunks().0.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
     };
@@ -36,40 +30,109 @@ pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
     text.ok_or_else(|| Error::bad_file(path, "not text; save it as UTF-8"))
 }
 
-/// A JSON object in which `null` counts as absent.
+pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>, Error> {
+    let mut bytes = Vec::new();
+    File::open(path).and_then(|file| file.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)).map_err(Error::io(path))?;
+    if bytes.len() as u64 > MAX_TEXT_BYTES {
+        return Err(Error::bad_file(path, format!("larger than the limit of {} MiB", MAX_TEXT_BYTES >> 20)));
+    }
+    if bytes.starts_with(LFS_POINTER) {
+        return Err(Error::bad_file(path, LFS_ADVICE));
+    }
+    Ok(bytes)
+}
+
+/// A JSON object in which `null` counts as absent, except that it switches off a default.
+#[derive(Clone)]
 pub(crate) struct Config {
     path: PathBuf,
     fields: Map<String, Value>,
+    /// Keys, each with another spelling.
+    aliases: &'static [(&'static str, &'static str)],
 }
 
 impl Config {
-    pub fn read(path: &Path) -> Result<Self, Error> {
-        match serde_json::from_str(&read_text(path)?) {
-            Ok(fields) => Ok(Self { path: path.to_owned(), fields }),
+    pub fn parse(path: PathBuf, text: &str) -> Result<Self, Error> {
+        match serde_json::from_str(text) {
+            Ok(fields) => Ok(Self::new(path, fields)),
             Err(error) => Err(Error::bad_file(path, format!("not a valid JSON object: {error}"))),
         }
+    }
+
+    pub fn new(path: PathBuf, fields: Map<String, Value>) -> Self {
+        Self { path, fields, aliases: &[] }
+    }
+
+    pub fn with_aliases(self, aliases: &'static [(&'static str, &'static str)]) -> Self {
+        Self { aliases, ..self }
+    }
+
+    pub fn with_defaults(mut self, defaults: Value) -> Self {
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            self.fields.entry(self.spelling(key).to_owned()).or_insert_with(|| value.clone());
+        }
+        self
+    }
+
+    pub fn without(mut self, key: &str) -> Self {
+        self.fields.remove(key);
+        self
+    }
+
+    fn spelling<'a>(&self, key: &'a str) -> &'a str {
+        let alias = self.aliases.iter().find(|(name, _)| *name == key && !self.fields.contains_key(key));
+        alias.map_or(key, |(_, alias)| alias)
     }
 
     pub fn error(&self, problem: impl Into<String>) -> Error {
         Error::bad_file(&self.path, problem)
     }
 
+    fn wrong(&self, key: &str, problem: impl Display) -> Error {
+        self.error(format!("`{}` {problem}", self.spelling(key)))
+    }
+
+    pub fn fields(&self) -> &Map<String, Value> {
+        &self.fields
+    }
+
     pub fn value(&self, key: &str) -> Option<&Value> {
-        self.fields.get(key).filter(|value| !value.is_null())
+        self.fields.get(self.spelling(key)).filter(|value| !value.is_null())
+    }
+
+    pub fn flag(&self, key: &str) -> Result<bool, Error> {
+        Ok(self.optional(key)?.unwrap_or(false))
+    }
+
+    pub fn choice<T: Copy>(&self, key: &str, known: &[(&str, T)]) -> Result<Option<T>, Error> {
+        let Some(name) = self.optional::<String>(key)? else { return Ok(None) };
+        let found = known.iter().find(|(known, _)| known.eq_ignore_ascii_case(&name));
+        found.map(|&(_, value)| Some(value)).ok_or_else(|| {
+            let supported = Vec::from_iter(known.iter().map(|&(name, _)| name)).join(", ");
+            self.wrong(key, format!("is `{name}`, which is not supported; supported: {supported}"))
+        })
+    }
+
+    /// For a key that would change the result in a way that is not supported.
+    pub fn expect(&self, key: &str, only: Value) -> Result<(), Error> {
+        match self.value(key) {
+            Some(other) if *other != only => Err(self.wrong(key, format!("is {other}; only {only} is supported"))),
+            _ => Ok(()),
+        }
     }
 
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
         self.value(key)
-            .map(|value| T::deserialize(value).map_err(|error| self.error(format!("`{key}`: {error}"))))
+            .map(|value| T::deserialize(value).map_err(|error| self.wrong(key, format!("is wrong: {error}"))))
             .transpose()
     }
 
     pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T, Error> {
-        self.optional(key)?.ok_or_else(|| self.error(format!("`{key}` is missing")))
+        self.optional(key)?.ok_or_else(|| self.wrong(key, "is missing"))
     }
 
     pub fn section(&self, key: &str) -> Result<Option<Self>, Error> {
-        Ok(self.optional(key)?.map(|fields| Self { path: self.path.clone(), fields }))
+        Ok(self.optional(key)?.map(|fields| Self::new(self.path.clone(), fields)))
     }
 
     /// A count from 1 to `max`.
@@ -80,7 +143,7 @@ impl Config {
         };
         match (1..=max).contains(&size) {
             true => Ok(size),
-            false => Err(self.error(format!("`{key}` must be from 1 to {max}; got {size}"))),
+            false => Err(self.wrong(key, format!("must be from 1 to {max}; got {size}"))),
         }
     }
 
@@ -88,7 +151,7 @@ impl Config {
     pub fn positive(&self, key: &str) -> Result<Option<f32>, Error> {
         match self.optional::<f32>(key)? {
             Some(value) if !(value > 0.0 && value.is_finite()) => {
-                Err(self.error(format!("`{key}` must be above 0; got {value}")))
+                Err(self.wrong(key, format!("must be above 0; got {value}")))
             }
             value => Ok(value),
         }

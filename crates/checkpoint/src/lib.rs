@@ -2,19 +2,25 @@
 
 mod config;
 mod family;
+mod gguf;
 mod hub;
+mod names;
 mod source;
 mod spec;
 mod tensors;
 mod text;
+mod tokenizer;
 
 use std::path::PathBuf;
 
+pub use config::read_text;
 pub use hub::HubSettings;
+pub use names::{MlpNames, Qkv, TensorNames, unzipped};
 pub use source::Source;
-pub use spec::{ModelSpec, TensorNames};
+pub use spec::{Activation, Biases, Classifier, LayerSpec, Mixture, ModelSpec, NormKind, Residual, Rope, Window};
+pub use tensors::blocks::{Block, Quant};
 pub use tensors::{Dtype, Tensor, Tensors};
-pub use text::TextFiles;
+pub use text::{SamplingDefaults, TextFiles};
 
 use config::Config;
 

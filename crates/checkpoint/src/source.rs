@@ -2,13 +2,17 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use crate::config::read_text;
+use crate::gguf::Gguf;
 use crate::hub::{HubSettings, Repo};
-use crate::{Config, Error, ModelSpec, Tensors, TextFiles, family};
+use crate::{Config, Error, ModelSpec, Tensors, TextFiles, family, text};
 
-/// A folder, or a repository on the hub whose files are fetched as they are asked for.
+/// A model's files, which are fetched as they are asked for.
 pub struct Source {
     name: String,
     place: Place,
+    /// It stands in for all other files.
+    gguf: Option<Gguf>,
 }
 
 enum Place {
@@ -16,28 +20,44 @@ enum Place {
     Hub(Box<Repo>),
 }
 
+fn has_ending(name: &str, ending: &str) -> bool {
+    name.to_lowercase().ends_with(ending)
+}
+
 impl Source {
-    /// A folder of that name wins over a hub id.
+    /// A folder or file of that name wins over a hub id.
     pub fn open(model: &str, revision: Option<&str>, settings: HubSettings) -> Result<Self, Error> {
-        let path = Path::new(model);
-        let place = if path.is_dir() {
-            Place::Folder(path.to_owned())
+        let (path, is_gguf) = (Path::new(model), has_ending(model, ".gguf"));
+        // A file on the hub follows its repository's id.
+        let in_repo =
+            model.match_indices('/').nth(1).filter(|_| is_gguf).map(|(at, _)| (&model[..at], &model[at + 1..]));
+        let (id, first_file) = in_repo.unwrap_or((model, "config.json"));
+        let (place, gguf) = if path.is_dir() {
+            (Place::Folder(path.to_owned()), only_gguf(path))
+        } else if path.exists() && is_gguf {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            (Place::Folder(path.with_file_name("")), Some(name))
         } else if path.exists() {
             return Err(Error::bad_file(
                 path,
-                "this is a file; name the folder that holds config.json and the weights",
+                "name a .gguf or .tar.gz file, or the folder that holds config.json and the weights",
             ));
-        } else if Repo::is_valid_id(model) {
-            Place::Hub(Box::new(Repo::open(model, revision.unwrap_or("main"), settings)?))
+        } else if Repo::is_valid_id(id) && stays_inside(first_file) {
+            let repo = Repo::open(id, revision.unwrap_or("main"), first_file, settings)?;
+            (Place::Hub(repo.into()), in_repo.map(|(_, file)| file.to_owned()))
         } else {
-            return Err(Error::Missing(format!("`{model}` is neither a folder nor a hub id such as `owner/name`")));
+            return Err(Error::Missing(format!(
+                "`{model}` is neither a folder, a file nor a hub id such as `owner/name`"
+            )));
         };
-        Ok(Self { name: model.to_owned(), place })
+        let mut source = Self { name: model.to_owned(), place, gguf: None };
+        source.gguf = gguf.map(|name| Gguf::open(&name, |name| source.require(name))).transpose()?;
+        Ok(source)
     }
 
-    /// Reads only `config.json`, so that an unsupported model is refused before its weights are fetched.
+    /// Reads only the config, so that an unsupported model is refused before its weights are fetched.
     pub fn spec(&self) -> Result<ModelSpec, Error> {
-        family::spec(&Config::read(&self.require("config.json")?)?)
+        family::spec(self.config()?)
     }
 
     pub fn text_files(&self) -> Result<TextFiles, Error> {
@@ -46,22 +66,26 @@ impl Source {
 
     /// Call this last: it marks the download as whole.
     pub fn tensors(&self) -> Result<Tensors, Error> {
-        let tensors = Tensors::open(self)?;
+        let tensors = match &self.gguf {
+            Some(gguf) => Tensors::new(&self.name, gguf.tensors(&self.spec()?)?),
+            None => Tensors::open(self)?,
+        };
         if let Place::Hub(repo) = &self.place {
             repo.remember();
         }
         Ok(tensors)
     }
 
-    /// Every file that `spec` and `text_files` read.
-    pub fn small_files(&self) -> Result<Vec<PathBuf>, Error> {
-        TextFiles::NAMES.into_iter().filter_map(|name| self.file(name).transpose()).collect()
+    /// The names and contents of files that give the same `spec` and `text_files`.
+    pub fn small_files(&self) -> Result<Vec<(&'static str, String)>, Error> {
+        let file = |name| text::file(self, name).map(|text| Some((name, text?))).transpose();
+        TextFiles::NAMES.into_iter().filter_map(file).collect()
     }
 
     pub fn folder(&self) -> Option<&Path> {
         match &self.place {
-            Place::Folder(folder) => Some(folder),
-            Place::Hub(_) => None,
+            Place::Folder(folder) if self.gguf.is_none() => Some(folder),
+            _ => None,
         }
     }
 
@@ -74,24 +98,54 @@ impl Source {
             return Err(Error::Missing(format!("{} names the file `{name}`, which is outside it", self.name)));
         }
         match &self.place {
-            Place::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.exists())),
+            Place::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.is_file())),
             Place::Hub(repo) => repo.file(name),
         }
     }
 
-    pub(crate) fn require(&self, name: &str) -> Result<PathBuf, Error> {
-        self.file(name)?.ok_or_else(|| {
-            let why = match &self.place {
-                Place::Hub(repo) => repo.why_offline().map(|error| format!(" in the cache: {error}")),
-                Place::Folder(_) => None,
-            };
-            Error::Missing(format!("{} has no {name}{}", self.name, why.unwrap_or_default()))
-        })
+    pub(crate) fn lacks(&self, what: &str) -> Error {
+        let why = match &self.place {
+            Place::Hub(repo) => repo.why_offline().map(|error| format!(" in the cache: {error}")),
+            _ => None,
+        };
+        Error::Missing(format!("{} has no {what}{}", self.name, why.unwrap_or_default()))
+    }
+
+    fn require(&self, name: &str) -> Result<PathBuf, Error> {
+        self.file(name)?.ok_or_else(|| self.lacks(name))
+    }
+
+    pub(crate) fn require_all(&self, names: &[&String]) -> Result<Vec<PathBuf>, Error> {
+        names.iter().map(|name| self.require(name)).collect()
+    }
+
+    /// A text file's contents, and the path to blame for them.
+    fn read(&self, name: &str) -> Result<Option<(PathBuf, String)>, Error> {
+        match &self.gguf {
+            Some(gguf) => Ok(gguf.file(name)?.map(|value| (gguf.path(), value.to_string()))),
+            None => self.file(name)?.map(|path| read_text(&path).map(|text| (path, text))).transpose(),
+        }
+    }
+
+    pub(crate) fn text(&self, name: &str) -> Result<Option<String>, Error> {
+        Ok(self.read(name)?.map(|(_, text)| text))
     }
 
     pub(crate) fn optional_config(&self, name: &str) -> Result<Option<Config>, Error> {
-        self.file(name)?.map(|path| Config::read(&path)).transpose()
+        self.read(name)?.map(|(path, text)| Config::parse(path, &text)).transpose()
     }
+
+    pub(crate) fn config(&self) -> Result<Config, Error> {
+        self.optional_config("config.json")?.ok_or_else(|| self.lacks("config.json"))
+    }
+}
+
+/// The GGUF model of a folder that has one and no checkpoint, as a SageMaker container may be given.
+fn only_gguf(folder: &Path) -> Option<String> {
+    let names = folder.read_dir().ok()?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    let is_first = |name: &String| has_ending(name, ".gguf") && (!name.contains("-of-") || name.contains("-00001-of-"));
+    let [name] = Vec::from_iter(names.filter(is_first)).try_into().ok()?;
+    (!folder.join("config.json").exists()).then_some(name)
 }
 
 /// Whether joining `relative` to a folder gives a path inside that folder.

@@ -4,52 +4,129 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::config::read_text;
-use crate::{Config, Error, Source};
+use crate::{Config, Error, Source, tokenizer};
 
-const SPECIAL_TOKENS: [&str; 4] = ["bos_token", "eos_token", "unk_token", "pad_token"];
+const TOKENIZER: &str = "tokenizer.json";
+const TEMPLATE: &str = "chat_template.jinja";
+const LLAMA2_TEMPLATE: &str = include_str!("llama2_chat.jinja");
 
 #[derive(Clone, Debug, Default)]
 pub struct TextFiles {
-    /// The contents of `tokenizer.json`.
+    /// The contents of `tokenizer.json`, or what the model's other files amount to.
     pub tokenizer: String,
     pub chat_template: Option<String>,
+    /// Some models have another template for a chat with tools.
+    pub tool_template: Option<String>,
     /// `bos_token`, `eos_token` and so on, as spelled.
     pub special_tokens: BTreeMap<String, String>,
     /// The end tokens of `config.json` and `generation_config.json`. The tokenizer's `eos_token` is one more.
     pub end_ids: Vec<u32>,
+    pub sampling: SamplingDefaults,
+}
+
+/// What `generation_config.json` suggests.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SamplingDefaults {
+    pub temperature: Option<f32>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub typical_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+}
+
+impl SamplingDefaults {
+    fn read(config: &Config) -> Result<Self, Error> {
+        let within = |key: &str, most: f32| match config.optional::<f32>(key)? {
+            Some(value) if !(0.0..=most).contains(&value) => {
+                Err(config.error(format!("`{key}` must be from 0 to {most}; got {value}")))
+            }
+            value => Ok(value),
+        };
+        Ok(Self {
+            temperature: within("temperature", 100.0)?,
+            top_k: config.optional::<i64>("top_k")?.map(|count| count.try_into().unwrap_or(0)),
+            top_p: within("top_p", 1.0)?,
+            min_p: within("min_p", 1.0)?,
+            typical_p: within("typical_p", 1.0)?,
+            repetition_penalty: config.positive("repetition_penalty")?,
+        })
+    }
 }
 
 impl TextFiles {
     pub const NAMES: [&str; 6] = [
-        "tokenizer.json",
+        TOKENIZER,
         "config.json",
         "generation_config.json",
         "special_tokens_map.json",
         "tokenizer_config.json",
-        "chat_template.jinja",
+        TEMPLATE,
     ];
 
     pub(crate) fn read(source: &Source) -> Result<Self, Error> {
-        let [tokenizer, config, generation, token_map, tokenizer_config, template] = Self::NAMES;
-        let mut files = Self { tokenizer: read_text(&source.require(tokenizer)?)?, ..Self::default() };
-        for name in [config, generation] {
-            if let Some(config) = source.optional_config(name)? {
-                files.end_ids.extend(end_ids(&config)?);
-            }
-        }
-        for name in [token_map, tokenizer_config] {
-            if let Some(config) = source.optional_config(name)? {
-                let spelled = |key: &str| Some((key.to_owned(), spelling(config.value(key)?)?.to_owned()));
-                files.special_tokens.extend(SPECIAL_TOKENS.into_iter().filter_map(spelled));
-                files.chat_template = config.value("chat_template").and_then(default_template).map(str::to_owned);
-            }
-        }
-        if let Some(path) = source.file(template)? {
-            files.chat_template = Some(read_text(&path)?);
+        let (config, settings) = configs(source)?;
+        let generation = source.optional_config("generation_config.json")?;
+        let missing = || source.lacks("tokenizer.json, tokenizer.model, vocab.json or vocab.txt");
+        let tokens = settings.fields().iter().filter(|(key, _)| key.ends_with("_token"));
+        let mut files = Self {
+            tokenizer: file(source, TOKENIZER)?.ok_or_else(missing)?,
+            chat_template: file(source, TEMPLATE)?.or_else(|| template(&settings, "default")),
+            tool_template: template(&settings, "tool_use"),
+            special_tokens: tokens
+                .filter_map(|(key, token)| Some((key.clone(), spelling(token)?.to_owned())))
+                .collect(),
+            end_ids: end_ids(&config)?,
+            sampling: SamplingDefaults::default(),
+        };
+        if let Some(generation) = generation {
+            files.end_ids.extend(end_ids(&generation)?);
+            files.sampling = SamplingDefaults::read(&generation)?;
         }
         Ok(files)
     }
+}
+
+fn model_type(config: &Config) -> String {
+    config.value("model_type").and_then(Value::as_str).unwrap_or_default().to_lowercase()
+}
+
+/// `config.json`, and the tokenizer's settings from wherever they are.
+fn configs(source: &Source) -> Result<(Config, Config), Error> {
+    let config = source.config()?;
+    let mut settings = source
+        .optional_config("tokenizer_config.json")?
+        .unwrap_or_else(|| Config::new(source.name().into(), Default::default()));
+    if let Some(tokens) = source.optional_config("special_tokens_map.json")? {
+        settings = settings.with_defaults(tokens.fields().clone().into());
+    }
+    let settings = settings.with_defaults(tokenizer::defaults(&model_type(&config)));
+    Ok((config, settings))
+}
+
+/// One of [`TextFiles::NAMES`], or what stands in for it.
+pub(crate) fn file(source: &Source, name: &str) -> Result<Option<String>, Error> {
+    if let text @ Some(_) = source.text(name)? {
+        return Ok(text);
+    }
+    let (config, settings) = configs(source)?;
+    match name {
+        TOKENIZER => tokenizer::assemble(source, &model_type(&config), &settings),
+        TEMPLATE if template(&settings, "default").is_none() && is_llama2_chat(source, &config) => {
+            Ok(Some(LLAMA2_TEMPLATE.to_owned()))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// Nothing but its name tells it from the base model.
+fn is_llama2_chat(source: &Source, config: &Config) -> bool {
+    let says_so = |name: &str| {
+        let name = name.to_lowercase().replace(['-', '_', ' '], "");
+        name.contains("llama2") && name.contains("chat")
+    };
+    let first_name = config.value("_name_or_path").and_then(Value::as_str);
+    model_type(config) == "llama" && (says_so(source.name()) || first_name.is_some_and(says_so))
 }
 
 fn end_ids(config: &Config) -> Result<Vec<u32>, Error> {
@@ -60,12 +137,13 @@ fn end_ids(config: &Config) -> Result<Vec<u32>, Error> {
 }
 
 /// A token is a string, or an object with its `content`.
-fn spelling(token: &Value) -> Option<&str> {
+pub(crate) fn spelling(token: &Value) -> Option<&str> {
     token.as_str().or_else(|| token["content"].as_str())
 }
 
-/// A template is a string, or one of a list of named ones.
-fn default_template(templates: &Value) -> Option<&str> {
-    let named = || templates.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str();
-    templates.as_str().or_else(named)
+/// There is one template, or a list of named ones.
+fn template(settings: &Config, name: &str) -> Option<String> {
+    let templates = settings.value("chat_template")?;
+    let named = || templates.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str();
+    templates.as_str().filter(|_| name == "default").or_else(named).map(str::to_owned)
 }

@@ -9,13 +9,15 @@ pub const VOCAB_SIZE: usize = 32;
 pub struct Scripted<F> {
     capacity: Capacity,
     cache: Vec<[u32; BLOCK_TOKENS]>,
+    window_cache: Vec<[u64; BLOCK_TOKENS]>,
     /// From a sequence to its next token; `None` is a NaN.
     script: F,
 }
 
 impl<F: FnMut(&[u32]) -> Option<u32> + Send> Scripted<F> {
     pub fn new(capacity: Capacity, script: F) -> Self {
-        Self { capacity, cache: vec![[u32::MAX; BLOCK_TOKENS]; capacity.kv_blocks], script }
+        let window_cache = vec![[0; BLOCK_TOKENS]; capacity.window.map_or(0, |window| window.blocks)];
+        Self { capacity, cache: vec![[u32::MAX; BLOCK_TOKENS]; capacity.kv_blocks], window_cache, script }
     }
 }
 
@@ -24,6 +26,7 @@ pub fn capacity(kv_blocks: usize, max_batch: usize) -> Capacity {
         vocab_size: VOCAB_SIZE,
         context: 2048,
         kv_blocks,
+        window: None,
         max_batch,
         step_tokens: 2 * max_batch + 7,
         weight_bytes: 1000,
@@ -54,10 +57,23 @@ impl<F: FnMut(&[u32]) -> Option<u32> + Send> Backend for Scripted<F> {
             let block = |position: usize| segment.blocks[position / BLOCK_TOKENS] as usize;
             for (row, position) in segment.rows.clone().zip(segment.position..) {
                 self.cache[block(position)][position % BLOCK_TOKENS] = batch.tokens()[row];
+                let past: Vec<u32> = (0..=position).map(|at| self.cache[block(at)][at % BLOCK_TOKENS]).collect();
+                if let Some(window) = self.capacity.window {
+                    // Each slot of the window holds a digest of all tokens up to it.
+                    let mut digest = 1u64;
+                    for (at, &token) in past.iter().enumerate() {
+                        digest = digest.wrapping_mul(1_000_003).wrapping_add(token.into());
+                        let slot = &mut self.window_cache[segment.window_blocks[at / BLOCK_TOKENS] as usize]
+                            [at % BLOCK_TOKENS];
+                        if at == position {
+                            *slot = digest;
+                        }
+                        assert!(position - at >= window.tokens || *slot == digest, "the window lost position {at}");
+                    }
+                }
                 if batch.wants()[row] == Want::Nothing {
                     continue;
                 }
-                let past: Vec<u32> = (0..=position).map(|at| self.cache[block(at)][at % BLOCK_TOKENS]).collect();
                 match ((self.script)(&past), batch.wants()[row]) {
                     (None, _) => sink(row, Output::NotFinite),
                     (Some(token), Want::ArgMax) => sink(row, Output::ArgMax(token)),

@@ -44,6 +44,7 @@ fn text() -> Text {
             .map(|(k, v)| (k.to_owned(), v.to_owned()))
             .into(),
         end_ids: vec![id("</s>"), id(".")],
+        ..TextFiles::default()
     };
     Text::new(files).unwrap()
 }

@@ -24,12 +24,32 @@ pub struct Capacity {
     pub vocab_size: usize,
     pub context: usize,
     pub kv_blocks: usize,
+    pub window: Option<WindowCache>,
     /// Sequences in one step.
     pub max_batch: usize,
     /// Rows in one step; more than `max_batch`.
     pub step_tokens: usize,
     /// What a step reads, and so a first guess at how long it takes.
     pub weight_bytes: usize,
+}
+
+/// The layers that see only the last `tokens` have blocks of their own, which they need no longer than that.
+#[derive(Clone, Copy, Debug)]
+pub struct WindowCache {
+    pub tokens: usize,
+    pub blocks: usize,
+}
+
+impl WindowCache {
+    /// The most of its blocks that one sequence needs in a step.
+    pub fn span(self, step_tokens: usize) -> usize {
+        (self.tokens + step_tokens).div_ceil(BLOCK_TOKENS) + 1
+    }
+
+    /// The index of the first block that the token at `position` sees.
+    pub fn first_block(self, position: usize) -> usize {
+        (position + 1).saturating_sub(self.tokens) / BLOCK_TOKENS
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +69,7 @@ pub enum Output<'a> {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Logits<'a> {
-    /// `[vocab_size]`.
+    /// One for each token, or for each of a classifier's labels.
     pub values: &'a [f32],
     pub arg_max: u32,
     /// A token's log-probability is its logit less this.
@@ -63,6 +83,8 @@ pub struct Segment<'a> {
     /// Of its first row.
     pub position: usize,
     pub blocks: &'a [u32],
+    /// In the window's cache. Those that are behind the window may be any.
+    pub window_blocks: &'a [u32],
 }
 
 /// The rows of one step: one for each new token. It is cleared and refilled, so a step allocates nothing.
@@ -71,8 +93,8 @@ pub struct Batch {
     tokens: Vec<u32>,
     wants: Vec<Want>,
     blocks: Vec<u32>,
-    /// Rows, position, and the block table's place in `blocks`.
-    segments: Vec<(Range<usize>, usize, Range<usize>)>,
+    /// Rows, position, and the places of its two block tables in `blocks`.
+    segments: Vec<(Range<usize>, usize, [Range<usize>; 2])>,
 }
 
 impl Batch {
@@ -80,7 +102,7 @@ impl Batch {
         Self {
             tokens: Vec::with_capacity(capacity.step_tokens),
             wants: Vec::with_capacity(capacity.step_tokens),
-            blocks: Vec::with_capacity(capacity.table_entries()),
+            blocks: Vec::with_capacity(capacity.table_entries() << usize::from(capacity.window.is_some())),
             segments: Vec::with_capacity(capacity.max_batch),
         }
     }
@@ -100,7 +122,16 @@ impl Batch {
             self.wants.push(want);
         }
         self.blocks.extend_from_slice(blocks);
-        self.segments.push((first_row..self.tokens.len(), position, first_block..self.blocks.len()));
+        let table = first_block..self.blocks.len();
+        self.segments.push((first_row..self.tokens.len(), position, [table.clone(), table]));
+    }
+
+    /// Gives the last sequence other blocks in the window's cache than it has in the main one.
+    pub fn set_window_blocks(&mut self, blocks: &[u32]) {
+        if let Some((.., [_, table])) = self.segments.last_mut() {
+            *table = self.blocks.len()..self.blocks.len() + blocks.len();
+            self.blocks.extend_from_slice(blocks);
+        }
     }
 
     pub fn tokens(&self) -> &[u32] {
@@ -112,10 +143,11 @@ impl Batch {
     }
 
     pub fn segments(&self) -> impl Iterator<Item = Segment<'_>> {
-        self.segments.iter().cloned().map(|(rows, position, table)| Segment {
+        self.segments.iter().cloned().map(|(rows, position, [table, window_table])| Segment {
             rows,
             position,
             blocks: &self.blocks[table],
+            window_blocks: &self.blocks[window_table],
         })
     }
 }

@@ -1,21 +1,21 @@
 //! Measures how large each matrix's inputs are, so that quantising can spare those that matter.
 //!
-//! The decoder runs one step on a device that reads each matrix when it is needed, and then drops it.
+//! The decoder runs one step on matrices that are read when they are needed, and then dropped.
 //! The inputs that stand out do so in any text, so the tokens are made up.
 
-use std::ops::Range;
-
 use tailrace_checkpoint::ModelSpec;
-use tailrace_kernels::{Attention, Cpu, Format, Matrix, Rows};
+use tailrace_kernels::{Cpu, Epilogue, Format, Rows};
 
-use crate::cpu::CpuDevice;
+use crate::cpu::{CpuDevice, CpuMatrix};
 use crate::decoder::Decoder;
-use crate::device::{Device, Epilogue};
 use crate::pack::{Found, FoundMatrix, FoundVector};
-use crate::weights::{Convert, Role};
-use crate::{BLOCK_TOKENS, Backend, Batch, Capacity, Error, Output, Want};
+use crate::parts::Role;
+use crate::weights::Convert;
+use crate::{BLOCK_TOKENS, Backend, Batch, Capacity, Error, Want, WindowCache};
 
 const TOKENS: usize = 64;
+/// An expert that gets fewer has too small a sample.
+const FEWEST_ROWS: usize = 8;
 
 pub(crate) fn calibrate(spec: &ModelSpec, found: &Found, cpu: &Cpu) -> Result<(), Error> {
     let blocks = Vec::from_iter(0..(TOKENS / BLOCK_TOKENS) as u32);
@@ -23,6 +23,7 @@ pub(crate) fn calibrate(spec: &ModelSpec, found: &Found, cpu: &Cpu) -> Result<()
         vocab_size: spec.vocab_size,
         context: TOKENS,
         kv_blocks: blocks.len(),
+        window: spec.window.as_ref().map(|window| WindowCache { tokens: window.tokens, blocks: blocks.len() }),
         max_batch: 1,
         step_tokens: TOKENS,
         weight_bytes: 0,
@@ -30,27 +31,17 @@ pub(crate) fn calibrate(spec: &ModelSpec, found: &Found, cpu: &Cpu) -> Result<()
     // Ids are roughly in order of frequency, so this follows Zipf's law. The step is coprime to the count.
     let token =
         |index: usize| (spec.vocab_size as f64).powf(((index * 25 + 32) % TOKENS) as f64 / TOKENS as f64) as u32;
+    let tokens = (0..TOKENS.min(spec.context)).map(|index| token(index).min(spec.vocab_size as u32 - 1));
     let mut batch = Batch::new(capacity);
-    batch.push(0, &blocks, (0..TOKENS).map(|index| (token(index).min(spec.vocab_size as u32 - 1), Want::ArgMax)));
-    let mut probe = Probe { device: CpuDevice::new(cpu.with_same_threads()), cpu: cpu.with_same_threads() };
-    let weights = found.convert(&mut probe)?;
-    Decoder::new(probe, spec, weights, capacity)?.step(&batch, &mut |_, _| ());
+    batch.push(0, &blocks, tokens.map(|token| (token, Want::ArgMax)));
+    let device = CpuDevice::new(cpu.with_same_threads());
+    Decoder::new(device, spec, found.convert(&mut Unread)?, capacity)?.step(&batch, &mut |_, _| ());
     Ok(())
 }
 
-struct Probe {
-    device: CpuDevice,
-    cpu: Cpu,
-}
+struct Unread;
 
-impl Probe {
-    /// In memory of its own, which is freed with it. A failure will recur, and be reported, when it is packed for good.
-    fn read(&self, matrix: &FoundMatrix) -> Option<Matrix> {
-        matrix.pack(&mut self.cpu.with_same_threads(), Format::Bf16).ok()
-    }
-}
-
-impl Convert<FoundMatrix, FoundVector> for Probe {
+impl Convert<FoundMatrix, FoundVector> for Unread {
     type Matrix = FoundMatrix;
     type Vector = Rows;
 
@@ -72,62 +63,26 @@ fn mean_squares(x: &Rows) -> Vec<f32> {
     squares
 }
 
-impl Device for Probe {
-    type Rows = Rows;
-    type Matrix = FoundMatrix;
-    type Vector = Rows;
-    type Attention = Attention;
-
-    fn embed(&mut self, embedding: &FoundMatrix, tokens: &[u32], out: &mut Rows) {
+/// A failure to read will recur, and be reported, when the matrix is packed for good.
+impl CpuMatrix for FoundMatrix {
+    fn read_column(&self, column: usize, out: &mut Rows, row: usize) {
         let mut values = vec![0.0; out.width()];
-        out.reset(tokens.len());
-        for (row, &token) in tokens.iter().enumerate() {
-            _ = embedding.read_column(token as usize, &mut values);
-            out.write(row, 0, &values);
-        }
+        _ = self.first_part().read(column, &mut values);
+        out.write(row, 0, &values);
     }
 
-    fn project(&mut self, x: &Rows, matrix: &FoundMatrix, epilogue: Epilogue, out: &mut Rows) {
+    fn multiply(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows) {
         // The vocabulary is left as it is, since it may be the embedding too.
-        if matrix.role == Role::Vocabulary {
-            return;
+        if self.spec.role == Role::Vocabulary {
+            return out.reset(x.count());
         }
-        matrix.input_squares.get_or_init(|| mean_squares(x));
-        match self.read(matrix) {
-            Some(matrix) => self.device.project(x, &matrix, epilogue, out),
-            None => out.reset(x.count()),
+        if x.count() >= FEWEST_ROWS {
+            self.input_squares.get_or_init(|| mean_squares(x));
         }
-    }
-
-    fn output(&mut self, _: &Rows, _: usize, _: Want) -> Output<'_> {
-        Output::NotFinite
-    }
-
-    fn describe(&self) -> String {
-        self.device.describe()
-    }
-
-    fn new_rows(&mut self, capacity: usize, width: usize) -> Rows {
-        Rows::new(capacity, width)
-    }
-
-    fn new_attention(&mut self, spec: &ModelSpec, capacity: Capacity) -> Result<Attention, Error> {
-        self.device.new_attention(spec, capacity)
-    }
-
-    fn norm(&mut self, x: &Rows, rows: Range<usize>, weight: &Rows, epsilon: f32, out: &mut Rows) {
-        self.device.norm(x, rows, weight, epsilon, out);
-    }
-
-    fn begin_attention(&mut self, attention: &mut Attention, batch: &Batch) {
-        self.device.begin_attention(attention, batch);
-    }
-
-    fn attend(&mut self, attention: &mut Attention, layer: usize, qkv: &Rows, out: &mut Rows) {
-        self.device.attend(attention, layer, qkv, out);
-    }
-
-    fn retain(&mut self, x: &mut Rows, rows: &[usize]) {
-        self.device.retain(x, rows);
+        // In memory of its own, which is freed with it.
+        match self.pack(&mut cpu.with_same_threads(), Format::Bf16) {
+            Ok(matrix) => cpu.matmul(x, &matrix, epilogue, out),
+            Err(_) => out.reset(x.count()),
+        }
     }
 }

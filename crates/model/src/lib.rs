@@ -3,6 +3,7 @@
 //! The engine sees only [`Backend::step`]: tokens and KV blocks in, logits out.
 
 mod backend;
+mod caches;
 mod calibrate;
 mod compiled;
 mod cpu;
@@ -11,16 +12,17 @@ mod device;
 mod load;
 mod memory;
 mod pack;
+mod parts;
 mod precision;
 mod weights;
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
-pub use backend::{BLOCK_TOKENS, Backend, Batch, Capacity, Logits, Output, Segment, Want};
+pub use backend::{BLOCK_TOKENS, Backend, Batch, Capacity, Logits, Output, Segment, Want, WindowCache};
 pub use load::{Loaded, Model};
 pub use precision::Precision;
-pub use tailrace_checkpoint::TextFiles;
+pub use tailrace_checkpoint::{Classifier, SamplingDefaults, TextFiles};
 pub use tailrace_kernels::Isa;
 
 #[derive(Debug, thiserror::Error)]

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tailrace_checkpoint::{Dtype, ModelSpec, Source, TextFiles};
+use tailrace_checkpoint::{Classifier, Dtype, ModelSpec, Source, TextFiles};
 use tailrace_kernels::Cpu;
 
 use crate::compiled::{self, Compiled, Staging};
@@ -10,8 +10,8 @@ use crate::cpu::CpuDevice;
 use crate::decoder::Decoder;
 use crate::memory::{self, Budget};
 use crate::pack::{Found, Packer};
-use crate::weights::{MatrixSpec, Role, Weights};
-use crate::{Backend, Capacity, Error, Options, Precision};
+use crate::weights::Weights;
+use crate::{BLOCK_TOKENS, Backend, Capacity, Error, Options, Precision, WindowCache, caches};
 
 /// Tokens in one step, unless more sequences than this run at once. More would not multiply any
 /// faster, and would make running answers wait longer behind a new prompt.
@@ -52,13 +52,17 @@ impl Model {
         Ok(self.source.text_files()?)
     }
 
+    pub fn classifier(&self) -> Option<&Classifier> {
+        self.spec.classifier.as_ref()
+    }
+
     pub fn load(&self, options: &Options) -> Result<Box<dyn Backend>, Error> {
         Ok(self.load_with_draft(None, options)?.model)
     }
 
     /// Everything that can be checked is checked before any weight is read.
     pub fn load_with_draft(&self, draft: Option<&Self>, options: &Options) -> Result<Loaded, Error> {
-        let context = options.context.unwrap_or(self.spec.context);
+        let context = options.context.unwrap_or(self.spec.default_context());
         if context > self.spec.context {
             let message = format!("--context {context} is more than the model's {} tokens", self.spec.context);
             return Err(Error::Settings(message));
@@ -67,27 +71,39 @@ impl Model {
         // A draft's errors cost only time, and int8 saves more than that.
         let draft = draft.map(|draft| draft.locate(draft.compiled.is_none().then_some(Precision::Int8))).transpose()?;
         let draft_bytes = draft.as_ref().map_or(0, Located::bytes);
+        // A classifier reads each text in one step.
+        let step_tokens = STEP_TOKENS.max(2 * options.max_batch).max(self.classifier().map_or(0, |_| context));
+        let window =
+            |spec: &ModelSpec, blocks| spec.window.as_ref().map(|window| WindowCache { tokens: window.tokens, blocks });
+        // All of a draft's layers go by the main cache's blocks.
+        let ([main, windowed], of_draft) =
+            (caches::block_bytes(&self.spec), draft.iter().flat_map(|draft| caches::block_bytes(draft.spec)));
         let budget = Budget {
             available: memory::available(),
             weight_bytes: own.bytes() + draft_bytes,
-            block_bytes: draft.iter().chain([&own]).map(|located| CpuDevice::kv_block_bytes(located.spec)).sum(),
+            block_bytes: [main + of_draft.sum::<usize>(), windowed],
+            window_span: window(&self.spec, 0).map_or(0, |window| window.span(step_tokens)),
         };
         budget.check_fit(self.smaller_forms().map(|(remedy, bytes)| (remedy, bytes + draft_bytes)))?;
-        let kv_blocks = budget.kv_blocks(options.kv_cache_bytes, context)?;
+        let [kv_blocks, window_blocks] = match self.classifier() {
+            Some(_) => [step_tokens.div_ceil(BLOCK_TOKENS) + options.max_batch, 0],
+            None => budget.kv_blocks(options.kv_cache_bytes, context)?,
+        };
 
         let cpu = Cpu::new(options.isa, options.threads)?;
-        let load = |located: Located<'_>| {
+        let load = |located: Located<'_>, window_blocks| {
             let capacity = Capacity {
                 vocab_size: located.spec.vocab_size,
                 context: context.min(located.spec.context),
                 kv_blocks,
+                window: window(located.spec, window_blocks),
                 max_batch: options.max_batch,
-                step_tokens: STEP_TOKENS.max(2 * options.max_batch),
+                step_tokens,
                 weight_bytes: located.bytes(),
             };
             located.load(cpu.with_same_threads(), capacity)
         };
-        Ok(Loaded { model: load(own)?, draft: draft.map(load).transpose()? })
+        Ok(Loaded { model: load(own, window_blocks)?, draft: draft.map(|draft| load(draft, kv_blocks)).transpose()? })
     }
 
     /// Returns the size of the packed weights. `progress` is told the bytes written and expected.
@@ -113,9 +129,8 @@ impl Model {
     fn smaller_forms(&self) -> impl Iterator<Item = (String, usize)> {
         let verb = if self.compiled.is_some() { "compile it with" } else { "use" };
         Precision::ALL[1..].iter().map(move |&precision| {
-            let format = |matrix: &MatrixSpec| precision.format(Dtype::F32, matrix.role == Role::Vocabulary);
-            let size = |matrix: &MatrixSpec| format(matrix).matrix_bytes(matrix.columns(), matrix.depth);
-            (format!("{verb} --weights {precision}"), Weights::of(&self.spec).matrices().map(size).sum())
+            let bytes = Weights::of(&self.spec).matrices().map(|matrix| matrix.bytes(precision, Dtype::F32)).sum();
+            (format!("{verb} --weights {precision}"), bytes)
         })
     }
 

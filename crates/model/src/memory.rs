@@ -15,12 +15,15 @@ pub(crate) struct Budget {
     /// `None` where the system does not say.
     pub available: Option<usize>,
     pub weight_bytes: usize,
-    pub block_bytes: usize,
+    /// Of the main cache and of the window's. Either may be zero.
+    pub block_bytes: [usize; 2],
+    /// The most of the window's blocks that one sequence needs.
+    pub window_span: usize,
 }
 
 impl Budget {
     fn needed(&self, weight_bytes: usize) -> usize {
-        weight_bytes + OVERHEAD_BYTES + self.block_bytes
+        weight_bytes + OVERHEAD_BYTES + self.block_bytes.iter().sum::<usize>()
     }
 
     /// A model that does not fit is told the first of `remedies` whose weights would.
@@ -36,32 +39,38 @@ impl Budget {
         Err(Error::Settings(format!("the model needs {needed} of memory, and {available} is available; {remedy}")))
     }
 
-    /// Unless told a size, the cache is ample, within half of what the weights leave; it takes up to
-    /// three quarters only to hold one full context.
-    pub fn kv_blocks(&self, kv_cache_bytes: Option<usize>, context: usize) -> Result<usize, Error> {
-        let spare = self.available.unwrap_or(usize::MAX).saturating_sub(self.needed(self.weight_bytes));
-        let spare_blocks = spare / self.block_bytes + 1;
-        let full_context = context.div_ceil(BLOCK_TOKENS);
-        let blocks = match kv_cache_bytes {
-            None => {
-                let ample = (AMPLE_BYTES / self.block_bytes).max(AMPLE_CONTEXTS * full_context);
-                ample.min(spare_blocks / 2).max(full_context.min(spare_blocks - spare_blocks / 4))
-            }
-            Some(bytes) if bytes < self.block_bytes => {
-                let smallest = self.block_bytes;
-                return Err(Error::Settings(format!(
-                    "--kv-cache must be at least {smallest} bytes for this model; got {bytes}"
-                )));
-            }
-            Some(bytes) => bytes / self.block_bytes,
-        };
-        if blocks > spare_blocks {
-            let spare = gibibytes(spare_blocks * self.block_bytes);
+    /// The blocks of the two caches. Unless told a size, they are ample, within half of what the weights
+    /// leave; they take up to three quarters only to hold one full context.
+    pub fn kv_blocks(&self, kv_cache_bytes: Option<usize>, context: usize) -> Result<[usize; 2], Error> {
+        let [main, window] = self.block_bytes;
+        let spare = self.available.unwrap_or(usize::MAX).saturating_sub(self.needed(self.weight_bytes)) + main + window;
+        let context = context.div_ceil(BLOCK_TOKENS);
+        let span = self.window_span.min(context);
+        let one_context = context * main + span * window;
+        let ample =
+            AMPLE_BYTES.max(AMPLE_CONTEXTS * one_context).min(spare / 2).max(one_context.min(spare - spare / 4));
+        let bytes = kv_cache_bytes.unwrap_or(ample.max(main + window));
+        if bytes < main + window {
+            let smallest = main + window;
+            return Err(Error::Settings(format!(
+                "--kv-cache must be at least {smallest} bytes for this model; got {bytes}"
+            )));
+        }
+        if bytes > spare {
+            let spare = gibibytes(spare);
             return Err(Error::Settings(format!(
                 "--kv-cache is more than the {spare} of memory that the weights leave"
             )));
         }
-        Ok(blocks.min(u32::MAX as usize))
+        let even = (bytes / (main + window)).min(u32::MAX as usize);
+        if window == 0 || even <= span {
+            return Ok([even; 2]);
+        }
+        // Short sequences need as many blocks of one cache as of the other, and long ones more of the main one.
+        let fitting = |bytes: usize| bytes.checked_div(main).unwrap_or(usize::MAX);
+        let for_long = bytes.div_ceil(one_context).saturating_mul(context).min(fitting(bytes / 2));
+        let blocks = for_long.max(context).min(fitting(bytes - span * window)).clamp(even, u32::MAX as usize);
+        Ok([blocks, blocks.min((bytes - blocks * main) / window)])
     }
 }
 
@@ -120,10 +129,12 @@ mod tests {
 
     #[test]
     fn the_cache_fits_in_what_the_weights_leave() {
-        let budget = Budget { available: Some(1300 * MIB), weight_bytes: 1000 * MIB, block_bytes: MIB };
-        let blocks = |bytes, context| budget.kv_blocks(bytes, context).map_err(|error| error.to_string());
+        let budget =
+            Budget { available: Some(1300 * MIB), weight_bytes: 1000 * MIB, block_bytes: [MIB, 0], window_span: 0 };
+        let blocks =
+            |bytes, context| budget.kv_blocks(bytes, context).map(|[main, _]| main).map_err(|error| error.to_string());
         assert_eq!(blocks(None, 160), Ok(50));
-        assert_eq!(Budget { available: None, ..budget }.kv_blocks(None, 160).unwrap(), 2048);
+        assert_eq!(Budget { available: None, ..budget }.kv_blocks(None, 160).unwrap()[0], 2048);
         assert_eq!(blocks(None, 16 * 70), Ok(70));
         assert_eq!(blocks(None, 16 * 500), Ok(75));
         assert_eq!(blocks(Some(7 * MIB), 160), Ok(7));
@@ -132,9 +143,29 @@ mod tests {
     }
 
     #[test]
+    fn a_window_lets_the_same_memory_hold_longer_sequences() {
+        let blocks = |block_bytes, bytes| {
+            Budget { available: None, weight_bytes: 0, block_bytes, window_span: 10 }
+                .kv_blocks(Some(bytes), 1600)
+                .unwrap()
+        };
+        // One context is 100 blocks, of which the window needs 10.
+        assert_eq!(blocks([0, 6], 60 + 6), [200, 11]);
+        assert_eq!(blocks([1, 5], 100 + 50), [100, 10]);
+        assert_eq!(blocks([1, 5], 1500), [750, 150]);
+        assert_eq!(blocks([1, 5], 90), [40, 10]);
+        assert_eq!(blocks([1, 5], 48), [8, 8]);
+    }
+
+    #[test]
     fn a_model_that_cannot_fit_is_told_what_would() {
         let check = |available: usize| {
-            let budget = Budget { available: Some(available * MIB), weight_bytes: 4096 * MIB, block_bytes: MIB };
+            let budget = Budget {
+                available: Some(available * MIB),
+                weight_bytes: 4096 * MIB,
+                block_bytes: [MIB, 0],
+                window_span: 0,
+            };
             let remedies = [("halve it", 2048), ("quarter it", 1024)].map(|(text, size)| (text.to_owned(), size * MIB));
             budget.check_fit(remedies.into_iter()).map_err(|error| error.to_string())
         };

@@ -1,34 +1,26 @@
 //! From a checkpoint's tensors to packed matrices.
 
+use std::io;
 use std::sync::{Arc, OnceLock};
 
-use tailrace_checkpoint::{Dtype, ModelSpec, Tensor, Tensors};
-use tailrace_kernels::{Cpu, Format, Fusion, Matrix, Part, Rows};
+use tailrace_checkpoint::{Block, Dtype, ModelSpec, Tensor, Tensors};
+use tailrace_kernels::{CodedBlock, Cpu, Format, Fusion, Matrix, Part, Rows};
 
 use crate::calibrate::calibrate;
-use crate::weights::{Convert, MatrixSpec, Role, VectorSpec, Weights};
+use crate::parts::{MatrixSpec, PartSpec, Role, VectorSpec};
+use crate::weights::{Convert, Weights};
 use crate::{Error, Precision};
 
-/// A decoder's weights as a checkpoint has them.
+/// A model's weights as a checkpoint has them.
 pub(crate) type Found = Weights<FoundMatrix, FoundVector>;
 
 #[derive(Clone)]
 pub(crate) struct FoundMatrix {
-    pub name: String,
-    parts: Vec<Linear>,
-    columns: usize,
-    depth: usize,
-    pub role: Role,
+    pub spec: MatrixSpec,
+    /// Each part's weights, `[columns, depth]`, and its bias.
+    parts: Vec<(Tensor, Option<Tensor>)>,
     /// The mean square of each input, once it has been measured. Clones share it.
     pub input_squares: Arc<OnceLock<Vec<f32>>>,
-}
-
-#[derive(Clone)]
-struct Linear {
-    /// `[columns, depth]`.
-    weight: Tensor,
-    bias: Option<Tensor>,
-    columns: usize,
 }
 
 pub(crate) struct FoundVector {
@@ -43,38 +35,73 @@ impl Found {
     }
 
     pub fn bytes(&self, precision: Precision) -> usize {
-        self.matrices().map(|matrix| matrix.format(precision).matrix_bytes(matrix.columns, matrix.depth)).sum()
+        self.matrices().map(|matrix| matrix.spec.bytes(precision, matrix.dtype())).sum()
     }
 }
 
+impl MatrixSpec {
+    pub fn bytes(&self, precision: Precision, dtype: Dtype) -> usize {
+        precision.format(dtype, self.role).matrix_bytes(self.columns(), self.depth)
+    }
+}
+
+fn read_blocks(weights: &Tensor, column: usize, out: &mut [CodedBlock]) -> io::Result<()> {
+    let mut blocks = vec![Block::default(); out.len()];
+    weights.read_blocks(column, &mut blocks)?;
+    for (out, Block { codes, scale, offset, scale_steps, offset_steps }) in out.iter_mut().zip(blocks) {
+        *out = CodedBlock { codes, scale, offset, scale_steps, offset_steps };
+    }
+    Ok(())
+}
+
 impl FoundMatrix {
-    pub fn pack(&self, cpu: &mut Cpu, format: Format) -> Result<Matrix, Error> {
-        let mut contents = Vec::new();
-        for Linear { weight, bias, columns } in &self.parts {
-            let read = move |column: usize, out: &mut [f32]| weight.read(column * self.depth, out);
-            contents.push((*columns, read, bias.as_ref().map(Tensor::to_vec).transpose()?));
+    pub fn pack(&self, cpu: &mut Cpu, mut format: Format) -> Result<Matrix, Error> {
+        if let Format::Coded(bits) = format {
+            match self.fuse(read_blocks, |fusion| cpu.pack_coded(fusion, self.spec.depth, bits))? {
+                Some(matrix) => return Ok(matrix),
+                None => format = Format::F32,
+            }
         }
-        let parts: Vec<_> = contents
-            .iter()
-            .map(|(columns, read, bias)| Part { columns: *columns, read, bias: bias.as_deref() })
-            .collect();
-        let fusion = match self.role {
+        self.fuse(Tensor::read, |fusion| {
+            cpu.pack(fusion, self.spec.depth, format, self.input_squares.get().map(Vec::as_slice))
+        })
+    }
+
+    fn fuse<T: Copy, R>(
+        &self,
+        read: fn(&Tensor, usize, &mut [T]) -> io::Result<()>,
+        pack: impl FnOnce(Fusion<'_, T>) -> Result<R, tailrace_kernels::Error>,
+    ) -> Result<R, Error> {
+        let mut contents = Vec::new();
+        for (weights, bias) in &self.parts {
+            contents.push((
+                move |column, out: &mut [T]| read(weights, column, out),
+                bias.as_ref().map(Tensor::to_vec).transpose()?,
+            ));
+        }
+        let both = self.spec.parts.iter().zip(&contents);
+        let parts = Vec::from_iter(both.map(|(part, (read, bias))| Part {
+            columns: part.columns(),
+            read,
+            bias: bias.as_deref(),
+        }));
+        Ok(pack(match self.spec.role {
             Role::Gated => Fusion::Gated { gate: parts[0], up: parts[1] },
-            Role::Linear | Role::Vocabulary => Fusion::Stacked(&parts),
-        };
-        Ok(cpu.pack(fusion, self.depth, format, self.input_squares.get().map(Vec::as_slice))?)
+            _ => Fusion::Stacked(&parts),
+        })?)
     }
 
-    /// Of its first part.
-    pub fn read_column(&self, column: usize, out: &mut [f32]) -> std::io::Result<()> {
-        self.parts[0].weight.read(column * self.depth, out)
+    pub fn first_part(&self) -> &Tensor {
+        &self.parts[0].0
     }
 
-    fn format(&self, precision: Precision) -> Format {
-        let first = self.parts[0].weight.dtype();
-        // Only f32 holds a mixture exactly.
-        let dtype = if self.parts.iter().all(|part| part.weight.dtype() == first) { first } else { Dtype::F32 };
-        precision.format(dtype, self.role == Role::Vocabulary)
+    /// One that holds all its parts exactly.
+    fn dtype(&self) -> Dtype {
+        self.parts.iter().fold(self.first_part().dtype(), |so_far, (weights, _)| match (so_far, weights.dtype()) {
+            (Dtype::Quantized(a), Dtype::Quantized(b)) => Dtype::Quantized(if a.bits() < b.bits() { b } else { a }),
+            (a, b) if a == b => a,
+            _ => Dtype::F32,
+        })
     }
 }
 
@@ -103,24 +130,21 @@ impl Convert<MatrixSpec, VectorSpec> for Finder<'_> {
     type Vector = FoundVector;
 
     fn matrix(&mut self, spec: &MatrixSpec) -> Result<FoundMatrix, Error> {
-        let linear = |&(ref name, columns): &(String, usize)| {
-            let weight = self.tensors.get(&self.weight_name(name), &[columns, spec.depth])?;
+        let find = |&PartSpec { ref name, stored_columns: columns, ref picked }: &PartSpec| {
+            let pick = |tensor: Tensor| picked.iter().fold(tensor, |tensor, picked| tensor.pick(picked));
+            let weights = match spec.is_transposed {
+                true => self.tensors.get(&self.weight_name(name), &[spec.depth, columns])?.transposed(),
+                false => self.tensors.get(&self.weight_name(name), &[columns, spec.depth])?,
+            };
             let bias = spec.has_bias.then(|| self.tensors.get(&format!("{name}.bias"), &[columns])).transpose()?;
-            Ok(Linear { weight, bias, columns })
+            Ok((pick(weights), bias.map(pick)))
         };
-        let parts = spec.parts.iter().map(linear).collect::<Result<_, Error>>()?;
-        Ok(FoundMatrix {
-            name: spec.name(),
-            parts,
-            columns: spec.columns(),
-            depth: spec.depth,
-            role: spec.role,
-            input_squares: Arc::default(),
-        })
+        let parts = spec.parts.iter().map(find).collect::<Result<_, Error>>()?;
+        Ok(FoundMatrix { spec: spec.clone(), parts, input_squares: Arc::default() })
     }
 
-    fn vector(&mut self, VectorSpec { name, len }: &VectorSpec) -> Result<FoundVector, Error> {
-        Ok(FoundVector { name: name.clone(), tensor: self.tensors.get(name, &[*len])? })
+    fn vector(&mut self, VectorSpec { name, len, addend }: &VectorSpec) -> Result<FoundVector, Error> {
+        Ok(FoundVector { name: name.clone(), tensor: self.tensors.get(name, &[*len])?.plus(*addend) })
     }
 }
 
@@ -143,7 +167,7 @@ impl Convert<FoundMatrix, FoundVector> for Packer<'_> {
     type Vector = Rows;
 
     fn matrix(&mut self, found: &FoundMatrix) -> Result<Matrix, Error> {
-        found.pack(self.cpu, found.format(self.precision))
+        found.pack(self.cpu, self.precision.format(found.dtype(), found.spec.role))
     }
 
     fn vector(&mut self, found: &FoundVector) -> Result<Rows, Error> {

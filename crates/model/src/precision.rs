@@ -5,6 +5,7 @@ use tailrace_checkpoint::Dtype;
 use tailrace_kernels::Format;
 
 use crate::Error;
+use crate::parts::Role;
 
 /// How much of a checkpoint's weights is kept: `--weights`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,13 +21,14 @@ impl Precision {
     /// Largest first.
     pub const ALL: [Self; 4] = [Self::Exact, Self::Bf16, Self::Int8, Self::Int4];
 
-    pub(crate) fn format(self, dtype: Dtype, is_vocabulary: bool) -> Format {
-        match (self, dtype) {
+    pub(crate) fn format(self, dtype: Dtype, role: Role) -> Format {
+        match (if role == Role::Small { Self::Exact } else { self }, dtype) {
             (Self::Exact, Dtype::F32) => Format::F32,
             (Self::Exact, Dtype::F16) => Format::F16,
+            (Self::Exact, Dtype::Quantized(quant)) => Format::Coded(quant.bits()),
             (Self::Exact | Self::Bf16, _) => Format::Bf16In12,
             // Its errors would go straight into the logits.
-            (Self::Int4, _) if !is_vocabulary => Format::Int4,
+            (Self::Int4, _) if role != Role::Vocabulary => Format::Int4,
             (Self::Int8 | Self::Int4, _) => Format::Int8,
         }
     }

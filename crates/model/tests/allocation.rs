@@ -12,12 +12,13 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 #[test]
 fn a_step_allocates_nothing() {
-    for precision in Precision::ALL {
+    let others = ["mixtral", "gemma3_text", "gpt2"].map(|name| (name, Precision::Int8));
+    for (name, precision) in Precision::ALL.map(|precision| ("bf16-tied", precision)).into_iter().chain(others) {
         let options = Options { precision: Some(precision), threads: 3, ..Options::default() };
-        let mut backend = support::load(&support::tiny("bf16-tied"), options).unwrap();
+        let mut backend = support::load(&support::tiny(name), options).unwrap();
         let (mut batch, blocks, mut outputs) = (Batch::new(backend.capacity()), Vec::from_iter(0..64), 0);
         let region = Region::new(ALLOCATOR);
-        for (position, len) in [(0, 150), (150, 150), (300, 1), (301, 3)] {
+        for (position, len) in [(0, 150), (150, 150), (290, 1), (291, 3)] {
             batch.clear();
             batch.push(position, &blocks[..32], (0..len).map(|token| (token % 70, Want::Logits)));
             batch.push(0, &blocks[32..], [(1, Want::Nothing), (2, Want::ArgMax)]);

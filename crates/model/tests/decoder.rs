@@ -6,30 +6,52 @@ use std::fs;
 
 use fastrand::Rng;
 use serde_json::json;
-use support::{MODELS, assert_refused, edited, load, logits_of, read_json, run, tiny, tokens};
+use support::{FAMILIES, MODELS, assert_matches, assert_refused, edited, load, logits_of, open, run, tiny, tokens};
 use tailrace_model::{Batch, Isa, Options, Output, Precision, Want};
-
-/// Logits are about 1 in size, and f16 keys and values keep 11 bits.
-const TOLERANCE: f64 = 0.01;
 
 #[test]
 fn logits_match_transformers() {
-    for name in MODELS {
-        let expected = read_json(&tiny(name).join("expected.json"));
-        let tokens: Vec<u32> = serde_json::from_value(expected["tokens"].clone()).unwrap();
-        for isa in Isa::available() {
-            let mut backend = load(&tiny(name), Options { isa, ..Options::default() }).unwrap();
-            let logits = run(&mut *backend, &[&tokens], || 150).remove(0);
-            for (position, row) in expected["logits"].as_object().unwrap() {
-                let pairs = logits[position.parse::<usize>().unwrap()].iter().zip(row.as_array().unwrap());
-                let errors: Vec<_> =
-                    pairs.map(|(&ours, theirs)| (f64::from(ours) - theirs.as_f64().unwrap()).abs()).collect();
-                assert!(
-                    errors.len() == 70 && errors.iter().all(|&error| error < TOLERANCE),
-                    "{name} {isa} at {position}: {errors:?}"
-                );
+    for (name, isa) in MODELS.into_iter().chain(FAMILIES).flat_map(|name| Isa::available().map(move |isa| (name, isa)))
+    {
+        let mut backend = load(&tiny(name), Options { isa, ..Options::default() }).unwrap();
+        assert_matches(&tiny(name).join("expected.json"), |tokens| run(&mut *backend, &[tokens], || 150).remove(0));
+    }
+}
+
+#[test]
+fn classifiers_match_transformers_alone_and_in_company() {
+    for name in ["bert", "roberta", "distilbert"] {
+        let mut backend = load(&tiny(name), Options::default()).unwrap();
+        let mut classify = |texts: &[&[u32]]| {
+            let (mut batch, mut last) = (Batch::new(backend.capacity()), Vec::new());
+            for (index, text) in (0..).zip(texts) {
+                let wants = [Want::Logits].into_iter().chain(std::iter::repeat(Want::Nothing));
+                batch.push(0, &Vec::from_iter(index * 20..index * 20 + 20), text.iter().copied().zip(wants));
             }
-        }
+            backend.step(&batch, &mut |_, output| {
+                let Output::Logits(logits) = output else { panic!("{output:?}") };
+                last = logits.values.to_vec();
+            });
+            last
+        };
+        assert_matches(&tiny(name).join("expected.json"), |tokens| {
+            assert_eq!(classify(&[&tokens[9..50], &tokens[..70]]), classify(&[&tokens[..70]]));
+            (1..=tokens.len()).map(|len| classify(&[&tokens[..len]])).collect()
+        });
+    }
+}
+
+#[test]
+fn every_family_gives_the_same_bits_in_decode_in_company_and_compiled() {
+    let (tokens, mut rng, compiled) = (tokens(), Rng::with_seed(2), tempfile::tempdir().unwrap());
+    for (name, precision) in FAMILIES.into_iter().flat_map(|name| [(name, Precision::Exact), (name, Precision::Int8)]) {
+        let options = |threads| Options { precision: Some(precision), threads, ..Options::default() };
+        let prefilled = run(&mut *load(&tiny(name), options(1)).unwrap(), &[&tokens], || 150).remove(0);
+        open(&tiny(name)).unwrap().compile(compiled.path(), &options(2), &mut |_, _| ()).unwrap();
+        let mut backend = load(compiled.path(), options(2)).unwrap();
+        assert!(run(&mut *backend, &[&tokens], || 1)[0] == prefilled, "{name} {precision} in decode");
+        let together = run(&mut *backend, &[&tokens[50..], &tokens, &tokens[200..]], || rng.usize(..40));
+        assert!(together[1] == prefilled, "{name} {precision} in company");
     }
 }
 
@@ -93,6 +115,54 @@ fn every_spelling_of_rope_gives_the_same_logits() {
 }
 
 #[test]
+fn configs_from_older_transformers_give_the_same_logits() {
+    let phi3 = json!({"type": "su", "short_factor": [1.0, 1.1, 1.3], "long_factor": [1.5, 3.0, 7.0]});
+    let yarn = json!({"type": "yarn", "factor": 8, "original_max_position_embeddings": 64});
+    for (name, mut old) in [
+        ("gpt_neox", json!({"rotary_pct": 0.5, "rotary_emb_base": 100})),
+        ("qwen2", json!({"layer_types": null, "rope_theta": 400, "rope_scaling": yarn, "max_position_embeddings": 64})),
+        ("phi3", json!({"rope_theta": 300, "partial_rotary_factor": 0.75, "rope_scaling": phi3})),
+        ("gemma2", json!({"layer_types": null, "hidden_act": "gelu"})),
+        (
+            "gemma3_text",
+            json!({
+                "layer_types": null, "sliding_window_pattern": 2, "rope_theta": 900, "rope_local_base_freq": 50,
+                "rope_scaling": {"rope_type": "linear", "factor": 4},
+            }),
+        ),
+    ] {
+        old["rope_parameters"] = json!(null);
+        let logits =
+            |folder: &std::path::Path| run(&mut *load(folder, Options::default()).unwrap(), &[&tokens()[..99]], || 99);
+        assert!(logits(edited(name, old).path()) == logits(&tiny(name)), "{name}");
+    }
+}
+
+#[test]
+fn a_residual_stream_beyond_the_range_of_f16_changes_nothing() {
+    // Norms undo the scale, and a power of two is exact. The stream gets to about 2^17 times 1.
+    let [plain, scaled] = [0, 17].map(|power: i32| {
+        let folder = edited("f32-biased", json!({"rms_norm_eps": 2f32.powi(2 * power - 20)}));
+        let path = folder.path().join("model.safetensors");
+        let mut bytes = fs::read(&path).unwrap();
+        let header_len = u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize;
+        let (header, data) = bytes[8..].split_at_mut(header_len);
+        for (name, tensor) in serde_json::from_slice::<serde_json::Map<_, _>>(header).unwrap() {
+            if ["embed_tokens", "o_proj", "down_proj"].iter().any(|writer| name.contains(writer)) {
+                let [start, end] = serde_json::from_value(tensor["data_offsets"].clone()).unwrap();
+                let values = data[start..end].as_chunks_mut().0;
+                values
+                    .iter_mut()
+                    .for_each(|value| *value = (f32::from_le_bytes(*value) * 2f32.powi(power)).to_le_bytes());
+            }
+        }
+        fs::write(&path, bytes).unwrap();
+        logits_of(folder.path()).unwrap()
+    });
+    assert!(plain == scaled);
+}
+
+#[test]
 fn a_config_reads_the_same_however_it_was_saved() {
     let (folder, clean) = (edited("bf16-tied", json!({})), logits_of(&tiny("bf16-tied")));
     let path = folder.path().join("config.json");
@@ -106,10 +176,14 @@ fn a_config_reads_the_same_however_it_was_saved() {
 #[test]
 fn an_unusable_config_is_refused_by_name() {
     for (changes, cause) in [
-        (json!({"rope_scaling": {"type": "wobbly", "factor": 2}}), "`wobbly` is not supported"),
+        (
+            json!({"rope_scaling": {"type": "wobbly", "factor": 2}}),
+            "`wobbly`, which is not supported; supported: default, linear",
+        ),
         (json!({"model_type": "mamba"}), "`mamba` is not supported; supported: llama"),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
-        (json!({"hidden_act": "gelu"}), "`gelu`"),
+        (json!({"hidden_act": "mish"}), "`mish`"),
+        (json!({"add_cross_attention": true}), "`add_cross_attention` is true"),
         (json!({"quantization_config": {"quant_method": "gptq"}}), "gptq"),
         (json!({"tie_word_embeddings": false}), "no tensor `lm_head.weight`"),
         (json!({"num_attention_heads": 0}), "`num_attention_heads` must be from 1"),

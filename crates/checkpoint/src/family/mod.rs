@@ -1,14 +1,38 @@
-//! Each family of models is one function from `config.json` to a [`ModelSpec`].
+//! Each family of models is one function from `config.json` to a [`ModelSpec`]. Defaults are those of transformers.
 
+mod bert;
+mod gemma;
+mod gpt;
 mod llama;
 mod rope;
+mod shape;
 
 use crate::{Config, Error, ModelSpec};
 
-type Family = fn(&Config) -> Result<ModelSpec, Error>;
+type Family = fn(Config) -> Result<ModelSpec, Error>;
 
-/// By `model_type`.
-const FAMILIES: [(&str, Family); 1] = [("llama", llama::spec)];
+const GENERATES: &str = "ForCausalLM";
+const CLASSIFIES: &str = "ForSequenceClassification";
+
+/// Each `model_type`, and how the name of its architecture must end.
+const FAMILIES: [(&str, &str, Family); 16] = [
+    ("llama", GENERATES, llama::llama),
+    ("mistral", GENERATES, llama::mistral),
+    ("mixtral", GENERATES, llama::mixtral),
+    ("qwen2", GENERATES, llama::qwen2),
+    ("qwen3", GENERATES, llama::qwen3),
+    ("qwen3_moe", GENERATES, llama::qwen3_moe),
+    ("phi3", GENERATES, llama::phi3),
+    ("gemma2", GENERATES, gemma::gemma2),
+    ("gemma3_text", GENERATES, gemma::gemma3_text),
+    ("gemma3", "ForConditionalGeneration", gemma::gemma3),
+    ("gpt2", "LMHeadModel", gpt::gpt2),
+    ("gptj", GENERATES, gpt::gptj),
+    ("gpt_neox", GENERATES, gpt::neox),
+    ("bert", CLASSIFIES, bert::bert),
+    ("roberta", CLASSIFIES, bert::roberta),
+    ("distilbert", CLASSIFIES, bert::distilbert),
+];
 
 // Far above any real model, and low enough that no size computed from them overflows.
 const MAX_WIDTH: usize = 1 << 20;
@@ -16,27 +40,21 @@ const MAX_VOCABULARY: usize = 1 << 22;
 const MAX_COUNT: usize = 1 << 12;
 const MAX_CONTEXT: usize = 1 << 24;
 
-pub(crate) fn spec(config: &Config) -> Result<ModelSpec, Error> {
+pub(crate) fn spec(config: Config) -> Result<ModelSpec, Error> {
     let model_type: String = config.required("model_type")?;
-    let Some((_, family)) = FAMILIES.iter().find(|(name, _)| name.eq_ignore_ascii_case(&model_type)) else {
-        let supported = FAMILIES.map(|(name, _)| name).join(", ");
+    let Some((_, ending, family)) = FAMILIES.iter().find(|(name, ..)| name.eq_ignore_ascii_case(&model_type)) else {
+        let supported = FAMILIES.map(|(name, ..)| name).join(", ");
         return Err(config.error(format!("the model type `{model_type}` is not supported; supported: {supported}")));
     };
     let architectures: Vec<String> = config.optional("architectures")?.unwrap_or_default();
-    if let Some(other) = architectures.iter().find(|name| !name.to_lowercase().ends_with("forcausallm")) {
-        return Err(config.error(format!("the architecture `{other}` is not supported; it must be a ...ForCausalLM")));
+    if let Some(other) = architectures.iter().find(|name| !name.to_lowercase().ends_with(&ending.to_lowercase())) {
+        return Err(config.error(format!("the architecture `{other}` is not supported; it must be a ...{ending}")));
     }
     if let Some(quantization) = config.section("quantization_config")? {
         let method: String = quantization.optional("quant_method")?.unwrap_or_else(|| "this method".to_owned());
-        return Err(
-            config.error(format!("weights quantised with {method} are not supported; use the bf16, fp16 or f32 model"))
-        );
+        return Err(config.error(format!(
+            "weights quantised with {method} are not supported; supported: bf16, fp16 and f32 checkpoints, and GGUF"
+        )));
     }
-    let spec = family(config)?;
-    if !spec.num_heads.is_multiple_of(spec.num_kv_heads) {
-        return Err(
-            config.error(format!("{} heads cannot share {} KV heads evenly", spec.num_heads, spec.num_kv_heads))
-        );
-    }
-    Ok(spec)
+    family(config)
 }

@@ -1,53 +1,131 @@
 //! Rotary position settings, in every spelling that transformers has used.
+//!
+//! They are computed in f32, as transformers does: at far positions the rounding shows in the logits.
 
 use std::f32::consts::TAU;
 
 use super::MAX_CONTEXT;
-use crate::{Config, Error};
+use crate::{Config, Error, ModelSpec, Rope};
 
-pub(super) struct Rope {
-    pub frequencies: Vec<f32>,
-    pub context: usize,
+pub(super) const DEFAULT_THETA: f32 = 10_000.0;
+const TRAINED: &str = "original_max_position_embeddings";
+
+#[derive(Clone, Copy)]
+enum Scaling {
+    None,
+    Linear,
+    Llama3,
+    Yarn,
+    Long,
 }
 
-/// Computed in f32, as transformers does: at far positions the rounding shows in the logits.
-pub(super) fn read(config: &Config, head_dim: usize, mut context: usize) -> Result<Rope, Error> {
-    if !head_dim.is_multiple_of(2) {
-        return Err(config.error(format!("rotary positions need an even head size; got {head_dim}")));
-    }
-    let section = config.section("rope_scaling")?.or(config.section("rope_parameters")?);
-    let nested_theta = |key| config.section(key)?.map_or(Ok(None), |section| section.positive("rope_theta"));
-    let theta = nested_theta("rope_scaling")?.or(nested_theta("rope_parameters")?).or(config.positive("rope_theta")?);
-    let unscaled = |pair: usize| 1.0 / theta.unwrap_or(10_000.0).powf((2 * pair) as f32 / head_dim as f32);
-    let mut frequencies: Vec<f32> = (0..head_dim / 2).map(unscaled).collect();
-    let Some(section) = section else { return Ok(Rope { frequencies, context }) };
+const SCALINGS: [(&str, Scaling); 7] = [
+    ("default", Scaling::None),
+    ("linear", Scaling::Linear),
+    // It changes nothing up to `max_position_embeddings`, where the context ends.
+    ("dynamic", Scaling::None),
+    ("llama3", Scaling::Llama3),
+    ("yarn", Scaling::Yarn),
+    ("longrope", Scaling::Long),
+    ("su", Scaling::Long),
+];
 
-    let kind: Option<String> = section.optional("rope_type")?.or(section.optional("type")?);
-    let number = |key| section.positive(key)?.ok_or_else(|| section.error(format!("the RoPE scaling lacks `{key}`")));
-    match kind.as_deref() {
-        None if section.value("factor").is_some() => return Err(section.error("the RoPE scaling lacks `rope_type`")),
-        None | Some("default") => {}
-        Some("linear") => {
-            let factor = number("factor")?;
-            frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
-            // With this type, `max_position_embeddings` is the length before scaling.
-            context = ((context as f32 * factor) as usize).clamp(context, MAX_CONTEXT);
-        }
-        Some("llama3") => {
-            let (factor, trained) = (number("factor")?, number("original_max_position_embeddings")?);
-            let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
-            for frequency in &mut frequencies {
-                // Pairs that turned often during training stay; slow ones are stretched; the rest are blended.
-                let turns = trained / (TAU / *frequency);
-                let kept = if turns >= high { 1.0 } else { ((turns - low) / (high - low)).max(0.0) };
-                *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
-            }
-        }
-        Some(other) => {
-            return Err(
-                section.error(format!("the RoPE type `{other}` is not supported; supported: default, linear, llama3"))
-            );
-        }
+/// The old spelling wins, and takes what it lacks from the new one.
+pub(super) fn section(config: &Config) -> Result<Option<Config>, Error> {
+    let theta = config.value("rope_parameters").and_then(|new| new.get("rope_theta"));
+    let old = config.section("rope_scaling")?.map(|old| old.with_defaults(serde_json::json!({"rope_theta": theta})));
+    Ok(old.or(config.section("rope_parameters")?))
+}
+
+pub(super) fn plain(config: &Config, rotated: usize, theta: f32) -> Result<Rope, Error> {
+    if !rotated.is_multiple_of(2) {
+        return Err(config.error(format!("rotary positions need an even number of dimensions; got {rotated}")));
     }
-    Ok(Rope { frequencies, context })
+    let frequency = |pair: usize| 1.0 / theta.powf((2 * pair) as f32 / rotated as f32);
+    Ok(Rope { frequencies: (0..rotated / 2).map(frequency).collect(), scale: 1.0, beyond: None })
+}
+
+/// Also returns the context that the scaling gives.
+pub(super) fn read(config: &Config, section: Option<Config>, spec: &ModelSpec) -> Result<(Rope, usize), Error> {
+    let setting =
+        |key| Ok(section.as_ref().map_or(Ok(None), |section| section.positive(key))?.or(config.positive(key)?));
+    let theta = setting("rope_theta")?.unwrap_or(DEFAULT_THETA);
+    let share = setting("partial_rotary_factor")?.unwrap_or(1.0).min(1.0);
+    let mut rope = plain(config, (spec.head_dim as f32 * share) as usize, theta)?;
+    let Some(section) = section.map(|section| section.with_aliases(&[("rope_type", "type")])) else {
+        return Ok((rope, spec.context));
+    };
+
+    let number = |key| section.positive(key)?.ok_or_else(|| section.error(format!("the RoPE scaling lacks `{key}`")));
+    let trained = config.positive(TRAINED)?.or(section.positive(TRAINED)?).unwrap_or(spec.context as f32);
+    let factor = section.positive("factor")?.unwrap_or(spec.context as f32 / trained);
+    let stretched = |length: f32| ((length * factor) as usize).clamp(spec.context, MAX_CONTEXT);
+    let context = match section.choice("rope_type", &SCALINGS)? {
+        None if section.value("factor").is_some() => return Err(section.error("the RoPE scaling lacks `rope_type`")),
+        None | Some(Scaling::None) => spec.context,
+        Some(Scaling::Linear) => {
+            let factor = number("factor")?;
+            rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
+            // With this type, `max_position_embeddings` is the length before scaling.
+            stretched(spec.context as f32)
+        }
+        Some(Scaling::Llama3) => {
+            let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
+            blend(&mut rope, number("factor")?, |_, frequency| (trained / (TAU / frequency) - low) / (high - low));
+            spec.context
+        }
+        // Phi-3's first checkpoints called theirs YaRN.
+        Some(Scaling::Yarn) if section.value("long_factor").is_none() => {
+            yarn(&section, &mut rope, theta, trained, factor)?;
+            stretched(trained)
+        }
+        Some(Scaling::Yarn | Scaling::Long) => {
+            long(&section, &mut rope, trained, factor)?;
+            spec.context
+        }
+    };
+    Ok((rope, context))
+}
+
+/// Pairs that turned often during training stay; slow ones are stretched; the rest are in between.
+fn blend(rope: &mut Rope, factor: f32, kept: impl Fn(usize, f32) -> f32) {
+    for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
+        let kept = kept(pair, *frequency);
+        let kept = if kept < 1.0 { kept.max(0.0) } else { 1.0 };
+        *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
+    }
+}
+
+fn yarn(section: &Config, rope: &mut Rope, theta: f32, trained: f32, factor: f32) -> Result<(), Error> {
+    let pairs = rope.frequencies.len() as f32;
+    let pair_that_turns = |key, default: f32| {
+        section.positive(key).map(|turns| pairs * (trained / (turns.unwrap_or(default) * TAU)).ln() / theta.ln())
+    };
+    let (mut first, mut last) = (pair_that_turns("beta_fast", 32.0)?, pair_that_turns("beta_slow", 1.0)?);
+    if section.optional("truncate")?.unwrap_or(true) {
+        (first, last) = (first.floor(), last.ceil());
+    }
+    let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
+    blend(rope, factor, |pair, _| 1.0 - (pair as f32 - first) / if first == last { 0.001 } else { last - first });
+
+    let sharpening = |strength: f32| 1.0 + 0.1 * strength * factor.max(1.0).ln();
+    let implied = match (section.optional("mscale")?, section.optional("mscale_all_dim")?) {
+        (Some(own), Some(all)) if own != 0.0 && all != 0.0 => sharpening(own) / sharpening(all),
+        _ => sharpening(1.0),
+    };
+    rope.scale = section.positive("attention_factor")?.unwrap_or(implied);
+    Ok(())
+}
+
+fn long(section: &Config, rope: &mut Rope, trained: f32, factor: f32) -> Result<(), Error> {
+    let slowed = |key: &str| {
+        let (factors, count) = (section.required::<Vec<f32>>(key)?, rope.frequencies.len());
+        if factors.len() != count || factors.iter().any(|&factor| factor <= 0.0) {
+            return Err(section.error(format!("`{key}` must be {count} numbers above 0")));
+        }
+        Ok(rope.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect())
+    };
+    (rope.frequencies, rope.beyond) = (slowed("short_factor")?, Some((trained as usize, slowed("long_factor")?)));
+    rope.scale = section.positive("attention_factor")?.unwrap_or((1.0 + factor.max(1.0).ln() / trained.ln()).sqrt());
+    Ok(())
 }

@@ -32,23 +32,24 @@ impl Repo {
         id.split('/').count() <= 2 && id.split('/').all(is_name)
     }
 
-    pub fn open(id: &str, revision: &str, settings: HubSettings) -> Result<Self, Error> {
+    /// The repository must have `first_file`.
+    pub fn open(id: &str, revision: &str, first_file: &str, settings: HubSettings) -> Result<Self, Error> {
         if !stays_inside(revision) {
             return Err(Error::Hub(format!("`{revision}` is not a branch, a tag or a commit")));
         }
         let cache = Cache::new(&settings.cache, id);
         let is_commit = revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit());
         let known = if is_commit { Some(revision.to_owned()) } else { cache.commit_of(revision) };
-        let cached = known.filter(|commit| cache.snapshot(commit, "config.json").exists());
+        let cached = known.filter(|commit| cache.snapshot(commit, first_file).exists());
         let resolve = || {
             if settings.offline {
                 return Err(Error::Hub(format!("cannot fetch {id} into the cache, because HF_HUB_OFFLINE is set")));
             }
             let hub = Hub::new(id, settings)?;
-            match hub.look_up(revision, "config.json")? {
+            match hub.look_up(revision, first_file)? {
                 Lookup::Found(remote) => Ok((remote.commit, hub)),
                 Lookup::Absent { .. } => Err(Error::Missing(format!(
-                    "`{id}` is not a folder, and the hub has no such model with a config.json at revision `{revision}`"
+                    "`{id}` is not a folder, and the hub has no such model with a {first_file} at revision `{revision}`"
                 ))),
             }
         };

@@ -4,6 +4,8 @@ mod blocks;
 mod sequence;
 #[cfg(test)]
 mod simulation;
+mod slots;
+mod window;
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -37,7 +39,7 @@ impl Scheduler {
             running: Vec::with_capacity(capacity.max_batch),
             waiting: VecDeque::new(),
             set_aside: Vec::new(),
-            pool: BlockPool::new(capacity.kv_blocks, options.prefix_cache),
+            pool: BlockPool::new(capacity, options.prefix_cache),
             rows: Vec::with_capacity(capacity.step_tokens),
             sampler: Sampler::new(capacity.vocab_size),
             end_ids,
@@ -58,8 +60,8 @@ impl Scheduler {
         Stats {
             running: self.running.len(),
             waiting: self.waiting.len() + self.set_aside.len(),
-            kv_blocks_used: self.capacity.kv_blocks - self.pool.available(),
-            kv_blocks_total: self.capacity.kv_blocks,
+            kv_blocks_used: self.pool.num_used(),
+            kv_blocks_total: self.capacity.kv_blocks + self.capacity.window.map_or(0, |window| window.blocks),
         }
     }
 

@@ -180,6 +180,7 @@ impl Sequence {
         if start < end {
             let tokens = self.tokens[start..end].iter().copied().chain(self.guesses.rows());
             batch.push(start, self.table.blocks(), tokens.zip(start..).map(|(token, at)| (token, self.want(at))));
+            batch.set_window_blocks(self.table.window_blocks());
         }
         start..end + self.guesses.rows().len()
     }
@@ -247,7 +248,7 @@ impl Sequence {
         self.num_computed += std::mem::take(&mut self.num_scheduled);
         self.guesses.clear();
         pool.settle_draft(&mut self.table, self.num_computed);
-        pool.publish(&mut self.table, &self.tokens[..self.num_computed]);
+        pool.advance(&mut self.table, &self.tokens[..self.num_computed]);
     }
 
     fn fail(&mut self, message: String) {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use fastrand::Rng;
 use tailrace_core::{Prompt, Request};
-use tailrace_model::{BLOCK_TOKENS, Backend};
+use tailrace_model::{BLOCK_TOKENS, Backend, WindowCache};
 
 use super::*;
 use crate::admission::Places;
@@ -92,7 +92,7 @@ impl World {
 
     fn with(capacity: Capacity, options: &Options, script: Script, guesser: Guesser) -> Self {
         let clock = Clock::new(Mutex::new(Instant::now()));
-        let backend = |script: Script, share| {
+        let backend = |capacity, script: Script, share| {
             let backend = Box::new(Scripted::new(capacity, move |past| {
                 assert!(!past.contains(&u32::MAX), "a slot was read before it was written");
                 Some(script(past))
@@ -102,9 +102,11 @@ impl World {
         let speculation = match guesser {
             Guesser::Nobody => Speculation::Off,
             Guesser::Lookup => Speculation::Lookup,
-            Guesser::Draft(script, share) => Speculation::Draft(backend(script, share)),
+            Guesser::Draft(script, share) => {
+                Speculation::Draft(backend(Capacity { window: None, ..capacity }, script, share))
+            }
         };
-        Self { stepper: Stepper::new(backend(script, 1.0), speculation, vec![END], options), script, clock }
+        Self { stepper: Stepper::new(backend(capacity, script, 1.0), speculation, vec![END], options), script, clock }
     }
 
     fn now(&self) -> Instant {
@@ -186,9 +188,12 @@ impl Client {
 
 #[test]
 fn every_answer_is_that_of_its_request_alone_and_no_block_leaks() {
-    for seed in 0..60 {
+    for seed in 0..70 {
         let mut rng = Rng::with_seed(seed);
-        let capacity = capacity(rng.usize(2..14), rng.usize(1..9));
+        let mut capacity = capacity(rng.usize(2..14), rng.usize(1..9));
+        let window = WindowCache { tokens: rng.usize(1..40), blocks: 0 };
+        let blocks = window.span(capacity.step_tokens) + rng.usize(..2) * rng.usize(..10);
+        capacity.window = (seed % 5 < 2).then_some(WindowCache { blocks, ..window });
         let limit = capacity.kv_blocks * BLOCK_TOKENS;
         let guesser = [Guesser::Nobody, Guesser::Lookup, Guesser::Draft(near_miss, 0.01)][seed as usize % 3];
         let options = Options { prefix_cache: seed % 4 != 0, ..Options::default() };
@@ -231,6 +236,20 @@ fn a_repeated_prompt_is_cached_up_to_its_last_token() {
         });
         assert_eq!(counts, [0, cached, 0, cached]);
     }
+}
+
+#[test]
+fn a_window_frees_the_blocks_behind_it_and_keeps_the_prefix_cache() {
+    // 20 tokens of window and 15 of a step touch four blocks at most.
+    let window = Some(WindowCache { tokens: 20, blocks: 4 });
+    let mut world = World::new(Capacity { window, ..capacity(40, 4) }, &Options::default());
+    let cached = [(1, 520), (1, 501), (1, 501)].map(|(token, max_len)| {
+        let mut client = world.send(vec![token; 500], max_len, |_| ());
+        world.finish(&mut client);
+        client.cached_tokens
+    });
+    assert_eq!((cached[0], cached[2]), (0, 496));
+    world.assert_empty();
 }
 
 #[test]

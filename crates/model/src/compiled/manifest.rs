@@ -42,15 +42,17 @@ pub(super) struct Entry {
 }
 
 /// A change to how a format lays out its bytes needs a new name here.
-pub(super) fn layout(format: Format) -> &'static str {
-    match format {
+pub(super) fn layout(format: Format) -> String {
+    let name = match format {
         Format::F32 => "panel64-f32",
         Format::F16 => "panel64-f16",
         Format::Bf16 => "panel64-bf16",
         Format::Bf16In12 => "panel64-bf16-in-12",
         Format::Int8 => "panel64-turned-int8",
         Format::Int4 => "panel64-turned-int4",
-    }
+        Format::Coded(bits) => return format!("panel64-coded-{bits}"),
+    };
+    name.to_owned()
 }
 
 /// Under a name of their own, other weights leave the model that they replace whole until the last moment.

@@ -7,7 +7,8 @@ use tailrace_checkpoint::ModelSpec;
 use tailrace_kernels::{Cpu, Format, Mapped, Matrix, Rows, Shape};
 
 use super::manifest::{Entry, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, damaged, layout};
-use crate::weights::{Convert, MatrixSpec, VectorSpec, Weights};
+use crate::parts::{MatrixSpec, VectorSpec};
+use crate::weights::{Convert, Weights};
 use crate::{Error, Precision, TextFiles};
 
 pub(crate) fn is_compiled(folder: &Path) -> bool {
@@ -89,12 +90,12 @@ impl Convert<MatrixSpec, VectorSpec> for &Compiled {
     fn matrix(&mut self, spec: &MatrixSpec) -> Result<Matrix, Error> {
         let (columns, depth, has_bias) = (spec.columns(), spec.depth, spec.has_bias);
         self.tensor(&spec.name(), &[columns, depth], |name, bytes| {
-            let format = Format::ALL.into_iter().find(|&format| layout(format) == name)?;
+            let format = Format::ALL.into_iter().chain(Format::CODED).find(|&format| layout(format) == name)?;
             Matrix::map(Shape { format, columns, depth, has_bias }, &bytes)
         })
     }
 
-    fn vector(&mut self, VectorSpec { name, len }: &VectorSpec) -> Result<Rows, Error> {
+    fn vector(&mut self, VectorSpec { name, len, .. }: &VectorSpec) -> Result<Rows, Error> {
         self.tensor(name, &[*len], |layout, bytes| {
             let values: Vec<f32> = bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
             (layout == VECTOR_LAYOUT && values.len() == *len).then(|| Rows::single(&values))

@@ -1,7 +1,7 @@
 //! Writes a compiled model tensor by tensor, so that memory holds only the last few.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ const ALIGNMENT: usize = 64;
 /// Returns the size of the weights. `progress` is told the bytes written so far.
 pub(crate) fn write(
     staging: Staging,
-    files: &[PathBuf],
+    files: &[(&str, String)],
     found: &Found,
     packer: Packer<'_>,
     progress: &mut dyn FnMut(usize),
@@ -37,11 +37,9 @@ pub(crate) fn write(
         files: BTreeMap::new(),
         tensors: writer.tensors,
     };
-    for source in files {
-        let (name, bytes) =
-            (source.file_name().unwrap_or_default().to_string_lossy(), fs::read(source).map_err(Error::io(source))?);
-        write_durably(&staging.path(&name), &bytes)?;
-        manifest.files.insert(name.into_owned(), checksum(&[&bytes]));
+    for (name, text) in files {
+        write_durably(&staging.path(name), text.as_bytes())?;
+        manifest.files.insert((*name).to_owned(), checksum(&[text.as_bytes()]));
     }
     write_durably(&staging.path(MANIFEST_FILE), manifest.to_text().as_bytes())?;
     staging.commit(&manifest).map(|()| writer.len)
@@ -64,6 +62,10 @@ struct Writer<'a, 'b> {
 
 impl Writer<'_, '_> {
     fn add(&mut self, name: &str, layout: &str, shape: Vec<usize>, pieces: &[&[u8]]) -> Result<(), Error> {
+        // GPT-J uses one norm twice.
+        if self.tensors.contains_key(name) {
+            return Ok(());
+        }
         let offset = self.len.next_multiple_of(ALIGNMENT);
         self.len = offset;
         for piece in pieces {
@@ -85,7 +87,7 @@ impl Convert<FoundMatrix, FoundVector> for Writer<'_, '_> {
     fn matrix(&mut self, found: &FoundMatrix) -> Result<(), Error> {
         let matrix = self.packer.matrix(found)?;
         let (shape, (slabs, rest)) = (matrix.shape(), matrix.to_bytes());
-        self.add(&found.name, layout(shape.format), vec![shape.columns, shape.depth], &[slabs, &rest])
+        self.add(&found.spec.name(), &layout(shape.format), vec![shape.columns, shape.depth], &[slabs, &rest])
     }
 
     fn vector(&mut self, found: &FoundVector) -> Result<(), Error> {

@@ -12,16 +12,37 @@ use tempfile::TempDir;
 
 pub const MODELS: [&str; 3] = ["bf16-tied", "f16-sharded", "f32-biased"];
 
+pub const FAMILIES: [&str; 12] = [
+    "bf16-yarn",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "phi3",
+    "gemma2",
+    "gemma3_text",
+    "gpt2",
+    "gptj",
+    "gpt_neox",
+];
+/// Logits are about 1 in size, and f16 keys and values keep 11 bits.
+const TOLERANCE: f64 = 0.01;
+
 pub fn tiny(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/tiny").join(name)
 }
 
+pub fn source(path: &Path) -> Result<Source, Error> {
+    Ok(Source::open(path.to_str().unwrap(), None, HubSettings::from_env())?)
+}
+
 pub fn open(folder: &Path) -> Result<Model, Error> {
-    Model::open(Source::open(folder.to_str().unwrap(), None, HubSettings::from_env())?)
+    Model::open(source(folder)?)
 }
 
 pub fn load(folder: &Path, options: Options) -> Result<Box<dyn Backend>, Error> {
-    open(folder)?.load(&Options { kv_cache_bytes: Some(8 << 20), ..options })
+    open(folder)?.load(&Options { kv_cache_bytes: Some(8 << 20), context: Some(300), ..options })
 }
 
 pub type Logits = Vec<Vec<f32>>;
@@ -86,4 +107,21 @@ pub fn edited(name: &str, changes: Value) -> TempDir {
 pub fn assert_refused(folder: impl AsRef<Path>, cause: &str) {
     let error = logits_of(folder.as_ref()).map(drop).unwrap_err();
     assert!(error.contains(cause) && !error.contains('\n'), "{error}");
+}
+
+/// `logits` gives ours at each position of the tokens.
+#[track_caller]
+pub fn assert_matches(expected: &Path, logits: impl FnOnce(&[u32]) -> Logits) {
+    let file = read_json(expected);
+    let logits = logits(&serde_json::from_value::<Vec<u32>>(file["tokens"].clone()).unwrap());
+    for (position, row) in file["logits"].as_object().unwrap() {
+        let (ours, theirs) = (&logits[position.parse::<usize>().unwrap()], row.as_array().unwrap());
+        let errors = Vec::from_iter(
+            ours.iter().zip(theirs).map(|(&ours, theirs)| (f64::from(ours) - theirs.as_f64().unwrap()).abs()),
+        );
+        assert!(
+            ours.len() == theirs.len() && errors.iter().all(|&error| error < TOLERANCE),
+            "{expected:?} at {position}: {errors:?}"
+        );
+    }
 }

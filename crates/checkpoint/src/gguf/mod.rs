@@ -1,0 +1,61 @@
+//! A GGUF file, presented as the checkpoint that it was made from: a config, a tokenizer, and tensors under their first names.
+
+mod config;
+mod header;
+mod tensors;
+mod tokenizer;
+
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use self::header::Header;
+use crate::tensors::{Named, WeightFile};
+use crate::{Config, Error, ModelSpec};
+
+const FIRST_PART: &str = "-00001-of-";
+
+pub(crate) struct Gguf {
+    /// The first has the metadata.
+    parts: Vec<Header>,
+}
+
+impl Gguf {
+    /// `fetch` gives the path of a file by its name.
+    pub fn open(name: &str, fetch: impl Fn(&str) -> Result<PathBuf, Error>) -> Result<Self, Error> {
+        let open = |name: &str| Header::read(WeightFile::open(fetch(name)?)?);
+        let mut parts = vec![open(name)?];
+        for number in 2..=parts[0].metadata.optional::<u16>("split.count")?.unwrap_or(1) {
+            let Some((stem, rest)) = name.rsplit_once(FIRST_PART) else {
+                return Err(parts[0]
+                    .file
+                    .error(format!("this is one of several parts; name the one with `{FIRST_PART}`")));
+            };
+            parts.push(open(&format!("{stem}-{number:05}-of-{rest}"))?);
+        }
+        Ok(Self { parts })
+    }
+
+    fn metadata(&self) -> &Config {
+        &self.parts[0].metadata
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.parts[0].file.path.clone()
+    }
+
+    /// What the checkpoint's file of this name would hold.
+    pub fn file(&self, name: &str) -> Result<Option<Value>, Error> {
+        match name {
+            "config.json" => config::config(self.metadata(), &tensors::stored(&self.parts)?).map(Some),
+            "generation_config.json" => tokenizer::generation_config(self.metadata()).map(Some),
+            "tokenizer.json" => tokenizer::tokenizer(self.metadata()).map(Some),
+            "tokenizer_config.json" => Ok(Some(tokenizer::tokenizer_config(self.metadata()))),
+            _ => Ok(None),
+        }
+    }
+
+    pub fn tensors(&self, spec: &ModelSpec) -> Result<Named, Error> {
+        tensors::renamed(self.metadata(), tensors::stored(&self.parts)?, spec)
+    }
+}

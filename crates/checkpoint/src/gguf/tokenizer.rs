@@ -1,0 +1,88 @@
+//! The tokenizer's files, from GGUF metadata.
+
+use serde_json::{Value, json};
+
+use crate::tokenizer::{Added, Piece, Recipe, Splitting, kind};
+use crate::{Config, Error};
+
+const SPLITTINGS: [(&str, Splitting); 8] = [
+    ("gpt-2", Splitting::Gpt2),
+    ("smollm", Splitting::Digits),
+    ("llama-bpe", Splitting::Llama3),
+    ("llama3", Splitting::Llama3),
+    ("dbrx", Splitting::Llama3),
+    ("qwen2", Splitting::Qwen2),
+    ("deepseek-r1-qwen", Splitting::Qwen2),
+    ("tekken", Splitting::Tekken),
+];
+
+/// A file names one end token, where its checkpoint listed those that end a turn too.
+const END_TOKENS: [&str; 7] =
+    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"];
+
+/// The id and spelling of `bos`, `eos` and so on.
+fn special(metadata: &Config, role: &str) -> Option<(usize, String)> {
+    let id = metadata.value(&format!("tokenizer.ggml.{role}_token_id"))?.as_u64()? as usize;
+    Some((id, metadata.value("tokenizer.ggml.tokens")?.get(id)?.as_str()?.to_owned()))
+}
+
+pub(super) fn tokenizer(metadata: &Config) -> Result<Value, Error> {
+    let tokens: Vec<String> = metadata.required("tokenizer.ggml.tokens")?;
+    let kinds: Vec<i32> = metadata.optional("tokenizer.ggml.token_type")?.unwrap_or_default();
+    let scores: Vec<f32> = metadata.optional("tokenizer.ggml.scores")?.unwrap_or_default();
+    let piece = |(id, text)| Piece {
+        text,
+        score: scores.get(id).copied().unwrap_or(0.0),
+        kind: kinds.get(id).copied().unwrap_or(kind::NORMAL),
+    };
+    let mut pieces: Vec<_> = tokens.into_iter().enumerate().map(piece).collect();
+    let is_sentencepiece = metadata.choice("tokenizer.ggml.model", &[("llama", true), ("gpt2", false)])? == Some(true);
+    let setting = |key, default| metadata.optional(key).map(|value| value.unwrap_or(default));
+    let mut splitting = None;
+    let mut recipe = if is_sentencepiece {
+        // The converter spells the user's own pieces with real spaces.
+        pieces.iter_mut().for_each(|piece| piece.text = piece.text.replace(' ', "▁"));
+        Recipe::sentencepiece(
+            &pieces,
+            if setting("tokenizer.ggml.add_space_prefix", true)? { "always" } else { "never" },
+        )
+    } else {
+        splitting = metadata.choice("tokenizer.ggml.pre", &SPLITTINGS)?;
+        let vocabulary = pieces.iter().enumerate().map(|(id, piece)| (piece.text.clone(), id.into())).collect();
+        let merges: Vec<String> = metadata.required("tokenizer.ggml.merges")?;
+        let mut recipe = Recipe::byte_level(
+            vocabulary,
+            merges.iter().map(String::as_str),
+            splitting.unwrap_or(Splitting::Gpt2),
+            false,
+        );
+        recipe.added.extend(Added::among(&pieces));
+        recipe
+    };
+    let adds_bos = setting("tokenizer.ggml.add_bos_token", is_sentencepiece || splitting == Some(Splitting::Llama3))?;
+    recipe.first = special(metadata, "bos").filter(|_| adds_bos);
+    recipe.last =
+        special(metadata, "eos").filter(|_| matches!(setting("tokenizer.ggml.add_eos_token", false), Ok(true)));
+    Ok(recipe.into_json())
+}
+
+pub(super) fn tokenizer_config(metadata: &Config) -> Value {
+    let spelled = |role| special(metadata, role).map(|(_, token)| token);
+    let template = |name, key| json!({"name": name, "template": metadata.value(key)});
+    json!({
+        "bos_token": spelled("bos"), "eos_token": spelled("eos"), "unk_token": spelled("unknown"), "pad_token": spelled("padding"),
+        "chat_template": [template("default", "tokenizer.chat_template"), template("tool_use", "tokenizer.chat_template.tool_use")],
+    })
+}
+
+pub(super) fn generation_config(metadata: &Config) -> Result<Value, Error> {
+    let tokens: Vec<String> = metadata.required("tokenizer.ggml.tokens")?;
+    let known = (0..tokens.len()).filter(|&id| END_TOKENS.contains(&tokens[id].as_str()));
+    let named = ["eos", "eot", "eom"].into_iter().filter_map(|role| Some(special(metadata, role)?.0));
+    let sampling = |key: &str| metadata.value(&format!("general.sampling.{key}"));
+    Ok(json!({
+        "eos_token_id": Vec::from_iter(named.chain(known)),
+        "temperature": sampling("temp"), "top_k": sampling("top_k"), "top_p": sampling("top_p"), "min_p": sampling("min_p"),
+        "repetition_penalty": sampling("penalty_repeat"),
+    }))
+}

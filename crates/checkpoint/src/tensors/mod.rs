@@ -1,0 +1,101 @@
+//! A checkpoint's tensors, by name. They are read piece by piece, never whole, so loading holds no second copy.
+
+pub(crate) mod blocks;
+mod file;
+mod pickle;
+mod safetensors;
+mod tensor;
+mod torch;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+
+pub(crate) use file::WeightFile;
+pub use tensor::{Dtype, Tensor};
+
+use crate::{Error, Source};
+
+/// A tensor of a type that cannot be read is an error only if the model needs it.
+pub(crate) type Named = HashMap<String, Result<Tensor, String>>;
+type Reader = fn(PathBuf) -> Result<Named, Error>;
+
+const FORMATS: [(&str, Reader); 2] = [("model.safetensors", safetensors::read), ("pytorch_model.bin", torch::read)];
+/// transformers-neuronx saves a folder of this name, with a file for each tensor.
+const SPLIT_FOLDER: &str = "pytorch_model.bin";
+
+pub struct Tensors {
+    model: String,
+    named: Named,
+}
+
+impl Tensors {
+    pub(crate) fn new(model: &str, named: Named) -> Self {
+        Self { model: model.to_owned(), named }
+    }
+
+    pub(crate) fn open(source: &Source) -> Result<Self, Error> {
+        let found = |named| Ok(Self::new(source.name(), named));
+        for (name, read) in FORMATS {
+            if let Some(index) = source.optional_config(&format!("{name}.index.json"))? {
+                return found(read_listed(source, "", index.required("weight_map")?, read)?);
+            }
+            if name == SPLIT_FOLDER
+                && let Some(index) = source.optional_config(&format!("{name}/key_to_filename.json"))?
+            {
+                let files = index.fields().keys().map(|key| Ok((key.clone(), index.required(key)?)));
+                return found(read_listed(source, &format!("{name}/"), files.collect::<Result<_, Error>>()?, read)?);
+            }
+            if let Some(path) = source.file(name)? {
+                return found(read(path)?);
+            }
+        }
+        Err(source.lacks("model.safetensors or pytorch_model.bin, whole or in shards"))
+    }
+
+    /// transformers also takes a name without its base model's prefix, inside a model that reads images, or as TensorFlow had it.
+    fn find(&self, name: &str) -> Option<&Result<Tensor, String>> {
+        let bare = name.split_once('.').map_or(name, |(_, bare)| bare);
+        let old = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta");
+        let spellings = [name, bare, &format!("language_model.{name}"), &format!("model.language_model.{bare}"), &old];
+        spellings.into_iter().find_map(|name| self.named.get(name))
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.find(name).is_some()
+    }
+
+    /// The tensor `name`, which must have this shape.
+    pub fn get(&self, name: &str, shape: &[usize]) -> Result<Tensor, Error> {
+        let tensor = self.find(name).ok_or_else(|| Error::Missing(format!("{} has no tensor `{name}`", self.model)))?;
+        let tensor = tensor
+            .as_ref()
+            .map_err(|problem| Error::bad_file(&self.model, format!("the tensor `{name}` {problem}")))?;
+        if tensor.shape() != shape {
+            let problem =
+                format!("the tensor `{name}` has the shape {:?}, and the config implies {shape:?}", tensor.shape());
+            return Err(Error::bad_file(tensor.path(), problem));
+        }
+        Ok(tensor.clone())
+    }
+}
+
+/// Takes each tensor from the file that an index names for it.
+fn read_listed(source: &Source, folder: &str, files: HashMap<String, String>, read: Reader) -> Result<Named, Error> {
+    let (mut names_by_file, mut named) = (BTreeMap::<_, Vec<_>>::new(), Named::new());
+    for (name, file) in files {
+        names_by_file.entry(format!("{folder}{file}")).or_default().push(name);
+    }
+    for (path, (file, names)) in
+        source.require_all(&Vec::from_iter(names_by_file.keys()))?.into_iter().zip(&names_by_file)
+    {
+        let mut held = read(path)?;
+        for name in names {
+            let tensor = held.remove(name).or_else(|| held.remove(torch::BARE_TENSOR));
+            named.insert(
+                name.clone(),
+                tensor.unwrap_or_else(|| Err(format!("is not in {file}, though the index says so"))),
+            );
+        }
+    }
+    Ok(named)
+}

@@ -1,0 +1,180 @@
+//! Writes a `tokenizer.json` for a vocabulary that comes without one.
+
+use std::collections::{BTreeMap, HashMap};
+
+use serde_json::{Map, Value, json};
+
+/// SentencePiece's kinds of piece, which GGUF numbers alike. Control pieces are 3.
+pub(crate) mod kind {
+    pub const NORMAL: i32 = 1;
+    pub const UNKNOWN: i32 = 2;
+    pub const USER_DEFINED: i32 = 4;
+}
+
+/// Real pieces are far shorter, and finding a piece's merges takes the square of its length.
+const MAX_MERGED_BYTES: usize = 512;
+
+#[derive(prost::Message)]
+pub(crate) struct Piece {
+    #[prost(string, tag = "1")]
+    pub text: String,
+    #[prost(float, tag = "2")]
+    pub score: f32,
+    /// Zero, for unset, is normal too.
+    #[prost(int32, tag = "3")]
+    pub kind: i32,
+}
+
+/// A token that is found in the text before that is split.
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
+pub(crate) struct Added {
+    pub content: String,
+    pub special: bool,
+    single_word: bool,
+    lstrip: bool,
+    rstrip: bool,
+    normalized: bool,
+}
+
+impl Added {
+    pub fn new(content: &str, special: bool) -> Self {
+        Self { content: content.to_owned(), special, ..Self::default() }
+    }
+
+    pub fn among(pieces: &[Piece]) -> impl Iterator<Item = (usize, Self)> {
+        // Runs of spaces are left to the merges, since the text does not have their `▁` yet.
+        let is_added =
+            |piece: &Piece| (kind::UNKNOWN..=kind::USER_DEFINED).contains(&piece.kind) && !piece.text.starts_with('▁');
+        let added = pieces.iter().enumerate().filter(move |(_, piece)| is_added(piece));
+        added.map(|(id, piece)| (id, Self::new(&piece.text, piece.kind != kind::USER_DEFINED)))
+    }
+}
+
+/// How byte-level BPE cuts a text into words.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Splitting {
+    Gpt2,
+    /// As `Gpt2`, with each digit by itself.
+    Digits,
+    Llama3,
+    Qwen2,
+    Tekken,
+}
+
+impl Splitting {
+    fn pattern(self) -> Option<String> {
+        const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
+        const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+        const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+        let words = format!(r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{LEAD}\p{{L}}+");
+        let (words, digits, slash) = match self {
+            Self::Gpt2 | Self::Digits => return None,
+            Self::Llama3 => (words, "{1,3}", ""),
+            Self::Qwen2 => (words, "", ""),
+            Self::Tekken => (format!("{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*"), "", "/"),
+        };
+        Some(format!(r"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{slash}]*|\s*[\r\n]+|\s+(?!\S)|\s+"))
+    }
+}
+
+pub(crate) struct Recipe {
+    stages: Value,
+    pub added: BTreeMap<usize, Added>,
+    /// The tokens that are put around a text.
+    pub first: Option<(usize, String)>,
+    pub last: Option<(usize, String)>,
+}
+
+impl Recipe {
+    fn new(stages: Value) -> Self {
+        Self { stages, added: BTreeMap::new(), first: None, last: None }
+    }
+
+    pub fn byte_level<'a>(
+        vocabulary: Map<String, Value>,
+        merges: impl Iterator<Item = &'a str>,
+        splitting: Splitting,
+        adds_space: bool,
+    ) -> Self {
+        let pattern = splitting.pattern();
+        let bytes = json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": false, "use_regex": pattern.is_none()});
+        let split = pattern.map(
+            |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}),
+        );
+        let digits = (splitting == Splitting::Digits).then(|| json!({"type": "Digits", "individual_digits": true}));
+        Self::new(json!({
+            "normalizer": (splitting == Splitting::Qwen2).then(|| json!({"type": "NFC"})),
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": Vec::from_iter(split.iter().chain(&digits).chain([&bytes]))},
+            "decoder": bytes,
+            "model": {
+                "type": "BPE", "vocab": vocabulary, "merges": Vec::from_iter(merges.filter_map(|merge| merge.split_once(' '))),
+                "ignore_merges": matches!(splitting, Splitting::Llama3 | Splitting::Tekken),
+            },
+        }))
+    }
+
+    /// SentencePiece's BPE merges whichever neighbours make the piece with the best score.
+    /// `prepend` says which texts get a space in front: `always`, `first` or `never`.
+    pub fn sentencepiece(pieces: &[Piece], prepend: &str) -> Self {
+        let ids: HashMap<&str, usize> =
+            pieces.iter().enumerate().rev().map(|(id, piece)| (piece.text.as_str(), id)).collect();
+        let is_mergeable = |piece: &&Piece| {
+            matches!(piece.kind, 0 | kind::NORMAL | kind::USER_DEFINED) && piece.text.len() <= MAX_MERGED_BYTES
+        };
+        let mut ranked = Vec::from_iter(pieces.iter().filter(is_mergeable));
+        ranked.sort_by(|a, b| b.score.total_cmp(&a.score));
+        let halves =
+            ranked.iter().flat_map(|piece| piece.text.char_indices().skip(1).map(|(at, _)| piece.text.split_at(at)));
+        let merges = Vec::from_iter(halves.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)));
+        let unknown = pieces.iter().find(|piece| piece.kind == kind::UNKNOWN).map(|piece| &piece.text);
+        let mut recipe = Self::new(json!({
+            "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend, "split": false},
+            "decoder": {"type": "Sequence", "decoders": [
+                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}, {"type": "Fuse"},
+                {"type": "Strip", "content": " ", "start": u8::from(prepend != "never"), "stop": 0},
+            ]},
+            "model": {
+                "type": "BPE", "vocab": BTreeMap::from_iter(&ids), "merges": merges, "unk_token": unknown, "fuse_unk": true,
+                "byte_fallback": true,
+            },
+        }));
+        recipe.added.extend(Added::among(pieces));
+        recipe
+    }
+
+    pub fn word_piece(vocabulary: Map<String, Value>, normalizer: Value, unknown: &str) -> Self {
+        Self::new(json!({
+            "normalizer": normalizer,
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "model": {
+                "type": "WordPiece", "vocab": vocabulary, "unk_token": unknown, "continuing_subword_prefix": "##",
+                "max_input_chars_per_word": 100,
+            },
+        }))
+    }
+
+    pub fn id_of(&self, token: &str) -> Option<usize> {
+        let added = || self.added.iter().find(|(_, added)| added.content == token).map(|(&id, _)| id);
+        self.stages["model"]["vocab"][token].as_u64().map(|id| id as usize).or_else(added)
+    }
+
+    pub fn into_json(self) -> Value {
+        let Self { stages: mut file, added, first, last } = self;
+        let with_id = |(id, added)| {
+            let mut token = json!(added);
+            token["id"] = json!(id);
+            token
+        };
+        file["added_tokens"] = added.into_iter().map(with_id).collect();
+        let marker = |(_, token): &(usize, String)| json!({"SpecialToken": {"id": token, "type_id": 0}});
+        let text = json!({"Sequence": {"id": "A", "type_id": 0}});
+        let layout = Vec::from_iter(first.iter().map(marker).chain([text]).chain(last.iter().map(marker)));
+        let meaning =
+            |(id, token): (usize, String)| (token.clone(), json!({"id": token, "ids": [id], "tokens": [token]}));
+        let meanings = Map::from_iter(first.into_iter().chain(last).map(meaning));
+        file["post_processor"] =
+            json!({"type": "TemplateProcessing", "single": layout, "pair": layout, "special_tokens": meanings});
+        file
+    }
+}
