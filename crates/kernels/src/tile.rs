@@ -134,7 +134,7 @@ fn tile<S: Simd, W: Slab, const ROWS: usize>(
                             // SAFETY: the loops keep all three in range.
                             let weight = unsafe { slab.load(s, step, offset, column(vector)) };
                             for row in 0..ROWS {
-                                held[row][vector] = s.mul_add(weight, values[row], held[row][vector]);
+                                held[row][vector] = s.settle(s.mul_add(weight, values[row], held[row][vector]));
                             }
                         }
                     } else {
@@ -145,7 +145,7 @@ fn tile<S: Simd, W: Slab, const ROWS: usize>(
                         for row in 0..ROWS {
                             let value = s.splat(x[row][step * STEP + offset]);
                             for vector in 0..vectors {
-                                held[row][vector] = s.mul_add(weights[vector], value, held[row][vector]);
+                                held[row][vector] = s.settle(s.mul_add(weights[vector], value, held[row][vector]));
                             }
                         }
                     }

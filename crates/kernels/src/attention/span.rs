@@ -21,6 +21,26 @@ pub(super) struct Span<'a> {
     pub index: usize,
 }
 
+/// The span to prefetch, dealt out evenly over the products of the present one.
+struct Upcoming<'a> {
+    span: Option<Span<'a>>,
+    tile: usize,
+    part: usize,
+    /// Of a tile.
+    parts: usize,
+}
+
+impl Upcoming<'_> {
+    #[inline(always)]
+    fn next_part(&mut self) -> Ahead {
+        let Some(Span { past, index }) = self.span else { return Ahead::NOTHING };
+        let ahead = past.ahead(index * SPAN_TILES + self.tile, self.part, self.parts);
+        (self.tile, self.part) =
+            if self.part + 1 < self.parts { (self.tile, self.part + 1) } else { (self.tile + 1, 0) };
+        ahead
+    }
+}
+
 pub(super) struct Queries<'a, F> {
     pub rows: &'a Rows,
     /// The positions that each query attends to. Neither end falls from one query to the next.
@@ -69,19 +89,21 @@ impl Partial {
         let positions = in_span(count - 1).end;
         let tiles = in_span(0).start / WIDTH..positions.div_ceil(WIDTH);
         let mode = |index| if index == 0 { Sums::Start } else { Sums::Continue };
-        let (parts, mut turn) = (2 * queries.strips(), 0);
-        let mut ahead = || {
-            let (tile, part) = (turn / parts, turn % parts);
-            turn += 1;
-            next.map_or(Ahead::NOTHING, |next| next.past.ahead(next.index * SPAN_TILES + tile, part, parts))
-        };
+        let mut upcoming = Upcoming { span: next, tile: 0, part: 0, parts: 2 * queries.strips() };
         scores.reset(count);
         self.values.reset(count);
 
         for tile in tiles.clone() {
             for strip in 0..queries.strips() {
                 let keys = past.keys(first_tile + tile, strip);
-                tile::multiply(s, queries.strip(strip), keys, scores.strip_mut(tile), mode(strip), ahead());
+                tile::multiply(
+                    s,
+                    queries.strip(strip),
+                    keys,
+                    scores.strip_mut(tile),
+                    mode(strip),
+                    upcoming.next_part(),
+                );
             }
         }
         for query in 0..count {
@@ -96,7 +118,7 @@ impl Partial {
                     values,
                     self.values.strip_mut(strip),
                     mode(tile - tiles.start),
-                    ahead(),
+                    upcoming.next_part(),
                 );
             }
         }

@@ -60,6 +60,7 @@ impl Simd for Avx2 {
         fn min(a: __m256, b: __m256) -> __m256 = _mm256_min_ps(a, b);
         fn zero_if_less(a: __m256, b: __m256, value: __m256) -> __m256 =
             _mm256_and_ps(_mm256_cmp_ps::<_CMP_NLT_UQ>(a, b), value);
+        fn settle(value: __m256) -> __m256 = _mm256_castsi256_ps(opaque(_mm256_castps_si256(value)));
         fn sum_lanes(value: __m256) -> f32 = reduce!(_mm_add_ps, value);
         fn max_lane(value: __m256) -> f32 = reduce!(_mm_max_ps, value);
 

@@ -77,6 +77,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Within every 16 bytes, alternates the last eight bytes of `a` and of `b`.
     fn zip_high(self, a: Self::Bits, b: Self::Bits) -> Self::Bits;
 
+    /// Has the compiler finish `value` here. Left alone, it may interleave a tile's steps until they no longer fit its registers.
+    #[inline(always)]
+    fn settle(self, value: Self::Floats) -> Self::Floats {
+        value
+    }
+
     /// The vector that starts at `values[at]`.
     #[inline(always)]
     fn read(self, values: &[f32], at: usize) -> Self::Floats {
