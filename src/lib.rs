@@ -14,13 +14,13 @@
 //! ```
 
 use std::num::NonZero;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tailrace_checkpoint::{HubSettings, Source};
+use tailrace_checkpoint::{HubSettings, Source, read_text};
 pub use tailrace_core::*;
-use tailrace_engine::{Engine, Speculation, Text};
-use tailrace_model::Model;
+use tailrace_engine::{Classifier, Engine, Speculation, Text};
+use tailrace_model::{Model, TextFiles};
 
 /// How to load a model. Whatever is `None` gets the default of the flag with its name.
 #[derive(Clone, Debug, Default)]
@@ -41,6 +41,8 @@ pub struct Options {
     pub prefix_cache: Option<bool>,
     /// `lookup`, `off` or a draft model.
     pub speculate: Option<String>,
+    /// A Jinja file, in place of the model's own.
+    pub chat_template: Option<PathBuf>,
 }
 
 /// Why a model could not be opened, in one line that names the fix.
@@ -50,13 +52,24 @@ pub struct OpenError(AnyError);
 
 type AnyError = Box<dyn std::error::Error + Send + Sync>;
 
-/// Loads a hub id, a checkpoint's folder or a compiled model, downloading what the cache lacks.
+/// Loads a hub id, a folder, a `.gguf` or `.tar.gz` file or `s3://bucket/prefix`, downloading what the cache lacks.
 ///
 /// This blocks, so call it outside async code. Requests to the model need a Tokio runtime.
 pub fn open(model: &str, options: &Options) -> Result<Arc<dyn Generate>, OpenError> {
     let load = || {
         let (for_model, for_engine) = options.resolve()?;
-        let (stored, text) = locate(model, options.revision.as_deref())?;
+        let (stored, mut files) = locate(model, options.revision.as_deref())?;
+        if let Some(head) = stored.classifier() {
+            let classifier = Classifier::start(model, &files, head.clone(), stored.load(&for_model)?, &for_engine)?;
+            return Ok(Arc::new(classifier) as Arc<dyn Generate>);
+        }
+        if let Some(path) = &options.chat_template {
+            (files.chat_template, files.tool_template) = (Some(read_text(path)?), None);
+        }
+        let text = Text::new(files)?;
+        if let Some((path, error)) = options.chat_template.as_ref().zip(text.template_error()) {
+            return Err(format!("{}: {error}", path.display()).into());
+        }
         let guesser = options.speculate.as_deref().map_or("lookup", str::trim);
         let [is_off, is_lookup] = ["off", "lookup"].map(|word| guesser.eq_ignore_ascii_case(word));
         let draft = (!is_off && !is_lookup).then(|| locate_draft(guesser, &text)).transpose()?;
@@ -82,22 +95,26 @@ pub fn compile(
 ) -> Result<usize, OpenError> {
     let mut compile = || {
         let (for_model, _) = options.resolve()?;
-        Ok(locate(model, options.revision.as_deref())?.0.compile(folder, &for_model, &mut progress)?)
+        let (stored, files) = locate(model, options.revision.as_deref())?;
+        if stored.classifier().is_none() {
+            Text::new(files)?;
+        }
+        Ok(stored.compile(folder, &for_model, &mut progress)?)
     };
     compile().map_err(OpenError)
 }
 
 /// Reads all but the weights, so that an unusable model is refused before those are fetched.
-fn locate(model: &str, revision: Option<&str>) -> Result<(Model, Text), AnyError> {
+fn locate(model: &str, revision: Option<&str>) -> Result<(Model, TextFiles), AnyError> {
     let model = Model::open(Source::open(model, revision, HubSettings::from_env())?)?;
-    let text = Text::new(model.text_files()?)?;
-    Ok((model, text))
+    let files = model.text_files()?;
+    Ok((model, files))
 }
 
 fn locate_draft(draft: &str, text: &Text) -> Result<Model, AnyError> {
-    let (model, own_text) =
+    let (model, files) =
         locate(draft, None).map_err(|error| format!("--speculate takes lookup, off or a draft model: {error}"))?;
-    match own_text.shares_tokens_with(text) {
+    match model.classifier().is_none() && Text::new(files)?.shares_tokens_with(text) {
         true => Ok(model),
         false => {
             Err(format!("the draft {draft} has another tokenizer; choose a smaller model of the same family").into())

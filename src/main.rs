@@ -9,7 +9,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(version)]
 enum Command {
-    /// Stream an answer to the terminal
+    /// Stream an answer to the terminal, or chat
     Run(cli::run::Args),
     /// Answer SageMaker and OpenAI clients
     Serve(cli::serve::Args),

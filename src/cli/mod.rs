@@ -1,5 +1,7 @@
 //! The commands. Answers go to standard output; everything else goes to standard error.
 
+mod answer;
+mod chat;
 pub mod compile;
 mod model_args;
 pub mod run;

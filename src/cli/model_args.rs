@@ -1,4 +1,5 @@
 use std::num::NonZero;
+use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
 use tailrace::Options;
@@ -49,6 +50,10 @@ pub struct ModelArgs {
     #[arg(long, env = "TAILRACE_SPECULATE", value_name = "lookup|off|MODEL")]
     speculate: Option<String>,
 
+    /// A Jinja file to lay out chats with [default: the model's own]
+    #[arg(long, env = "TAILRACE_CHAT_TEMPLATE", value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+
     /// Most requests that run at once [default: 64]
     #[arg(long, env = "TAILRACE_MAX_BATCH", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     max_batch: Option<u16>,
@@ -75,6 +80,7 @@ impl From<ModelArgs> for Options {
         options.context = args.context;
         options.kv_cache = args.kv_cache;
         options.prefix_cache = args.prefix_cache;
+        options.chat_template = args.chat_template;
         options.speculate = args.speculate;
         options.max_batch = args.max_batch.and_then(NonZero::new);
         options.max_queue = args.max_queue;

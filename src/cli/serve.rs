@@ -1,7 +1,7 @@
 //! `tailrace serve`.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, future};
 
@@ -25,7 +25,7 @@ const CHAT_ROOM: usize = 256;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A hub id or a folder. Without one this is a SageMaker container: it serves
+    /// A hub id, a folder, a .gguf or .tar.gz file, or s3://bucket/prefix. Without one this is a SageMaker container: it serves
     /// TAILRACE_MODEL, /opt/ml/model or HF_MODEL_ID on all interfaces
     model: Option<String>,
 
@@ -65,8 +65,10 @@ impl Plan {
         let (model, host, port) = match args.model {
             Some(model) => (model, Ipv4Addr::LOCALHOST, DEFAULT_PORT),
             None => {
-                let mounted =
-                    Path::new(CONTAINER_MODEL).join("config.json").exists().then(|| CONTAINER_MODEL.to_owned());
+                let is_model =
+                    |path: PathBuf| path.ends_with("config.json") || path.extension().is_some_and(|end| end == "gguf");
+                let mut files = Path::new(CONTAINER_MODEL).read_dir().into_iter().flatten().flatten();
+                let mounted = files.any(|file| is_model(file.path())).then(|| CONTAINER_MODEL.to_owned());
                 let Some(model) = variable("TAILRACE_MODEL").or(mounted).or_else(|| variable("HF_MODEL_ID")) else {
                     bail!(
                         "name a model, as in `tailrace serve HuggingFaceTB/SmolLM2-360M-Instruct`; {CONTAINER_MODEL} has none and HF_MODEL_ID is not set"
@@ -129,10 +131,11 @@ fn announce(model: &ModelInfo, name: Option<&str>, address: SocketAddr, took: Du
         reachable.set_ip(Ipv4Addr::LOCALHOST.into());
     }
     let (route, body) = match model.has_chat_template && *context >= CHAT_ROOM {
-        true => ("chat/completions", json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})),
-        false => ("completions", json!({"prompt": "Hello"})),
+        _ if model.is_classifier => ("invocations", json!({"inputs": "What a lovely day!"})),
+        true => ("v1/chat/completions", json!({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})),
+        false => ("v1/completions", json!({"prompt": "Hello"})),
     };
     note(format_args!("Loaded {id} in {:.1} s ({device}; context of {context} tokens)", took.as_secs_f64()));
     note(format_args!("Serving {}on http://{address}", name.map(|name| format!("`{name}` ")).unwrap_or_default()));
-    note(format_args!("Try: curl http://{reachable}/v1/{route} -H 'Content-Type: application/json' -d '{body}'"));
+    note(format_args!("Try: curl http://{reachable}/{route} -H 'Content-Type: application/json' -d '{body}'"));
 }

@@ -13,6 +13,7 @@ from pathlib import Path
 import boto3
 import openai
 from botocore.config import Config
+from huggingface_hub import try_to_load_from_cache
 
 ROOT = Path(__file__).parents[2]
 BINARY = os.environ.get("TEST_BINARY") or str(ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/tailrace")
@@ -20,8 +21,18 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def reference(model=MODEL):
-    """What transformers makes of this model, from tests/reference/make.py."""
+    """What transformers makes of this model, from tests/reference/real.py."""
     return json.loads((ROOT / f"tests/reference/{model.split('/')[1]}.json").read_text())
+
+
+def folder_of(model, target, leave_out=()):
+    """A folder of links to a hub model's files, which the binary fetches."""
+    assert tailrace("run", model, "a", "--max-tokens", 1).returncode == 0
+    target.mkdir(exist_ok=True)
+    for path in Path(try_to_load_from_cache(model, "config.json")).parent.iterdir():
+        if path.name not in leave_out:
+            (target / path.name).symlink_to(path)
+    return target
 
 
 def tailrace(*arguments, env=None, **options):

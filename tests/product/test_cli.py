@@ -1,10 +1,13 @@
 import json
+import os
+import pty
 import re
+import select
 import shlex
 import signal
 
 import pytest
-from harness import MODEL, Server, assert_fails, reference, tailrace
+from harness import BINARY, MODEL, Server, assert_fails, reference, tailrace
 
 COMPLETION, CHAT = reference()["completion"], reference()["chat"]
 
@@ -36,3 +39,36 @@ def test_bad_settings_fail_in_one_line(server):
     assert_fails(tailrace("run", MODEL, "a", env={"TAILRACE_ISA": "mmx"}), "`mmx`", "portable")
     assert_fails(tailrace("run", MODEL, "a", "--context", 9000), "--context 9000", "8192")
     assert_fails(tailrace("run", MODEL, "a", "--temperature", -1), "temperature")
+
+
+def test_a_chat_has_line_editing_and_outlives_an_interrupt():
+    pid, terminal = pty.fork()
+    if pid == 0:
+        os.execve(BINARY, [BINARY, "run", MODEL], os.environ | {"TERM": "xterm"})
+
+    def exchange(keys, until):
+        os.write(terminal, keys.encode())
+        seen = b""
+        while not re.search(until, seen.decode(errors="ignore"), re.DOTALL):
+            assert select.select([terminal], [], [], 120)[0], seen
+            seen += os.read(terminal, 4096)
+        return seen.decode(errors="ignore")
+
+    try:
+        exchange("", ">>> ")
+        exchange("Write a story of 2000 words.\r", r"\n.*( \w+){8}")
+        assert len(exchange("\x03", ">>> ")) < 300
+        exchange("half a line\x03", r"\n.*>>> ")
+        exchange("/clear\r", r"\n.*>>> ")
+        # Ctrl-A goes to the start of the line.
+        question = CHAT["messages"][0]["content"]
+        assert CHAT["text"] in exchange(f"{question[4:]}\x01{question[:4]}\r", r"\n.*\n.*>>> ")
+        os.write(terminal, b"\x04")
+        assert os.waitpid(pid, 0)[1] == 0
+    finally:
+        os.close(terminal)
+
+
+def test_a_chat_forgets_its_first_turns_when_the_context_is_full():
+    result = tailrace("run", MODEL, "--context", 96, "--max-tokens", 20, input="Name a colour.\n" * 5 + "word " * 99)
+    assert result.returncode == 0 and "first turns are forgotten" in result.stderr and "shorten" in result.stderr

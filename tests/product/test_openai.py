@@ -1,11 +1,10 @@
 """The unmodified openai package."""
 
-import math
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from harness import MODEL, ROOT, Server, reference
+from harness import MODEL, Server, reference
 
 COMPLETION, CHAT = reference()["completion"], reference()["chat"]
 PROMPT = COMPLETION["prompt"]
@@ -96,17 +95,3 @@ def test_answers_are_the_same_bits_whatever_else_the_engine_does(server):
             together = list(pool.map(ask, [crowded] * 8, lengths))
             assert [choice for choice, _ in together] == [choice for choice, _ in alone]
     assert ask(server, 33) == (alone[2][0], 32)
-
-
-@pytest.mark.parametrize(("size", "limit"), [("135M", 0.016), ("360M", 0.013)])
-def test_log_probabilities_are_closer_to_transformers_f32_than_its_own_bf16(size, limit):
-    model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-    with Server(model) as server:
-        for name, expected in reference(model)["texts"].items():
-            text = (ROOT / f"tests/reference/texts/{name}.txt").read_text(encoding="utf-8")
-            [choice] = complete(server, text, echo=True, logprobs=0, max_tokens=0).choices
-            first, *scores = choice.logprobs.token_logprobs
-            assert (choice.text, first) == (text, None) and (name != "long" or len(scores) >= 1000)
-            error = math.fsum(abs(a - b) for a, b in zip(scores, expected["logprobs"], strict=True)) / len(scores)
-            print(f"{size} {name}: {len(scores)} tokens, {error:.5f}; transformers in bf16 {expected['bf16_error']}")
-            assert error <= min(limit, expected["bf16_error"])

@@ -1,9 +1,12 @@
 //! Fetches and reads a model: its [`ModelSpec`], its tokenizer's files and its named tensors.
 
+mod archive;
 mod config;
 mod family;
+mod fetching;
 mod gguf;
 mod hub;
+mod mirror;
 mod names;
 mod source;
 mod spec;

@@ -5,7 +5,8 @@ use std::path::{Component, Path, PathBuf};
 use crate::config::read_text;
 use crate::gguf::Gguf;
 use crate::hub::{HubSettings, Repo};
-use crate::{Config, Error, ModelSpec, Tensors, TextFiles, family, text};
+use crate::mirror::Mirror;
+use crate::{Config, Error, ModelSpec, Tensors, TextFiles, archive, family, text};
 
 /// A model's files, which are fetched as they are asked for.
 pub struct Source {
@@ -18,39 +19,66 @@ pub struct Source {
 enum Place {
     Folder(PathBuf),
     Hub(Box<Repo>),
+    S3(Box<Mirror>),
 }
 
 fn has_ending(name: &str, ending: &str) -> bool {
     name.to_lowercase().ends_with(ending)
 }
 
-impl Source {
-    /// A folder or file of that name wins over a hub id.
-    pub fn open(model: &str, revision: Option<&str>, settings: HubSettings) -> Result<Self, Error> {
-        let (path, is_gguf) = (Path::new(model), has_ending(model, ".gguf"));
+fn is_archive(name: &str) -> bool {
+    has_ending(name, ".tar.gz") || has_ending(name, ".tgz")
+}
+
+impl Place {
+    /// Also returns the name of the model's one file, if `model` names one. A folder or file wins over a hub id.
+    fn of<'a>(
+        model: &'a str,
+        revision: Option<&str>,
+        settings: &HubSettings,
+    ) -> Result<(Self, Option<&'a str>), Error> {
+        let (path, is_file) = (Path::new(model), has_ending(model, ".gguf") || is_archive(model));
         // A file on the hub follows its repository's id.
         let in_repo =
-            model.match_indices('/').nth(1).filter(|_| is_gguf).map(|(at, _)| (&model[..at], &model[at + 1..]));
+            model.match_indices('/').nth(1).filter(|_| is_file).map(|(at, _)| (&model[..at], &model[at + 1..]));
         let (id, first_file) = in_repo.unwrap_or((model, "config.json"));
-        let (place, gguf) = if path.is_dir() {
-            (Place::Folder(path.to_owned()), only_gguf(path))
-        } else if path.exists() && is_gguf {
-            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            (Place::Folder(path.with_file_name("")), Some(name))
+        if let Some((_, location)) =
+            model.split_at_checked("s3://".len()).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("s3://"))
+        {
+            let (location, file) =
+                location.rsplit_once('/').filter(|_| is_file).map_or((location, None), |(it, file)| (it, Some(file)));
+            Ok((Self::S3(Mirror::open(location, settings)?.into()), file))
+        } else if path.is_dir() {
+            Ok((Self::Folder(path.to_owned()), None))
+        } else if path.exists() && is_file {
+            Ok((Self::Folder(path.with_file_name("")), model.rsplit('/').next()))
         } else if path.exists() {
-            return Err(Error::bad_file(
+            Err(Error::bad_file(
                 path,
                 "name a .gguf or .tar.gz file, or the folder that holds config.json and the weights",
-            ));
-        } else if Repo::is_valid_id(id) && stays_inside(first_file) {
-            let repo = Repo::open(id, revision.unwrap_or("main"), first_file, settings)?;
-            (Place::Hub(repo.into()), in_repo.map(|(_, file)| file.to_owned()))
+            ))
+        } else if Repo::is_valid_id(id) && !(is_file && in_repo.is_none()) && stays_inside(first_file) {
+            let repo = Repo::open(id, revision.unwrap_or("main"), first_file, settings.clone())?;
+            Ok((Self::Hub(repo.into()), in_repo.map(|(_, file)| file)))
         } else {
-            return Err(Error::Missing(format!(
-                "`{model}` is neither a folder, a file nor a hub id such as `owner/name`"
-            )));
-        };
+            Err(Error::Missing(format!(
+                "`{model}` is neither a folder, a file, s3://bucket/prefix nor a hub id such as `owner/name`"
+            )))
+        }
+    }
+}
+
+impl Source {
+    pub fn open(model: &str, revision: Option<&str>, settings: HubSettings) -> Result<Self, Error> {
+        let (place, file) = Place::of(model, revision, &settings)?;
         let mut source = Self { name: model.to_owned(), place, gguf: None };
+        if let Some(name) = file.filter(|name| is_archive(name)) {
+            source.place = Place::Folder(archive::unpack(&source.require(name)?, &settings)?);
+        }
+        let gguf = match (file.filter(|name| !is_archive(name)), &source.place) {
+            (None, Place::Folder(folder)) => only_gguf(folder),
+            (named, _) => named.map(str::to_owned),
+        };
         source.gguf = gguf.map(|name| Gguf::open(&name, |name| source.require(name))).transpose()?;
         Ok(source)
     }
@@ -82,10 +110,16 @@ impl Source {
         TextFiles::NAMES.into_iter().filter_map(file).collect()
     }
 
-    pub fn folder(&self) -> Option<&Path> {
+    /// The model's folder, once that has those of these files that exist. `None` for a GGUF file and for the hub.
+    pub fn folder_with(&self, names: &[&str]) -> Result<Option<&Path>, Error> {
+        if let Some(name) = names.iter().find(|name| !stays_inside(name)) {
+            return Err(Error::Missing(format!("{} names the file `{name}`, which is outside it", self.name)));
+        }
         match &self.place {
-            Place::Folder(folder) if self.gguf.is_none() => Some(folder),
-            _ => None,
+            _ if self.gguf.is_some() => Ok(None),
+            Place::Folder(folder) => Ok(Some(folder)),
+            Place::S3(mirror) => mirror.fetch(names).map(|()| Some(&*mirror.files)),
+            Place::Hub(_) => Ok(None),
         }
     }
 
@@ -94,18 +128,18 @@ impl Source {
     }
 
     pub(crate) fn file(&self, name: &str) -> Result<Option<PathBuf>, Error> {
-        if !stays_inside(name) {
-            return Err(Error::Missing(format!("{} names the file `{name}`, which is outside it", self.name)));
-        }
-        match &self.place {
-            Place::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.is_file())),
-            Place::Hub(repo) => repo.file(name),
+        match (self.folder_with(&[name])?, &self.place) {
+            (None, Place::Hub(repo)) => repo.file(name),
+            (folder, _) => Ok(folder.map(|folder| folder.join(name)).filter(|path| path.is_file())),
         }
     }
 
     pub(crate) fn lacks(&self, what: &str) -> Error {
         let why = match &self.place {
             Place::Hub(repo) => repo.why_offline().map(|error| format!(" in the cache: {error}")),
+            Place::S3(mirror) if mirror.is_denied() => {
+                Some(", or may not be read; check the AWS credentials and their s3:GetObject".to_owned())
+            }
             _ => None,
         };
         Error::Missing(format!("{} has no {what}{}", self.name, why.unwrap_or_default()))
@@ -115,7 +149,9 @@ impl Source {
         self.file(name)?.ok_or_else(|| self.lacks(name))
     }
 
-    pub(crate) fn require_all(&self, names: &[&String]) -> Result<Vec<PathBuf>, Error> {
+    pub(crate) fn require_all(&self, names: &[&str]) -> Result<Vec<PathBuf>, Error> {
+        // Together they come sooner.
+        self.folder_with(names)?;
         names.iter().map(|name| self.require(name)).collect()
     }
 

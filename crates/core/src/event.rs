@@ -25,9 +25,29 @@ pub struct Piece {
     /// Whole characters only. It is empty for a special token, and lags while a character or a
     /// possible stop string is unfinished.
     pub text: String,
+    /// The same, of what a model thinks before it answers.
+    pub reasoning: String,
+    pub tool_calls: Vec<ToolCall>,
     pub token: Token,
     /// [`End`] follows at once. Some dialects send the two in one record.
     pub is_last: bool,
+}
+
+/// A call, or in a [`Piece`] a part of one. Only its first part has the `id` and `name`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ToolCall {
+    /// Among the answer's calls.
+    pub index: usize,
+    pub id: String,
+    pub name: String,
+    /// JSON, once the parts are joined.
+    pub arguments: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Label {
+    pub name: String,
+    pub probability: f32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -55,6 +75,8 @@ pub struct Candidate {
 pub struct End {
     pub reason: FinishReason,
     pub usage: Usage,
+    /// All that a classifier knows, in its own order.
+    pub labels: Vec<Label>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -99,5 +121,20 @@ impl Answer {
 
     pub fn text(&self) -> String {
         self.pieces.iter().map(|piece| piece.text.as_str()).collect()
+    }
+
+    pub fn reasoning(&self) -> String {
+        self.pieces.iter().map(|piece| piece.reasoning.as_str()).collect()
+    }
+
+    pub fn tool_calls(&self) -> Vec<ToolCall> {
+        let mut calls: Vec<ToolCall> = Vec::new();
+        for part in self.pieces.iter().flat_map(|piece| &piece.tool_calls) {
+            match calls.iter_mut().rfind(|call| call.index == part.index) {
+                Some(call) => call.arguments += &part.arguments,
+                None => calls.push(part.clone()),
+            }
+        }
+        calls
     }
 }

@@ -5,12 +5,17 @@
 mod error;
 mod event;
 mod request;
+mod sampling;
 
 pub use error::{Error, ErrorKind};
-pub use event::{Answer, Candidate, End, Event, FinishReason, Piece, Start, Token, Usage};
+pub use event::{Answer, Candidate, End, Event, FinishReason, Label, Piece, Start, Token, ToolCall, Usage};
 pub use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
-pub use request::{MAX_STOP_BYTES, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, Message, Prompt, Request, Sampling};
+pub use request::{
+    ChatOptions, Constraint, MAX_STOP_BYTES, MAX_STOP_STRINGS, MAX_TOOLS, MAX_TOP_LOGPROBS, Message, NextTurn, Prompt,
+    Request, ToolChoice,
+};
+pub use sampling::Sampling;
 
 /// A `Start`, any number of `Piece`s and an `End`; an error cuts it short. Dropping it cancels the work.
 pub type EventStream = BoxStream<'static, Result<Event, Error>>;
@@ -34,6 +39,8 @@ pub struct ModelInfo {
     /// The most requests that it takes at once, running or waiting, if that is known.
     pub max_requests: Option<usize>,
     pub has_chat_template: bool,
+    /// It answers with [`Label`]s, and its text is the likeliest one.
+    pub is_classifier: bool,
     /// What it runs on, for people to read.
     pub device: String,
 }

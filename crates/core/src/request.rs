@@ -1,10 +1,11 @@
 use serde_json::{Map, Value};
 
-use crate::Error;
+use crate::{Error, Sampling};
 
 pub const MAX_STOP_STRINGS: usize = 64;
 pub const MAX_STOP_BYTES: usize = 1024;
 pub const MAX_TOP_LOGPROBS: usize = 20;
+pub const MAX_TOOLS: usize = 512;
 
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -15,12 +16,24 @@ pub struct Request {
     /// The request is refused unless the context has room for this many tokens after the prompt.
     /// Past that, an answer simply ends where the context does.
     pub required_room: usize,
+    /// No end token or stop string ends the answer before it has this many tokens.
+    pub min_tokens: usize,
+    /// Keeps only this many of the prompt's tokens, from its end.
+    pub truncate: Option<usize>,
+    /// Whether the tokenizer adds its BOS and the like. `None` does so for text, and not for a chat.
+    pub add_special_tokens: Option<bool>,
+    pub chat: ChatOptions,
     pub sampling: Sampling,
+    pub constraint: Option<Constraint>,
     /// The answer ends at the first of these.
     pub stop: Vec<String>,
     /// Whether the stop string that matched stays in the text.
     pub keep_stop: bool,
+    /// End tokens beside the model's own.
+    pub stop_token_ids: Vec<u32>,
     pub ignore_eos: bool,
+    /// Special tokens, other than the one that ends the answer, are part of its text.
+    pub show_special_tokens: bool,
     /// Asks for each token's log-probability, and for this many of the likeliest candidates.
     pub logprobs: Option<usize>,
     /// Asks for the prompt in [`Start`](crate::Start), scored if `logprobs` is set.
@@ -47,23 +60,71 @@ pub struct Message {
     pub extra: Map<String, Value>,
 }
 
-/// The default is greedy.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// How a [`Prompt::Chat`] is laid out and answered.
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
-pub struct Sampling {
-    /// 0 always takes the likeliest token.
-    pub temperature: f32,
-    /// 0 is off.
-    pub top_k: usize,
-    /// 1 is off.
-    pub top_p: f32,
-    /// `None` draws a fresh one.
-    pub seed: Option<u64>,
+pub struct ChatOptions {
+    /// As OpenAI describes them: `{"type": "function", "function": {"name", "parameters"}}`.
+    pub tools: Vec<Value>,
+    pub tool_choice: ToolChoice,
+    pub at_most_one_call: bool,
+    pub next_turn: NextTurn,
+    /// For the template, such as `enable_thinking`.
+    pub variables: Map<String, Value>,
 }
 
-impl Default for Sampling {
-    fn default() -> Self {
-        Self { temperature: 0.0, top_k: 0, top_p: 1.0, seed: None }
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    Required,
+    Named(String),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum NextTurn {
+    #[default]
+    Assistant,
+    /// The prompt ends with the last message.
+    Unopened,
+    /// The answer goes on with the last message.
+    Continued,
+}
+
+/// What the answer must match.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Constraint {
+    JsonSchema(Value),
+    Regex(String),
+    Choice(Vec<String>),
+}
+
+impl ChatOptions {
+    /// Each tool's name, and the schema of its arguments, which may be null.
+    pub fn functions(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.tools.iter().filter_map(|tool| Some((tool["function"]["name"].as_str()?, &tool["function"]["parameters"])))
+    }
+
+    fn problem(&self) -> Option<String> {
+        Some(match &self.tool_choice {
+            _ if self.tools.len() > MAX_TOOLS => {
+                format!("there may be at most {MAX_TOOLS} `tools`; got {}", self.tools.len())
+            }
+            _ if self.functions().count() < self.tools.len() => {
+                "each of `tools` needs a `function` with a `name`".to_owned()
+            }
+            ToolChoice::Required if self.tools.is_empty() => {
+                "`tool_choice` is `required`, and there are no `tools`".to_owned()
+            }
+            ToolChoice::Named(name) if self.functions().all(|(listed, _)| listed != name) => {
+                "`tool_choice` must name one of `tools`".to_owned()
+            }
+            _ => return None,
+        })
     }
 }
 
@@ -80,10 +141,17 @@ impl Request {
             prompt,
             max_tokens: None,
             required_room: 0,
-            sampling: Sampling::default(),
+            min_tokens: 0,
+            truncate: None,
+            add_special_tokens: None,
+            chat: ChatOptions::default(),
+            sampling: Sampling::greedy(),
+            constraint: None,
             stop: Vec::new(),
             keep_stop: false,
+            stop_token_ids: Vec::new(),
             ignore_eos: false,
+            show_special_tokens: false,
             logprobs: None,
             echo: false,
         }
@@ -91,12 +159,13 @@ impl Request {
 
     /// Checks what needs no model to check.
     pub fn validate(&self) -> Result<(), Error> {
-        let Sampling { temperature, top_p, .. } = self.sampling;
         let longest_stop = self.stop.iter().map(String::len).max().unwrap_or(0);
-        let problem = if !(temperature >= 0.0 && temperature.is_finite()) {
-            format!("`temperature` must be a finite number, 0 or more; got {temperature}")
-        } else if !(top_p > 0.0 && top_p <= 1.0) {
-            format!("`top_p` must be above 0 and at most 1; got {top_p}")
+        let problem = if let Some(problem) = self.sampling.problem().or_else(|| self.chat.problem()) {
+            problem
+        } else if let Some(most) = self.max_tokens.filter(|&most| most < self.min_tokens) {
+            format!("`min_tokens` must be at most `max_tokens`, which is {most}; got {}", self.min_tokens)
+        } else if self.stop_token_ids.len() > MAX_STOP_STRINGS {
+            format!("there may be at most {MAX_STOP_STRINGS} `stop_token_ids`; got {}", self.stop_token_ids.len())
         } else if self.stop.len() > MAX_STOP_STRINGS {
             format!("`stop` may have at most {MAX_STOP_STRINGS} strings; got {}", self.stop.len())
         } else if longest_stop > MAX_STOP_BYTES {

@@ -26,6 +26,8 @@ impl Limits {
             "the prompt is empty".to_owned()
         } else if let Some(id) = prompt.iter().find(|&&id| id as usize >= vocab_size) {
             format!("the prompt has the token id {id}, and this model's ids are below {vocab_size}")
+        } else if let Some(id) = request.sampling.logit_bias.keys().find(|&&id| id as usize >= vocab_size) {
+            format!("`logit_bias` has the token id {id}, and this model's ids are below {vocab_size}")
         } else if least > context {
             format!("the prompt has {len} tokens, and the context holds {context} with the answer; shorten the prompt")
         } else if least > kv_tokens {

@@ -7,6 +7,7 @@ use futures_util::{StreamExt, stream};
 use tailrace_core::{Candidate, End, Error, Event, EventStream, FinishReason, Piece, Request, Start, Token, Usage};
 
 use crate::admission::Place;
+use crate::reply::Splitter;
 use crate::scheduler::{Ending, Score, Update, Updates};
 use crate::step_loop::stopped;
 use crate::text::{Characters, Encoded, StopFilter, Text};
@@ -19,6 +20,7 @@ pub(crate) struct Narrator {
     place: Place,
     characters: Characters,
     stops: StopFilter,
+    splitter: Splitter,
     usage: Usage,
     ready: VecDeque<Result<Event, Error>>,
     is_over: bool,
@@ -29,6 +31,7 @@ impl Narrator {
         Self {
             characters: text.characters_after(&prompt.ids),
             stops: StopFilter::new(std::mem::take(&mut request.stop), request.keep_stop),
+            splitter: Splitter::new(prompt.reasoning, prompt.call_form, &request.chat),
             usage: Usage { prompt_tokens: prompt.ids.len(), ..Usage::default() },
             ready: VecDeque::new(),
             is_over: false,
@@ -84,7 +87,7 @@ impl Narrator {
             let is_text = !token.special || unread.as_bytes().starts_with(&token.bytes);
             let text = if is_text { characters.push(&token.bytes) } else { String::new() };
             unread = unread.strip_prefix(&text).unwrap_or(unread);
-            pieces.push(Piece { text, token, is_last: false });
+            pieces.push(Piece { text, token, ..Piece::default() });
         }
         if let Some(last) = pieces.last_mut() {
             last.text += characters.finish();
@@ -95,17 +98,22 @@ impl Narrator {
     fn tell(&mut self, id: u32, score: Option<Score>, ending: Option<Ending>) {
         let mut token = self.token(id, score);
         token.special |= ending == Some(Ending::EndToken);
-        let mut fresh = if token.special { String::new() } else { self.characters.push(&token.bytes) };
+        let is_shown = self.request.show_special_tokens || self.splitter.wants(&token.bytes);
+        let is_text = !token.special || is_shown && ending != Some(Ending::EndToken);
+        let mut fresh = if is_text { self.characters.push(&token.bytes) } else { String::new() };
         if ending.is_some() {
             fresh += self.characters.finish();
         }
-        let (text, stop) = self.stops.push(&fresh, ending.is_some());
+        let may_stop = self.usage.completion_tokens >= self.request.min_tokens;
+        let (text, stop) = if may_stop { self.stops.push(&fresh, ending.is_some()) } else { (fresh, None) };
         let reason = stop.map(FinishReason::Stop).or(ending.map(|ending| match ending {
             Ending::EndToken => FinishReason::EndToken,
             Ending::Length => FinishReason::Length,
         }));
         self.usage.completion_tokens += 1;
-        self.ready.push_back(Ok(Event::Piece(Piece { text, token, is_last: reason.is_some() })));
+        let mut piece = Piece { token, is_last: reason.is_some(), ..Piece::default() };
+        self.splitter.push(&text, piece.is_last, &mut piece);
+        self.ready.push_back(Ok(Event::Piece(piece)));
         if let Some(reason) = reason {
             self.end(reason);
         }
@@ -128,7 +136,7 @@ impl Narrator {
     }
 
     fn end(&mut self, reason: FinishReason) {
-        self.close(Ok(Event::End(End { reason, usage: self.usage })));
+        self.close(Ok(Event::End(End { reason, usage: self.usage, labels: Vec::new() })));
     }
 
     /// Closing the channel is what tells the scheduler of a stop string.

@@ -5,6 +5,9 @@
 
 mod admission;
 mod answer;
+mod classifier;
+mod grammar;
+mod reply;
 mod sampler;
 mod scheduler;
 mod speculation;
@@ -15,19 +18,24 @@ mod testing;
 mod tests;
 mod text;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub use classifier::Classifier;
 use futures_util::FutureExt;
 pub use speculation::Speculation;
 use tailrace_core::{BoxFuture, Error, ErrorKind, EventStream, Generate, ModelInfo, Request, Stats};
 use tailrace_model::{BLOCK_TOKENS, Backend};
 pub use text::{Text, TextError};
 
-use crate::admission::{Limits, Places};
+use crate::admission::{Limits, Place, Places};
 use crate::answer::Narrator;
+use crate::grammar::{Grammars, Guide};
+use crate::reply::{Reasoning, THINK};
+use crate::sampler::Chooser;
 use crate::scheduler::Sequence;
 use crate::step_loop::{StepLoop, Stepper};
+use crate::text::Encoded;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -47,10 +55,45 @@ impl Default for Options {
 /// A model in this process. Its thread ends when it is dropped and its last answer is done.
 pub struct Engine {
     info: ModelInfo,
-    text: Arc<Text>,
-    limits: Limits,
+    reception: Arc<Reception>,
     places: Places,
     step_loop: StepLoop,
+}
+
+/// Makes a request ready to run. This can take a while, and so is kept off the threads that serve.
+struct Reception {
+    text: Arc<Text>,
+    limits: Limits,
+    grammars: OnceLock<Result<Grammars, Error>>,
+}
+
+impl Reception {
+    fn prepare(&self, mut request: Request, place: Place) -> Result<(Sequence, Narrator), Error> {
+        sampler::settle(&mut request.sampling, self.text.sampling_defaults());
+        let mut prompt = self.text.encode(&request, self.limits.max_len())?;
+        let max_len = self.limits.check(&prompt.ids, &request)?;
+        let guide = self.guide(&request, &mut prompt)?;
+        let chooser = Chooser::new(&request, prompt.ids.len(), self.text.end_ids(), guide);
+        let (sequence, updates) = Sequence::new(&prompt.ids, max_len, &request, chooser, place.clone());
+        Ok((sequence, Narrator::new(Arc::clone(&self.text), prompt, request, updates, place)))
+    }
+
+    /// A grammar leaves no room for reasoning, unless the prompt has begun some, which one token then ends.
+    fn guide(&self, request: &Request, prompt: &mut Encoded) -> Result<Option<Guide>, Error> {
+        let Some(grammar) = grammar::of(request, prompt.call_form, &self.text)? else { return Ok(None) };
+        let after = self.text.id_of(THINK[1]).filter(|_| prompt.reasoning == Reasoning::Begun);
+        if after.is_none() {
+            prompt.reasoning = Reasoning::Never;
+        }
+        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.text, self.limits.vocab_size));
+        grammars.as_ref().map_err(Error::clone)?.guide(grammar, after).map(Some)
+    }
+}
+
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|_| Error::new(ErrorKind::Failed, "the prompt could not be prepared"))?
 }
 
 impl Engine {
@@ -73,34 +116,20 @@ impl Engine {
                 id: id.to_owned(),
                 context: limits.max_len(),
                 max_requests: Some(max_requests),
-                has_chat_template: text.has_chat_template(),
+                has_chat_template: text.template_error().is_none(),
+                is_classifier: false,
                 device: backend.describe(),
             },
-            limits,
+            reception: Arc::new(Reception { text: Arc::new(text), limits, grammars: OnceLock::new() }),
             places: Places::new(max_requests),
-            step_loop: StepLoop::spawn(Stepper::new(backend, speculation, text.end_ids().to_vec(), options))?,
-            text: Arc::new(text),
+            step_loop: StepLoop::spawn(Stepper::new(backend, speculation, options))?,
         })
     }
 
-    async fn admit(&self, mut request: Request) -> Result<EventStream, Error> {
+    async fn admit(&self, request: Request) -> Result<EventStream, Error> {
         request.validate()?;
-        let place = self.places.take()?;
-        if request.sampling.temperature > 0.0 {
-            request.sampling.seed.get_or_insert_with(|| fastrand::u64(..1 << 53));
-        } else {
-            request.sampling.seed = None;
-        }
-        let (text, limits) = (Arc::clone(&self.text), self.limits);
-        let prepare = move || {
-            let prompt = text.encode(&request.prompt, limits.max_len())?;
-            let max_len = limits.check(&prompt.ids, &request)?;
-            let (sequence, updates) = Sequence::new(&prompt.ids, max_len, &request, place.clone());
-            Ok((sequence, Narrator::new(text, prompt, request, updates, place)))
-        };
-        let prepared = tokio::task::spawn_blocking(prepare).await;
-        let (sequence, narrator) =
-            prepared.map_err(|_| Error::new(ErrorKind::Failed, "the prompt could not be prepared"))??;
+        let (place, reception) = (self.places.take()?, Arc::clone(&self.reception));
+        let (sequence, narrator) = off_thread(move || reception.prepare(request, place)).await?;
         self.step_loop.submit(sequence)?;
         Ok(narrator.into_stream())
     }

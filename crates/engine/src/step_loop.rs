@@ -30,9 +30,9 @@ pub(crate) struct Stepper {
 }
 
 impl Stepper {
-    pub fn new(backend: Box<dyn Backend>, speculation: Speculation, end_ids: Vec<u32>, options: &Options) -> Self {
+    pub fn new(backend: Box<dyn Backend>, speculation: Speculation, options: &Options) -> Self {
         Self {
-            scheduler: Scheduler::new(backend.capacity(), end_ids, options),
+            scheduler: Scheduler::new(backend.capacity(), options),
             speculator: Speculator::new(speculation, &*backend),
             batch: Batch::new(backend.capacity()),
             backend,
@@ -42,10 +42,10 @@ impl Stepper {
     /// Runs what the scheduler has planned. Says whether that was anything.
     pub fn step(&mut self, clock: &dyn Fn() -> Instant) -> bool {
         let Self { scheduler, backend, speculator, batch } = self;
-        let decoding = scheduler.only_decoding().map(|(sequences, _)| sequences.len());
-        if let Some(speculator) = speculator {
-            speculator.guess(scheduler, clock);
-        }
+        let decoding = speculator.as_mut().zip(scheduler.only_decoding()).map(|(speculator, (sequences, pool))| {
+            speculator.guess(sequences, pool, clock);
+            sequences.len()
+        });
         scheduler.fill(batch);
         if batch.tokens().is_empty() {
             return false;

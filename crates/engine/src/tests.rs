@@ -107,6 +107,25 @@ async fn every_end_token_ends_the_answer_and_adds_no_text() {
 }
 
 #[tokio::test]
+async fn a_request_moves_the_end_of_its_answer() {
+    assert_eq!(pieces("ok ! ok", |request| request.stop_token_ids = vec![id("!")]).await.0, "ok|");
+    assert_eq!(pieces("ok <s> </s>", |request| request.show_special_tokens = true).await.0, "ok|<s>|");
+    let at_least_two = |request: &mut Request| (request.min_tokens, request.stop) = (2, vec!["!".to_owned()]);
+    assert_eq!(pieces("! ! ! ok", at_least_two).await.0, "!|!|");
+    // The runner-up is the first of the others, which is the special `<unk>`.
+    assert_eq!(pieces("</s> ok </s>", at_least_two).await, ("|ok|".to_owned(), FinishReason::EndToken));
+}
+
+#[tokio::test]
+async fn truncating_keeps_the_end_of_any_length_of_prompt() {
+    let engine = engine(capacity(8, 2), |_| Some(id("ok")));
+    let last_two =
+        |request: &mut Request| (request.truncate, request.echo, request.max_tokens) = (Some(2), true, Some(0));
+    let answer = ask(&engine, Prompt::Text("in ".repeat(1 << 20) + "i"), last_two).await.unwrap();
+    assert_eq!((answer.start.prompt.as_str(), answer.end.usage.prompt_tokens), ("in i", 2));
+}
+
+#[tokio::test]
 async fn a_prompt_has_one_bos_and_is_scored_token_by_token() {
     let engine = engine(capacity(8, 2), |_| Some(id("▁in")));
     let score = |request: &mut Request| (request.echo, request.logprobs, request.max_tokens) = (true, Some(0), Some(0));

@@ -43,8 +43,7 @@ enum Stored<'a> {
 
 impl Model {
     pub fn open(source: Source) -> Result<Self, Error> {
-        let compiled =
-            source.folder().filter(|folder| compiled::is_compiled(folder)).map(Compiled::open).transpose()?;
+        let compiled = Compiled::open(&source)?;
         Ok(Self { spec: source.spec()?, source, compiled })
     }
 

@@ -81,7 +81,7 @@ impl Server {
     }
 
     fn context<'a>(&'a self, model: &'a dyn Generate, always_stream: bool) -> Context<'a> {
-        Context { model: self.name(model), now: unix_time(), always_stream }
+        Context { model: self.name(model), now: unix_time(), always_stream, classifies: model.model().is_classifier }
     }
 }
 

@@ -1,7 +1,7 @@
 //! Reads a request's JSON with errors that name the field. `null` counts as absent, and unknown keys are ignored.
 
 use serde_json::{Map, Value};
-use tailrace_core::{Error, ErrorKind, Sampling};
+use tailrace_core::{Error, ErrorKind, Prompt, Request, Sampling};
 
 /// How much of a wrong value an error repeats.
 const QUOTED_CHARS: usize = 60;
@@ -66,6 +66,15 @@ impl<'a> Fields<'a> {
         self.value(key).map(|value| read(value).ok_or_else(|| wrong(key, expected, value))).transpose()
     }
 
+    pub fn entries(self) -> impl Iterator<Item = (&'a String, &'a Value)> {
+        self.0.into_iter().flatten().filter(|(_, value)| !value.is_null())
+    }
+
+    /// An absent list is empty.
+    pub fn list(self, key: &str) -> Result<&'a [Value], Error> {
+        Ok(self.typed(key, "a list", Value::as_array)?.map_or(&[], Vec::as_slice))
+    }
+
     /// An absent object has no fields.
     pub fn object(self, key: &str) -> Result<Self, Error> {
         self.typed(key, "an object", Value::as_object).map(Self)
@@ -97,17 +106,38 @@ impl<'a> Fields<'a> {
         Ok(self.typed(key, "a string or a list of strings", read)?.unwrap_or_default())
     }
 
-    /// The controls that every dialect spells alike. The temperature defaults to 1.
+    /// The controls that every dialect spells alike.
     pub fn sampling(self) -> Result<Sampling, Error> {
         let number = |key| self.typed(key, "a number", |value| Some(value.as_f64()? as f32));
         let top_k = |value| integer(value).filter(|&k| k >= -1).map(|k| usize::try_from(k).unwrap_or(0));
         let seed = |value| integer(value).filter(|seed| (i64::MIN.into()..=u64::MAX.into()).contains(seed));
+        let bias = |(id, bias): (&String, &Value)| Some((id.trim().parse().ok()?, bias.as_f64()? as f32));
         let mut sampling = Sampling::default();
-        sampling.temperature = number("temperature")?.unwrap_or(1.0);
-        sampling.top_p = number("top_p")?.unwrap_or(1.0);
-        sampling.top_k = self.typed("top_k", "a whole number above 0, or 0 or -1 for no limit", top_k)?.unwrap_or(0);
+        let biases = self.typed("logit_bias", "an object from token ids to numbers", |value| {
+            value.as_object()?.iter().map(bias).collect()
+        });
+        sampling.logit_bias = biases?.unwrap_or_default();
+        sampling.repetition_penalty = number("repetition_penalty")?;
+        sampling.presence_penalty = number("presence_penalty")?.unwrap_or(0.0);
+        sampling.frequency_penalty = number("frequency_penalty")?.unwrap_or(0.0);
+        sampling.temperature = number("temperature")?;
+        sampling.top_k = self.typed("top_k", "a whole number above 0, or 0 or -1 for no limit", top_k)?;
+        (sampling.top_p, sampling.min_p, sampling.typical_p) =
+            (number("top_p")?, number("min_p")?, number("typical_p")?);
         sampling.seed = self.typed("seed", "a 64-bit whole number", seed)?.map(|seed| seed as u64);
         Ok(sampling)
+    }
+
+    /// A request with the settings that vLLM added, and that other dialects have taken from it.
+    pub fn request(self, prompt: Prompt) -> Result<Request, Error> {
+        let ids = |value: &Value| value.as_array()?.iter().map(|id| integer(id)?.try_into().ok()).collect();
+        let mut request = Request::new(prompt);
+        request.sampling = self.sampling()?;
+        request.min_tokens = self.count("min_tokens", 0)?.or(self.count("min_new_tokens", 0)?).unwrap_or(0);
+        request.stop_token_ids = self.typed("stop_token_ids", "a list of token ids", ids)?.unwrap_or_default();
+        request.add_special_tokens = self.flag("add_special_tokens")?;
+        request.show_special_tokens = self.flag("skip_special_tokens")? == Some(false);
+        Ok(request)
     }
 
     /// Ignoring a parameter that would change the answer would give a wrong answer silently.

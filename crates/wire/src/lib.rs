@@ -4,8 +4,11 @@
 //! bytes -> dialect -> Request -> Generate -> Events -> dialect -> bytes -> (event-stream frames)
 //! ```
 
+mod choices;
+mod constraint;
 mod detect;
 mod fields;
+mod labels;
 pub mod openai;
 pub mod sagemaker;
 mod text;
@@ -27,6 +30,8 @@ pub struct Context<'a> {
     pub now: u64,
     /// The route streams, whether or not the body asks for it.
     pub always_stream: bool,
+    /// The model answers with labels.
+    pub classifies: bool,
 }
 
 /// A request body, understood.
@@ -63,6 +68,7 @@ pub enum Dialect {
     OpenAi,
     Tgi,
     Text,
+    Labels,
 }
 
 impl Dialect {
@@ -70,6 +76,7 @@ impl Dialect {
         match self {
             Self::OpenAi | Self::Tgi => SERVER_SENT_EVENTS,
             Self::Text => text::CONTENT_TYPE,
+            Self::Labels => JSON,
         }
     }
 
@@ -87,7 +94,7 @@ impl Dialect {
         };
         let body = match self {
             Self::OpenAi => openai::error_body(error, status),
-            Self::Tgi | Self::Text => tgi::error_body(error),
+            Self::Tgi | Self::Text | Self::Labels => tgi::error_body(error),
         };
         Reply::json(status, &body)
     }

@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 use tailrace_core::{End, Event, FinishReason, Piece, Prompt, Request, Start, Token, Usage};
 use tailrace_wire::{Call, Context, Dialect, read_invocation, sagemaker};
 
-const CONTEXT: Context = Context { model: "m", now: 7, always_stream: false };
+const CONTEXT: Context = Context { model: "m", now: 7, always_stream: false, classifies: false };
 
 fn read(body: &str) -> Call {
     read_invocation(Some("application/json"), body.as_bytes(), CONTEXT).unwrap_or_else(|(_, error)| panic!("{error}"))
@@ -17,10 +17,10 @@ fn records(mut call: Call, texts: &[&str]) -> Vec<String> {
     let piece = |(index, text): (usize, &&str)| {
         let token =
             Token { id: 5, bytes: text.as_bytes().into(), special: text.is_empty(), logprob: Some(-0.5), top: vec![] };
-        Event::Piece(Piece { text: text.to_string(), token, is_last: index + 1 == texts.len() })
+        Event::Piece(Piece { text: text.to_string(), token, is_last: index + 1 == texts.len(), ..Piece::default() })
     };
     let usage = Usage { prompt_tokens: 3, completion_tokens: texts.len(), ..Usage::default() };
-    let end = Event::End(End { reason: FinishReason::EndToken, usage });
+    let end = Event::End(End { reason: FinishReason::EndToken, usage, labels: Vec::new() });
     let events = [Event::Start(Start::default())].into_iter().chain(texts.iter().enumerate().map(piece)).chain([end]);
     let mut records: Vec<_> = events.flat_map(|event| call.writer.event(0, event)).collect();
     records.extend(call.writer.end());
@@ -77,6 +77,17 @@ fn a_bad_body_is_refused_with_its_cause() {
         (r#"{"prompt": "x", "seed": 1e30}"#, 400, "`seed` must be"),
         (r#"{"prompt": "x", "stop": [""]}"#, 400, "`stop` string cannot be empty"),
         (r#"{"prompt": [1, -1]}"#, 400, "`prompt` must be"),
+        (r#"{"prompt": "x", "min_p": 2}"#, 400, "`min_p` must be from 0 to 1"),
+        (r#"{"prompt": "x", "repetition_penalty": 0}"#, 400, "`repetition_penalty` must be"),
+        (r#"{"prompt": "x", "logit_bias": {"a": 1}}"#, 400, "`logit_bias` must be"),
+        (r#"{"prompt": "x", "min_tokens": 17}"#, 400, "`min_tokens` must be at most"),
+        (r#"{"prompt": "x", "n": 2, "temperature": 0}"#, 400, "would all be the same"),
+        (r#"{"prompt": ["x", "y"], "n": 65}"#, 400, "at most 128 answers"),
+        (r#"{"prompt": "x", "best_of": 2, "stream": true}"#, 400, "cannot be streamed"),
+        (r#"{"prompt": "x", "guided_json": "{"}"#, 400, "`guided_json` must be a JSON schema"),
+        (r#"{"prompt": "x", "guided_regex": "a", "response_format": {"type": "json_object"}}"#, 400, "two ways"),
+        (r#"{"prompt": "x", "structured_outputs": {"grammar": "a"}}"#, 400, "`grammar` is not supported"),
+        (r#"{"inputs": "x", "parameters": {"grammar": {"type": "lisp"}}}"#, 422, "`grammar` must be of the type"),
         (r#"{"messages": []}"#, 400, "at least one message"),
         (r#"{"messages": [{"content": "x"}]}"#, 400, "`role`"),
         (r#"{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}"#, 400, "only text"),
@@ -100,7 +111,10 @@ fn tgi_samples_when_any_control_is_in_use() {
         (json!({"do_sample": false, "temperature": 0.5}), 0.5),
         (json!({"top_k": 5}), 1.0),
     ] {
-        assert_eq!(request(json!({"inputs": "x", "parameters": parameters})).sampling.temperature, temperature);
+        assert_eq!(
+            request(json!({"inputs": "x", "parameters": parameters})).sampling.temperature.unwrap_or(1.0),
+            temperature
+        );
     }
 }
 
@@ -121,7 +135,7 @@ fn offsets_count_the_echoed_text_and_not_the_space_that_a_tokenizer_adds() {
     let piece = |text: &str| Piece {
         text: text.to_owned(),
         token: Token { bytes: b" in".into(), ..Token::default() },
-        is_last: false,
+        ..Piece::default()
     };
     let start = Start { prompt: "in in".to_owned(), prompt_pieces: vec![piece("in"), piece(" in")], seed: None };
     let record = read(r#"{"prompt": "in in", "echo": true, "logprobs": 0}"#).writer.event(0, Event::Start(start));

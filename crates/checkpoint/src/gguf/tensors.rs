@@ -140,8 +140,7 @@ mod tests {
                     tensor.unwrap().to_vec().unwrap().into_iter().flat_map(|value| (value + 0.0).to_le_bytes()),
                 );
                 let (kind, expected) = digests[&name].split_once(' ').unwrap();
-                let actual =
-                    String::from_iter(digest(&SHA256, &bytes).as_ref()[..8].iter().map(|byte| format!("{byte:02x}")));
+                let actual = &crate::fetching::hex(digest(&SHA256, &bytes))[..16];
                 assert_eq!(actual, expected, "{name} of {file} is {kind}");
                 seen.insert(kind);
             }

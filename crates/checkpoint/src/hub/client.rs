@@ -7,6 +7,7 @@ use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::LOCATION;
 use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
+use tailrace_aws::{install_tls, root_cause};
 
 use super::HubSettings;
 use crate::Error;
@@ -44,12 +45,11 @@ impl Hub {
         let endpoint = Url::parse(&settings.endpoint).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let endpoint =
             endpoint.ok_or_else(|| Error::Hub(format!("HF_ENDPOINT is not an HTTP URL: {}", settings.endpoint)))?;
-        #[allow(deprecated, reason = "the other provider builds with CMake, and this one needs only a C compiler")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        install_tls();
         let client = |redirects, timeout| {
             let builder = Client::builder().user_agent(concat!("tailrace/", env!("CARGO_PKG_VERSION")));
             let client = builder.redirect(redirects).connect_timeout(Duration::from_secs(10)).timeout(timeout).build();
-            client.map_err(|error| Error::Hub(format!("cannot set up HTTPS: {}", describe(&error))))
+            client.map_err(|error| Error::Hub(format!("cannot set up HTTPS: {}", root_cause(&error))))
         };
         Ok(Self {
             id: id.to_owned(),
@@ -89,7 +89,7 @@ impl Hub {
             let cause = match self.request(&self.lookups, Method::HEAD, url.clone()).send() {
                 Ok(response) if !is_transient(response.status()) => return Ok(response),
                 Ok(response) => response.status().to_string(),
-                Err(error) => describe(&error),
+                Err(error) => root_cause(&error),
             };
             let unreachable = || Error::Hub(format!("cannot fetch {} from {}: {cause}", self.id, self.endpoint));
             thread::sleep(pauses.next().ok_or_else(unreachable)?);
@@ -154,12 +154,4 @@ fn is_hash(text: &str) -> bool {
 
 pub(super) fn is_transient(status: StatusCode) -> bool {
     status.is_server_error() || [StatusCode::TOO_MANY_REQUESTS, StatusCode::REQUEST_TIMEOUT].contains(&status)
-}
-
-/// The root cause, which is the useful one, and holds no signed URL.
-pub(super) fn describe(mut error: &dyn std::error::Error) -> String {
-    while let Some(cause) = error.source() {
-        error = cause;
-    }
-    error.to_string()
 }

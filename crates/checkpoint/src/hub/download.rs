@@ -1,25 +1,25 @@
 //! Downloads one file: resumed after a break, checked, and only then given its name.
 
 use std::fs::{self, File};
-use std::io::{self, IsTerminal, Read, Seek, Write};
+use std::io::{self, Read, Seek, Write};
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use reqwest::StatusCode;
 use reqwest::blocking::RequestBuilder;
 use reqwest::header::RANGE;
 use ring::digest::{Context, SHA256};
+use tailrace_aws::root_cause;
 
-use super::client::{Remote, describe, is_transient};
+use super::client::{Remote, is_transient};
 use crate::Error;
+use crate::fetching::{hex, progress_bar};
 
 /// Attempts in a row that may bring no new byte.
 const MAX_FRUITLESS_ATTEMPTS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
-/// Smaller files come too quickly to be worth a progress bar.
-const ANNOUNCED_BYTES: u64 = 8 << 20;
 const BUFFER_BYTES: usize = 256 << 10;
 
 enum Failure {
@@ -38,7 +38,7 @@ pub(super) fn download(
     let partial = target.with_added_extension("incomplete");
     let mut file = File::options().create(true).read(true).append(true).open(&partial).map_err(Error::io(&partial))?;
     let length = |file: &File| file.metadata().map(|metadata| metadata.len()).map_err(Error::io(&partial));
-    let bar = progress_bar(name, remote.size, show_progress);
+    let bar = progress_bar(&format!("Downloading {name}"), remote.size, show_progress);
     let (mut furthest, mut fruitless) = (length(&file)?, 0);
     while length(&file)? < remote.size {
         let failure = fetch_rest(request(), &mut file, remote.size, &bar).err();
@@ -68,7 +68,7 @@ pub(super) fn download(
 fn fetch_rest(request: RequestBuilder, file: &mut File, size: u64, bar: &ProgressBar) -> Result<(), Failure> {
     let mut have = file.metadata().map_err(Failure::Disk)?.len();
     let request = if have > 0 { request.header(RANGE, format!("bytes={have}-")) } else { request };
-    let response = request.send().map_err(|error| Failure::Network(describe(&error)))?;
+    let response = request.send().map_err(|error| Failure::Network(root_cause(&error)))?;
     match response.status() {
         StatusCode::PARTIAL_CONTENT => {}
         StatusCode::OK => {
@@ -82,7 +82,7 @@ fn fetch_rest(request: RequestBuilder, file: &mut File, size: u64, bar: &Progres
     bar.reset_eta();
     let (mut body, mut buffer) = (response.take(size - have), vec![0; BUFFER_BYTES]);
     while body.limit() > 0 {
-        let len = body.read(&mut buffer).map_err(|error| Failure::Network(describe(&error)))?;
+        let len = body.read(&mut buffer).map_err(|error| Failure::Network(root_cause(&error)))?;
         if len == 0 {
             return Err(Failure::Network("the connection closed early".to_owned()));
         }
@@ -92,22 +92,11 @@ fn fetch_rest(request: RequestBuilder, file: &mut File, size: u64, bar: &Progres
     Ok(())
 }
 
-fn progress_bar(name: &str, size: u64, show: bool) -> ProgressBar {
-    if !show || size < ANNOUNCED_BYTES {
-        return ProgressBar::hidden();
-    }
-    if !io::stderr().is_terminal() {
-        _ = writeln!(io::stderr(), "Downloading {name} ({})", HumanBytes(size));
-    }
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
-    ProgressBar::new(size).with_style(style.expect("the template is valid")).with_message(name.to_owned())
-}
-
 fn sha256(file: &mut File) -> io::Result<String> {
     let (mut hash, mut buffer) = (Context::new(&SHA256), vec![0; BUFFER_BYTES]);
     file.rewind()?;
     while let len @ 1.. = file.read(&mut buffer)? {
         hash.update(&buffer[..len]);
     }
-    Ok(hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex(hash.finish()))
 }

@@ -1,4 +1,4 @@
-//! The standard Hugging Face environment variables.
+//! The standard Hugging Face environment variables, and the one of our own.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,6 +8,8 @@ use std::{env, fs};
 pub struct HubSettings {
     pub endpoint: String,
     pub cache: PathBuf,
+    /// For what comes from S3 or out of an archive.
+    pub own_cache: PathBuf,
     pub token: Option<String>,
     pub offline: bool,
     pub show_progress: bool,
@@ -41,6 +43,7 @@ impl HubSettings {
         Self {
             endpoint: variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()),
             cache: path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE")).unwrap_or_else(|| home.join("hub")),
+            own_cache: path("TAILRACE_CACHE").unwrap_or_else(|| caches.join("tailrace")),
             token: token
                 .map(|token| token.trim_start_matches('\u{feff}').trim().to_owned())
                 .filter(|token| !token.is_empty()),

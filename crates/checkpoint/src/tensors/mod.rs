@@ -86,7 +86,7 @@ fn read_listed(source: &Source, folder: &str, files: HashMap<String, String>, re
         names_by_file.entry(format!("{folder}{file}")).or_default().push(name);
     }
     for (path, (file, names)) in
-        source.require_all(&Vec::from_iter(names_by_file.keys()))?.into_iter().zip(&names_by_file)
+        source.require_all(&Vec::from_iter(names_by_file.keys().map(String::as_str)))?.into_iter().zip(&names_by_file)
     {
         let mut held = read(path)?;
         for name in names {

@@ -28,13 +28,12 @@ pub(crate) struct Scheduler {
     /// For each row of this step: its sequence in `running`, and its position.
     rows: Vec<(usize, usize)>,
     sampler: Sampler,
-    end_ids: Vec<u32>,
     capacity: Capacity,
     stall_limit: Duration,
 }
 
 impl Scheduler {
-    pub fn new(capacity: Capacity, end_ids: Vec<u32>, options: &Options) -> Self {
+    pub fn new(capacity: Capacity, options: &Options) -> Self {
         Self {
             running: Vec::with_capacity(capacity.max_batch),
             waiting: VecDeque::new(),
@@ -42,7 +41,6 @@ impl Scheduler {
             pool: BlockPool::new(capacity, options.prefix_cache),
             rows: Vec::with_capacity(capacity.step_tokens),
             sampler: Sampler::new(capacity.vocab_size),
-            end_ids,
             capacity,
             stall_limit: options.stall_limit,
         }
@@ -108,7 +106,7 @@ impl Scheduler {
     /// Takes the output of one row of the batch.
     pub fn accept(&mut self, row: usize, output: Output<'_>) {
         let (index, position) = self.rows[row];
-        self.running[index].accept(position, output, &mut self.sampler, &self.end_ids);
+        self.running[index].accept(position, output, &mut self.sampler);
     }
 
     pub fn finish_step(&mut self) {

@@ -5,13 +5,13 @@ mod guessing;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use tailrace_core::{Error, ErrorKind, Request, Sampling};
+use tailrace_core::{Error, ErrorKind, Request};
 use tailrace_model::{Batch, Logits, Output, Want};
 use tokio::sync::mpsc;
 
 use super::blocks::{BlockPool, BlockTable};
 use crate::admission::Place;
-use crate::sampler::{Sampler, likeliest};
+use crate::sampler::{Chooser, Sampler, likeliest};
 use crate::speculation::{Guesses, MAX_GUESSES};
 
 /// Updates that may lie unread. With fewer than `UPDATE_RESERVE` places left, the sequence pauses.
@@ -72,9 +72,8 @@ pub(crate) struct Sequence {
     table: BlockTable,
     /// Until the prompt has been computed once.
     prefill: Option<Prefill>,
-    sampling: Sampling,
+    chooser: Chooser,
     logprobs: Option<usize>,
-    ignore_eos: bool,
     updates: mpsc::Sender<Update>,
     stalled_since: Option<Instant>,
     finished: bool,
@@ -88,7 +87,7 @@ struct Prefill {
 }
 
 impl Sequence {
-    pub fn new(prompt: &[u32], max_len: usize, request: &Request, place: Place) -> (Self, Updates) {
+    pub fn new(prompt: &[u32], max_len: usize, request: &Request, chooser: Chooser, place: Place) -> (Self, Updates) {
         let (updates, receiver) = mpsc::channel(UPDATE_BUFFER);
         let mut tokens = Vec::with_capacity(max_len);
         tokens.extend_from_slice(prompt);
@@ -102,9 +101,8 @@ impl Sequence {
             num_scheduled: 0,
             table: BlockTable::with_room_for(max_len),
             prefill: Some(Prefill { cached_tokens: 0, scores }),
-            sampling: request.sampling,
+            chooser,
             logprobs: request.logprobs,
-            ignore_eos: request.ignore_eos,
             updates,
             stalled_since: None,
             finished: false,
@@ -192,7 +190,7 @@ impl Sequence {
     fn want(&self, position: usize) -> Want {
         if position + 1 < self.tokens.len() {
             if self.num_scored().is_some_and(|scored| position >= scored) { Want::Logits } else { Want::Nothing }
-        } else if self.sampling.temperature == 0.0 && self.logprobs.is_none() {
+        } else if self.chooser.takes_arg_max(position + 1) && self.logprobs.is_none() {
             Want::ArgMax
         } else {
             Want::Logits
@@ -200,7 +198,7 @@ impl Sequence {
     }
 
     /// Takes what the model makes of the token at `position`: the score of a known successor, or a new one.
-    pub(super) fn accept(&mut self, position: usize, output: Output<'_>, sampler: &mut Sampler, end_ids: &[u32]) {
+    pub(super) fn accept(&mut self, position: usize, output: Output<'_>, sampler: &mut Sampler) {
         if self.finished || position >= self.num_computed + self.num_scheduled {
             return;
         }
@@ -211,7 +209,10 @@ impl Sequence {
             Output::ArgMax(id) => (id, None),
             Output::Logits(logits) => {
                 let known = self.tokens.get(position + 1).copied();
-                let id = known.unwrap_or_else(|| sampler.sample(logits, &self.sampling, position));
+                let id = match known.map_or_else(|| self.chooser.choose(sampler, logits, &self.tokens), Ok) {
+                    Ok(id) => id,
+                    Err(error) => return self.fail(error.message().to_owned()),
+                };
                 (id, self.logprobs.map(|num_top| Score::new(logits, id, num_top)))
             }
         };
@@ -227,13 +228,13 @@ impl Sequence {
         if self.tokens.len() == self.max_len {
             self.finished = true;
         } else {
-            self.append(id, score, end_ids);
+            self.append(id, score);
         }
     }
 
-    fn append(&mut self, id: u32, score: Option<Score>, end_ids: &[u32]) {
+    fn append(&mut self, id: u32, score: Option<Score>) {
         self.tokens.push(id);
-        let ending = if !self.ignore_eos && end_ids.contains(&id) {
+        let ending = if self.chooser.is_end(id) {
             Some(Ending::EndToken)
         } else {
             (self.tokens.len() == self.max_len).then_some(Ending::Length)

@@ -9,6 +9,7 @@ use tailrace_model::{BLOCK_TOKENS, Backend, WindowCache};
 
 use super::*;
 use crate::admission::Places;
+use crate::sampler::Chooser;
 use crate::speculation::Speculation;
 use crate::step_loop::Stepper;
 use crate::testing::{Scripted, VOCAB_SIZE, capacity, with_logits};
@@ -106,7 +107,7 @@ impl World {
                 Speculation::Draft(backend(Capacity { window: None, ..capacity }, script, share))
             }
         };
-        Self { stepper: Stepper::new(backend(capacity, script, 1.0), speculation, vec![END], options), script, clock }
+        Self { stepper: Stepper::new(backend(capacity, script, 1.0), speculation, options), script, clock }
     }
 
     fn now(&self) -> Instant {
@@ -117,7 +118,8 @@ impl World {
         let mut request = Request::new(Prompt::Tokens(Vec::new()));
         request.ignore_eos = true;
         adjust(&mut request);
-        let (sequence, updates) = Sequence::new(&prompt, max_len, &request, Places::new(1).take().unwrap());
+        let chooser = Chooser::new(&request, prompt.len(), &[END], None);
+        let (sequence, updates) = Sequence::new(&prompt, max_len, &request, chooser, Places::new(1).take().unwrap());
         self.stepper.scheduler.add(sequence);
         Client { script: self.script, prompt, max_len, request, updates, answer: Vec::new(), cached_tokens: 0 }
     }
@@ -174,10 +176,10 @@ impl Client {
     /// The answer with no scheduler, no blocks and no company.
     fn answer_alone(&self) -> Vec<u32> {
         let (mut tokens, mut sampler) = (self.prompt.clone(), Sampler::new(VOCAB_SIZE));
+        let mut chooser = Chooser::new(&self.request, tokens.len(), &[END], None);
         loop {
-            let token = with_logits((self.script)(&tokens), |logits| {
-                sampler.sample(logits, &self.request.sampling, tokens.len() - 1)
-            });
+            let token =
+                with_logits((self.script)(&tokens), |logits| chooser.choose(&mut sampler, logits, &tokens).unwrap());
             tokens.push(token);
             if tokens.len() == self.max_len || token == END && !self.request.ignore_eos {
                 return tokens.split_off(self.prompt.len());
@@ -212,7 +214,10 @@ fn every_answer_is_that_of_its_request_alone_and_no_block_leaks() {
                 clients.push(world.send(prompt, rng.usize(len + 1..=limit), |request| {
                     (request.ignore_eos, request.echo) = (rng.bool(), rng.usize(..5) == 0);
                     request.logprobs = request.echo.then_some(1);
-                    (request.sampling.temperature, request.sampling.seed) = (f32::from(rng.u8(..2)), Some(rng.u64(..)));
+                    (request.sampling.temperature, request.sampling.seed) =
+                        (Some(rng.u8(..2).into()), Some(rng.u64(..)));
+                    (request.sampling.frequency_penalty, request.min_tokens) =
+                        [(0.0, 0), (0.5, 0), (0.0, 9)][rng.usize(..3)];
                 }));
             }
             world.step();

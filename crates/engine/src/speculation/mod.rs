@@ -15,7 +15,7 @@ use tailrace_model::Backend;
 use self::costs::Costs;
 use self::draft::Draft;
 pub(crate) use self::odds::{Guesses, MAX_GUESSES};
-use crate::scheduler::Scheduler;
+use crate::scheduler::{BlockPool, Sequence};
 
 /// Where guesses come from.
 pub enum Speculation {
@@ -43,8 +43,7 @@ impl Speculator {
     }
 
     /// Adds to the planned step the guesses that are likely to pay for their rows.
-    pub fn guess(&mut self, scheduler: &mut Scheduler, clock: &dyn Fn() -> Instant) {
-        let Some((sequences, pool)) = scheduler.only_decoding() else { return };
+    pub fn guess(&mut self, sequences: &mut [Sequence], pool: &mut BlockPool, clock: &dyn Fn() -> Instant) {
         let Some(mut outlook) = self.costs.outlook(sequences.len(), self.step_tokens) else { return };
         let mut draft = self.draft.as_mut();
         for (index, sequence) in sequences.iter_mut().enumerate() {

@@ -1,18 +1,23 @@
 //! Between text and tokens: the model's own tokenizer, chat template and end tokens.
 
 mod characters;
+mod python;
 mod spelling;
 mod stop;
 mod template;
 
 pub(crate) use characters::Characters;
 pub(crate) use stop::StopFilter;
-use tailrace_core::{Error, Prompt};
-use tailrace_model::TextFiles;
+use tailrace_core::{Error, Prompt, Request, ToolChoice};
+use tailrace_model::{SamplingDefaults, TextFiles};
 use tokenizers::Tokenizer;
 
 use self::spelling::Spellings;
 use self::template::ChatTemplate;
+use crate::reply::{CallForm, Reasoning, THINK};
+
+/// Tokenising a text from its middle gets only its first few tokens wrong.
+const CUT_MARGIN_TOKENS: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
 #[error("tokenizer.json: {0}")]
@@ -23,29 +28,53 @@ pub struct Text {
     spellings: Spellings,
     /// A model whose template is missing or broken still continues plain text.
     template: Result<ChatTemplate, Error>,
+    tool_template: Option<Result<ChatTemplate, Error>>,
     end_ids: Vec<u32>,
+    sampling: SamplingDefaults,
 }
 
 pub(crate) struct Encoded {
     pub ids: Vec<u32>,
     /// What was tokenised, unless the prompt came as ids.
     pub text: Option<String>,
+    pub reasoning: Reasoning,
+    /// Unless the answer can have no calls.
+    pub call_form: Option<CallForm>,
+}
+
+pub(crate) fn read_tokenizer(file: &str) -> Result<Tokenizer, TextError> {
+    let unusable = |error: tokenizers::Error| TextError(error.to_string());
+    let mut tokenizer: Tokenizer = file.parse().map_err(unusable)?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(unusable)?;
+    Ok(tokenizer)
+}
+
+pub(crate) fn tokenize(tokenizer: &Tokenizer, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
+    let encoding = tokenizer.encode_fast(text, add_special_tokens);
+    Ok(encoding.map_err(|error| Error::invalid(format!("the prompt cannot be tokenised: {error}")))?.get_ids().to_vec())
 }
 
 impl Text {
     pub fn new(files: TextFiles) -> Result<Self, TextError> {
-        let unusable = |error: tokenizers::Error| TextError(error.to_string());
-        let mut tokenizer: Tokenizer = files.tokenizer.parse().map_err(unusable)?;
-        tokenizer.with_padding(None).with_truncation(None).map_err(unusable)?;
+        let tokenizer = read_tokenizer(&files.tokenizer)?;
         let mut end_ids = files.end_ids;
         end_ids.extend(files.special_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token)));
-        let template = match files.chat_template {
-            Some(source) => ChatTemplate::new(source, files.special_tokens),
-            None => {
-                Err(Error::invalid("this model has no chat template; send a plain prompt, or use an instruct model"))
-            }
-        };
-        Ok(Self { spellings: Spellings::new(&tokenizer)?, tokenizer, template, end_ids })
+        let compile = |source| ChatTemplate::new(source, files.special_tokens.clone());
+        let missing =
+            "this model has no chat template; send a plain prompt, use an instruct model, or give --chat-template";
+        Ok(Self {
+            spellings: Spellings::new(&tokenizer)?,
+            tokenizer,
+            template: files.chat_template.map_or(Err(Error::invalid(missing)), compile),
+            tool_template: files.tool_template.map(compile),
+            end_ids,
+            sampling: files.sampling,
+        })
+    }
+
+    /// Why it cannot chat.
+    pub fn template_error(&self) -> Option<&Error> {
+        self.template.as_ref().err()
     }
 
     /// Whether every token that both have is spelled alike.
@@ -54,33 +83,69 @@ impl Text {
         (0..count).all(|id| self.spelling(id) == other.spelling(id) || self.is_special(id) && other.is_special(id))
     }
 
-    pub(crate) fn has_chat_template(&self) -> bool {
-        self.template.is_ok()
+    pub(crate) fn sampling_defaults(&self) -> SamplingDefaults {
+        self.sampling
+    }
+
+    pub(crate) fn id_of(&self, token: &str) -> Option<u32> {
+        self.tokenizer.token_to_id(token)
     }
 
     pub(crate) fn end_ids(&self) -> &[u32] {
         &self.end_ids
     }
 
-    /// Text that is plainly longer than `max_tokens` is refused without the work of tokenising it.
-    pub(crate) fn encode(&self, prompt: &Prompt, max_tokens: usize) -> Result<Encoded, Error> {
-        let (text, add_special_tokens) = match prompt {
-            Prompt::Tokens(ids) => return Ok(Encoded { ids: ids.clone(), text: None }),
-            Prompt::Text(text) => (text.clone(), true),
-            // The template writes its own BOS.
-            Prompt::Chat(messages) => (self.template.as_ref().map_err(Error::clone)?.render(messages)?, false),
+    pub(crate) fn encode(&self, request: &Request, max_tokens: usize) -> Result<Encoded, Error> {
+        let mut prompt = Encoded { ids: Vec::new(), text: None, reasoning: Reasoning::Never, call_form: None };
+        match &request.prompt {
+            Prompt::Tokens(ids) => prompt.ids = ids.clone(),
+            Prompt::Text(text) => prompt.text = Some(text.clone()),
+            Prompt::Chat(messages) => {
+                let (chat, has_tools) = (&request.chat, !request.chat.tools.is_empty());
+                let template = self
+                    .tool_template
+                    .as_ref()
+                    .filter(|_| has_tools)
+                    .unwrap_or(&self.template)
+                    .as_ref()
+                    .map_err(Error::clone)?;
+                if has_tools && chat.tool_choice != ToolChoice::None {
+                    let unknown = "this model's chat template writes tool calls in none of the Hermes, Llama 3 and Mistral forms; \
+                        leave out `tools`, or give --chat-template";
+                    prompt.call_form = Some(template.call_form.ok_or_else(|| Error::invalid(unknown))?);
+                }
+                let text = prompt.text.insert(template.render(messages, chat)?);
+                if template.has_reasoning || self.id_of(THINK[1]).is_some() {
+                    prompt.reasoning =
+                        if text.trim_end().ends_with(THINK[0]) { Reasoning::Begun } else { Reasoning::Maybe };
+                }
+            }
             _ => return Err(Error::invalid("this kind of prompt is not supported")),
-        };
-        let fewest = text.len() / self.spellings.longest();
+        }
+        let kept = request.truncate.unwrap_or(usize::MAX);
+        if let Some(text) = &prompt.text {
+            // A template writes its own BOS.
+            let add_special_tokens = request.add_special_tokens.unwrap_or(!matches!(request.prompt, Prompt::Chat(_)));
+            prompt.ids = tokenize(&self.tokenizer, self.worth_tokenizing(text, kept, max_tokens)?, add_special_tokens)?;
+        }
+        if prompt.ids.len() > kept {
+            prompt.ids.drain(..prompt.ids.len() - kept);
+            prompt.text = None;
+        }
+        Ok(prompt)
+    }
+
+    /// Text that is plainly longer than the `kept` tokens is cut, and than `max_tokens` refused, without the work of tokenising it.
+    fn worth_tokenizing<'a>(&self, text: &'a str, kept: usize, max_tokens: usize) -> Result<&'a str, Error> {
+        let longest = self.spellings.longest();
+        let fewest = kept.min(text.len() / longest);
         if fewest > max_tokens {
             let message =
                 format!("the prompt has over {fewest} tokens, and the context holds {max_tokens}; shorten the prompt");
             return Err(Error::invalid(message));
         }
-        match self.tokenizer.encode_fast(text.as_str(), add_special_tokens) {
-            Ok(encoding) => Ok(Encoded { ids: encoding.get_ids().to_vec(), text: Some(text) }),
-            Err(error) => Err(Error::invalid(format!("the prompt cannot be tokenised: {error}"))),
-        }
+        let needed = kept.saturating_add(CUT_MARGIN_TOKENS).saturating_mul(longest);
+        Ok(&text[text.floor_char_boundary(text.len().saturating_sub(needed))..])
     }
 
     pub(crate) fn spelling(&self, id: u32) -> &[u8] {

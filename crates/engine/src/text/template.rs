@@ -7,13 +7,21 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value, json};
-use tailrace_core::{Error, Message};
+use tailrace_core::{ChatOptions, Error, Message, NextTurn};
+
+use super::python;
+use crate::reply::{CallForm, THINK};
 
 const NAME: &str = "chat";
 /// Instructions for one rendering: thousands of messages' worth, and well under a second.
 const FUEL: u64 = 10_000_000;
 
+/// Marks where a message that is to be continued ends. The space shows whether the template trims.
+const OPEN_END: &str = "\u{e000}open end\u{e000} ";
+
 pub(super) struct ChatTemplate {
+    pub call_form: Option<CallForm>,
+    pub has_reasoning: bool,
     environment: Environment<'static>,
     special_tokens: BTreeMap<String, String>,
 }
@@ -26,25 +34,66 @@ impl ChatTemplate {
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_function("raise_exception", |message: String| Err::<String, _>(refusal(message)));
         environment.add_function("strftime_now", strftime_now);
+        environment.add_filter("tojson", python::to_json);
+        let (call_form, has_reasoning) = (CallForm::of_template(&source), source.contains(THINK[1]));
         // Jinja reads every kind of line end as `\n`.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
-        environment.add_template_owned(NAME, source).map_err(failed)?;
-        Ok(Self { environment, special_tokens })
+        environment.add_template_owned(NAME, without_generation_tags(&source)).map_err(failed)?;
+        Ok(Self { call_form, has_reasoning, environment, special_tokens })
     }
 
-    pub fn render(&self, messages: &[Message]) -> Result<String, Error> {
-        let as_object = |message: &Message| {
-            let known = [("role".to_owned(), json!(message.role)), ("content".to_owned(), json!(message.content))];
-            known.into_iter().chain(message.extra.clone()).collect::<Map<_, _>>()
-        };
-        let messages: Vec<_> = messages.iter().map(as_object).collect();
-        let mut context =
-            json!({"messages": messages, "add_generation_prompt": true, "tools": null, "documents": null});
-        for (name, token) in &self.special_tokens {
-            context[name] = Value::from(token.as_str());
+    pub fn render(&self, messages: &[Message], chat: &ChatOptions) -> Result<String, Error> {
+        let mut messages = Vec::from_iter(messages.iter().map(as_object));
+        let is_continued = chat.next_turn == NextTurn::Continued;
+        if let Some(Value::String(content)) =
+            messages.last_mut().filter(|_| is_continued).map(|last| &mut last["content"])
+        {
+            *content += OPEN_END;
         }
-        self.environment.get_template(NAME).and_then(|template| template.render(Serde(&context))).map_err(failed)
+        let mut context = Map::from_iter(self.special_tokens.iter().map(|(name, token)| (name.clone(), json!(token))));
+        context.insert("documents".to_owned(), Value::Null);
+        context.extend(chat.variables.clone());
+        let mut context = Value::Object(context);
+        context["messages"] = messages.into();
+        context["tools"] = json!(Some(&chat.tools).filter(|tools| !tools.is_empty()));
+        context["add_generation_prompt"] = (chat.next_turn == NextTurn::Assistant).into();
+        let text = self
+            .environment
+            .get_template(NAME)
+            .and_then(|template| template.render(Serde(&context)))
+            .map_err(failed)?;
+        match text.rsplit_once(OPEN_END.trim_end()) {
+            _ if !is_continued => Ok(text),
+            Some((before, after)) => Ok(if after.starts_with(' ') { before } else { before.trim_end() }.to_owned()),
+            None => {
+                Err(Error::invalid("the model's chat template leaves out the last message, so it cannot be continued"))
+            }
+        }
     }
+}
+
+fn as_object(message: &Message) -> Value {
+    let mut fields = json!({"role": message.role, "content": message.content});
+    message.extra.iter().for_each(|(key, value)| fields[key] = value.clone());
+    // Clients and templates each use either name.
+    for [given, other] in [["reasoning", "reasoning_content"], ["reasoning_content", "reasoning"]] {
+        if let Some(reasoning) = message.extra.get(given).filter(|_| !message.extra.contains_key(other)) {
+            fields[other] = reasoning.clone();
+        }
+    }
+    fields
+}
+
+/// transformers uses these blocks to mark an answer for training. They render as their content.
+fn without_generation_tags(source: &str) -> String {
+    let replaced = source.split_inclusive("{%").map(|piece| {
+        match piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim()) {
+            Some("generation") => piece.replacen("generation", "with", 1),
+            Some("endgeneration") => piece.replacen("endgeneration", "endwith", 1),
+            _ => piece.to_owned(),
+        }
+    });
+    replaced.collect()
 }
 
 fn strftime_now(format: String) -> Result<String, minijinja::Error> {
@@ -68,7 +117,7 @@ mod tests {
 
     fn render(source: &str) -> Result<String, Error> {
         let tokens = [("bos_token".to_owned(), "<s>".to_owned())].into();
-        ChatTemplate::new(source.to_owned(), tokens)?.render(&[Message::new("user", "a < b")])
+        ChatTemplate::new(source.to_owned(), tokens)?.render(&[Message::new("user", "a < b")], &ChatOptions::default())
     }
 
     #[test]
@@ -78,6 +127,28 @@ mod tests {
         assert_eq!(render(&lines.replace('\n', "\r\n")).unwrap(), "<s>\nuser: a < b\n");
         assert_eq!(render(r#"{{ " a b ".strip().title() }}"#).unwrap(), "A B");
         assert_eq!(render("{{ strftime_now('%Y') | length }}").unwrap(), "4");
+    }
+
+    /// `tests/reference/templates.py` rendered these with transformers.
+    #[test]
+    fn renders_byte_for_byte_as_transformers_does() {
+        let file: Value = serde_json::from_str(include_str!("../../tests/templates.json")).unwrap();
+        let message = |value: &Value| {
+            let mut message = Message::new(value["role"].as_str().unwrap(), value["content"].as_str().unwrap());
+            message.extra = value.as_object().unwrap().clone();
+            message
+        };
+        for case in file["cases"].as_array().unwrap() {
+            let chat_of = |key: &str| {
+                Vec::from_iter(case.get(key).unwrap_or(&file[key]).as_array().into_iter().flatten().cloned())
+            };
+            let mut chat = ChatOptions::default();
+            (chat.tools, chat.variables) = (chat_of("tools"), file["variables"].as_object().unwrap().clone());
+            chat.next_turn = if case["continues"] == true { NextTurn::Continued } else { NextTurn::Assistant };
+            let template = ChatTemplate::new(case["template"].as_str().unwrap().to_owned(), BTreeMap::new()).unwrap();
+            let rendered = template.render(&Vec::from_iter(chat_of("messages").iter().map(message)), &chat);
+            assert_eq!(rendered.as_deref(), Ok(case["expected"].as_str().unwrap()), "{}", case["template"]);
+        }
     }
 
     #[test]

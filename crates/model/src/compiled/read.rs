@@ -1,9 +1,10 @@
 //! Opens a compiled model. Nothing in it is used before its checksum has been checked.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use tailrace_checkpoint::ModelSpec;
+use tailrace_checkpoint::{ModelSpec, Source};
 use tailrace_kernels::{Cpu, Format, Mapped, Matrix, Rows, Shape};
 
 use super::manifest::{Entry, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, damaged, layout};
@@ -11,7 +12,7 @@ use crate::parts::{MatrixSpec, VectorSpec};
 use crate::weights::{Convert, Weights};
 use crate::{Error, Precision, TextFiles};
 
-pub(crate) fn is_compiled(folder: &Path) -> bool {
+pub(super) fn is_compiled(folder: &Path) -> bool {
     folder.join(MANIFEST_FILE).exists()
 }
 
@@ -23,9 +24,13 @@ pub(crate) struct Compiled {
 }
 
 impl Compiled {
-    /// Checks all but the weights.
-    pub fn open(folder: &Path) -> Result<Self, Error> {
+    /// Checks all but the weights. `None` if the model is not a compiled one.
+    pub fn open(source: &Source) -> Result<Option<Self>, Error> {
+        let Some(folder) = source.folder_with(&[MANIFEST_FILE])?.filter(|folder| is_compiled(folder)) else {
+            return Ok(None);
+        };
         let manifest = Manifest::read(folder)?;
+        source.folder_with(&Vec::from_iter(BTreeSet::from_iter(manifest.file_names().chain(TextFiles::NAMES))))?;
         let bad_manifest = |problem| damaged(&folder.join(MANIFEST_FILE), problem);
         let map = |name: &str| {
             if name.contains('/') {
@@ -44,7 +49,7 @@ impl Compiled {
             return Err(damaged(folder, format!("{name} was added after it was compiled")));
         }
         let precision = manifest.weights.parse().map_err(|_| bad_manifest("its `weights` is unknown".to_owned()))?;
-        Ok(Self { folder: folder.to_owned(), precision, weights: map(&manifest.weights_file)?, manifest })
+        Ok(Some(Self { folder: folder.to_owned(), precision, weights: map(&manifest.weights_file)?, manifest }))
     }
 
     pub fn bytes(&self) -> usize {

@@ -1,5 +1,6 @@
 //! OpenAI's chat and completions API, with vLLM's common extensions.
 
+mod conversation;
 mod logprobs;
 mod read;
 mod write;

@@ -1,44 +1,27 @@
 use serde_json::Value;
-use tailrace_core::{Error, MAX_TOP_LOGPROBS, Message, Prompt, Request};
+use tailrace_core::{Error, MAX_TOP_LOGPROBS, Prompt, Request, ToolChoice};
 
-use super::write::{Kind, OpenAiWriter};
-use crate::fields::{Fields, Neutral, unsupported, wrong};
-use crate::{Call, Context};
+use super::conversation;
+use super::write::{Kind, OpenAiWriter, Wishes};
+use crate::choices::{Choices, MAX_ANSWERS};
+use crate::fields::{Fields, Neutral, wrong};
+use crate::{Call, Context, constraint};
 
 const COMPLETION_TOKENS: usize = 16;
-const MAX_PROMPTS: usize = 128;
 const MAX_TEMPERATURE: f32 = 2.0;
 
-const UNSUPPORTED: [(&str, Neutral); 21] = [
-    ("n", Neutral::Number(1.0)),
-    ("best_of", Neutral::Number(1.0)),
-    ("presence_penalty", Neutral::Number(0.0)),
-    ("frequency_penalty", Neutral::Number(0.0)),
-    ("repetition_penalty", Neutral::Number(1.0)),
-    ("min_p", Neutral::Number(0.0)),
-    ("min_tokens", Neutral::Number(0.0)),
-    ("logit_bias", Neutral::Empty),
-    ("stop_token_ids", Neutral::Empty),
+const UNSUPPORTED: [(&str, Neutral); 6] = [
     ("suffix", Neutral::Empty),
-    ("tools", Neutral::Empty),
     ("functions", Neutral::Empty),
-    ("structured_outputs", Neutral::Empty),
-    ("guided_json", Neutral::Empty),
-    ("guided_regex", Neutral::Empty),
-    ("guided_choice", Neutral::Empty),
     ("chat_template", Neutral::Empty),
-    ("chat_template_kwargs", Neutral::Empty),
-    ("continue_final_message", Neutral::Empty),
-    ("truncate_prompt_tokens", Neutral::Empty),
     ("use_beam_search", Neutral::Empty),
+    ("bad_words", Neutral::Empty),
+    ("allowed_token_ids", Neutral::Empty),
 ];
 
 pub(crate) fn chat(body: Fields<'_>, context: Context<'_>) -> Result<Call, Error> {
-    let listed = body.value("messages").unwrap_or(&Value::Null);
-    let messages = listed.as_array().filter(|messages| !messages.is_empty());
-    let messages = messages.ok_or_else(|| wrong("messages", "a list of at least one message", listed))?;
-    let mut request = common(body, Prompt::Chat(messages.iter().map(message).collect::<Result<_, _>>()?))?;
-    refuse_flipped(body, &[("add_generation_prompt", true), ("add_special_tokens", false)])?;
+    let mut request = common(body, Prompt::Chat(conversation::messages(body)?))?;
+    request.chat = conversation::options(body)?;
     request.max_tokens = body.count("max_completion_tokens", 1)?.or(body.count("max_tokens", 1)?);
     request.required_room = request.max_tokens.unwrap_or(0);
     request.logprobs = match (body.is_set("logprobs")?, body.count("top_logprobs", 0)?.unwrap_or(0)) {
@@ -52,7 +35,6 @@ pub(crate) fn chat(body: Fields<'_>, context: Context<'_>) -> Result<Call, Error
 
 pub(crate) fn completion(body: Fields<'_>, context: Context<'_>) -> Result<Call, Error> {
     let mut shared = common(body, Prompt::Tokens(Vec::new()))?;
-    refuse_flipped(body, &[("add_special_tokens", true)])?;
     shared.echo = body.is_set("echo")?;
     // With an echo, no new tokens is a way to score a text.
     let max_tokens = body.count("max_tokens", usize::from(!shared.echo))?;
@@ -73,62 +55,31 @@ pub(crate) fn completion(body: Fields<'_>, context: Context<'_>) -> Result<Call,
 
 fn common(body: Fields<'_>, prompt: Prompt) -> Result<Request, Error> {
     body.refuse_unsupported(&UNSUPPORTED)?;
-    refuse_flipped(body, &[("skip_special_tokens", true)])?;
-    if body.object("response_format")?.string("type")?.is_some_and(|kind| kind != "text") {
-        return Err(unsupported("response_format"));
-    }
-    let mut request = Request::new(prompt);
-    request.sampling = body.sampling()?;
-    if !(0.0..=MAX_TEMPERATURE).contains(&request.sampling.temperature) {
-        let got = request.sampling.temperature;
+    let mut request = body.request(prompt)?;
+    if let Some(got) = request.sampling.temperature.filter(|temperature| !(0.0..=MAX_TEMPERATURE).contains(temperature))
+    {
         return Err(Error::invalid(format!("`temperature` must be from 0 to {MAX_TEMPERATURE}; got {got}")));
     }
+    request.truncate = body.count("truncate_prompt_tokens", 1)?;
+    request.constraint = constraint::of_openai(body)?;
     request.stop = body.strings("stop")?;
     request.keep_stop = body.is_set("include_stop_str_in_output")?;
     request.ignore_eos = body.is_set("ignore_eos")?;
     Ok(request)
 }
 
-/// Switches that work only in their default position.
-fn refuse_flipped(body: Fields<'_>, defaults: &[(&str, bool)]) -> Result<(), Error> {
-    defaults
-        .iter()
-        .try_for_each(|&(key, default)| if body.flag(key)? == Some(!default) { Err(unsupported(key)) } else { Ok(()) })
-}
-
 fn call(kind: Kind, body: Fields<'_>, requests: Vec<Request>, context: Context<'_>) -> Result<Call, Error> {
-    let streams_usage = body.object("stream_options")?.is_set("include_usage")?;
-    Ok(Call {
-        writer: Box::new(OpenAiWriter::new(kind, &requests, streams_usage, context)),
-        requests,
-        model: body.string("model")?.map(str::to_owned),
-        stream: context.always_stream || body.is_set("stream")?,
-    })
-}
-
-fn message(value: &Value) -> Result<Message, Error> {
-    let fields = Fields::of("messages[]", value)?;
-    let role = fields.string("role")?.ok_or_else(|| Error::invalid("each of `messages` needs a `role`"))?;
-    let content = match fields.value("content") {
-        Some(Value::String(text)) => text.clone(),
-        Some(Value::Array(parts)) => parts.iter().map(text_part).collect::<Result<Vec<_>, _>>()?.join("\n"),
-        None if role == "assistant" => String::new(),
-        other => return Err(wrong("content", "a string or a list of text parts", other.unwrap_or(&Value::Null))),
+    let stream = context.always_stream || body.is_set("stream")?;
+    let wishes = Wishes {
+        choices: Choices::new(body.count("n", 1)?.unwrap_or(1), body.count("best_of", 1)?, stream)?,
+        logprobs: requests.iter().any(|request| request.logprobs.is_some()),
+        reasoning: body.flag("include_reasoning")? != Some(false),
+        named_call: requests.iter().any(|request| matches!(request.chat.tool_choice, ToolChoice::Named(_))),
+        streamed_usage: body.object("stream_options")?.is_set("include_usage")?,
     };
-    let mut message = Message::new(role, content);
-    let is_extra = |(key, value): &(&String, &Value)| !["role", "content"].contains(&key.as_str()) && !value.is_null();
-    message.extra = value
-        .as_object()
-        .into_iter()
-        .flatten()
-        .filter(is_extra)
-        .map(|(key, value)| (key.clone(), value.clone()))
-        .collect();
-    Ok(message)
-}
-
-fn text_part(part: &Value) -> Result<&str, Error> {
-    part["text"].as_str().ok_or_else(|| wrong("content", "made of text parts, since this model reads only text", part))
+    let requests = wishes.choices.spread(body, requests)?;
+    let writer = Box::new(OpenAiWriter::new(kind, requests.len(), wishes, context));
+    Ok(Call { requests, model: body.string("model")?.map(str::to_owned), stream, writer })
 }
 
 fn prompts(value: &Value) -> Result<Vec<Prompt>, Error> {
@@ -144,8 +95,8 @@ fn prompts(value: &Value) -> Result<Vec<Prompt>, Error> {
     let prompts: Option<Vec<_>> =
         single(value).map(|prompt| vec![prompt]).or_else(|| value.as_array()?.iter().map(single).collect());
     match prompts.ok_or_else(|| wrong("prompt", "a string, a list of token ids, or a list of either", value))? {
-        many if many.len() > MAX_PROMPTS => {
-            Err(Error::invalid(format!("`prompt` may list at most {MAX_PROMPTS} prompts; got {}", many.len())))
+        many if many.len() > MAX_ANSWERS => {
+            Err(Error::invalid(format!("`prompt` may list at most {MAX_ANSWERS} prompts; got {}", many.len())))
         }
         prompts => Ok(prompts),
     }

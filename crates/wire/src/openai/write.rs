@@ -1,8 +1,9 @@
 use bytes::Bytes;
 use serde_json::{Value, json};
-use tailrace_core::{Answer, Error, Event, FinishReason, Piece, Request, Usage};
+use tailrace_core::{Answer, Error, Event, FinishReason, Piece, ToolCall, Usage};
 
 use super::logprobs;
+use crate::choices::Choices;
 use crate::{Context, Dialect, Reply, Writer, data_record};
 
 const DONE: &str = "[DONE]";
@@ -13,29 +14,64 @@ pub(super) enum Kind {
     Completion,
 }
 
+/// What a request asks of its reply.
+pub(super) struct Wishes {
+    pub choices: Choices,
+    pub logprobs: bool,
+    pub reasoning: bool,
+    pub named_call: bool,
+    pub streamed_usage: bool,
+}
+
 pub(super) struct OpenAiWriter {
     kind: Kind,
     id: String,
     created: u64,
     model: String,
-    wants_logprobs: bool,
-    streams_usage: bool,
-    /// For each choice, the characters written so far.
-    offsets: Vec<usize>,
-    usages: Vec<Usage>,
+    wishes: Wishes,
+    /// For each answer.
+    progress: Vec<Progress>,
+}
+
+#[derive(Clone, Default)]
+struct Progress {
+    /// The characters written so far.
+    offset: usize,
+    has_calls: bool,
+    usage: Usage,
+}
+
+/// All of a choice, or the next part of it.
+#[derive(Default)]
+struct Content<'a> {
+    /// It names the role.
+    is_first: bool,
+    text: &'a str,
+    reasoning: &'a str,
+    calls: &'a [ToolCall],
+    echoed: &'a [Piece],
+    pieces: &'a [Piece],
+    reason: Option<&'a FinishReason>,
+}
+
+fn tool_call(ToolCall { index, id, name, arguments }: &ToolCall) -> Value {
+    match id.is_empty() {
+        true => json!({"index": index, "function": {"arguments": arguments}}),
+        false => {
+            json!({"index": index, "id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+        }
+    }
 }
 
 impl OpenAiWriter {
-    pub fn new(kind: Kind, requests: &[Request], streams_usage: bool, context: Context<'_>) -> Self {
+    pub fn new(kind: Kind, answers: usize, wishes: Wishes, context: Context<'_>) -> Self {
         Self {
             kind,
             id: format!("{}-{:032x}", if kind == Kind::Chat { "chatcmpl" } else { "cmpl" }, fastrand::u128(..)),
             created: context.now,
             model: context.model.to_owned(),
-            wants_logprobs: requests.iter().any(|request| request.logprobs.is_some()),
-            streams_usage,
-            offsets: vec![0; requests.len()],
-            usages: Vec::new(),
+            wishes,
+            progress: vec![Progress::default(); answers],
         }
     }
 
@@ -48,48 +84,56 @@ impl OpenAiWriter {
         self.envelope("chat.completion.chunk", choices)
     }
 
-    /// A chat choice has `text` in the object `chat_key`, which the caller may add to.
-    fn choice(
-        &mut self,
-        index: usize,
-        chat_key: &str,
-        text: &str,
-        [echoed, pieces]: [&[Piece]; 2],
-        reason: Option<&FinishReason>,
-    ) -> Value {
+    fn message(&self, content: &Content<'_>) -> Value {
+        let mut message = if content.is_first { json!({"role": "assistant"}) } else { json!({}) };
+        message["content"] = json!(Some(content.text).filter(|text| !text.is_empty() || content.calls.is_empty()));
+        if self.wishes.reasoning && !content.reasoning.is_empty() {
+            message["reasoning"] = content.reasoning.into();
+        }
+        if !content.calls.is_empty() {
+            message["tool_calls"] = content.calls.iter().map(tool_call).collect();
+        }
+        message
+    }
+
+    /// A chat choice has its content in the object `chat_key`.
+    fn choice(&mut self, index: usize, chat_key: &str, content: Content<'_>) -> Value {
         let mut choice = json!({"index": index});
         match self.kind {
-            Kind::Chat => choice[chat_key] = json!({"content": text}),
-            Kind::Completion => choice["text"] = text.into(),
+            Kind::Chat => choice[chat_key] = self.message(&content),
+            Kind::Completion => choice["text"] = content.text.into(),
         }
+        let (Content { echoed, pieces, reason, .. }, progress) = (&content, &mut self.progress[index]);
+        progress.has_calls |= !content.calls.is_empty();
         choice["logprobs"] = match self.kind {
-            _ if !self.wants_logprobs || echoed.is_empty() && pieces.is_empty() => Value::Null,
+            _ if !self.wishes.logprobs || echoed.is_empty() && pieces.is_empty() => Value::Null,
             Kind::Chat => logprobs::chat(pieces),
-            Kind::Completion => logprobs::completion(echoed, pieces, &mut self.offsets[index]),
+            Kind::Completion => logprobs::completion(echoed, pieces, &mut progress.offset),
         };
-        choice["finish_reason"] =
-            reason.map(|reason| if *reason == FinishReason::Length { "length" } else { "stop" }).into();
+        choice["finish_reason"] = match reason {
+            None => Value::Null,
+            Some(FinishReason::Length) => "length".into(),
+            Some(_) => if progress.has_calls && !self.wishes.named_call { "tool_calls" } else { "stop" }.into(),
+        };
         if let Some(FinishReason::Stop(matched)) = reason {
             choice["stop_reason"] = matched.as_str().into();
         }
         choice
     }
 
-    fn with_role(&self, chat_key: &str, mut choice: Value) -> Value {
-        if self.kind == Kind::Chat {
-            choice[chat_key] = json!({"role": "assistant", "content": choice[chat_key]["content"].take()});
-        }
-        choice
-    }
-
+    /// A prompt counts once, however many answers it has.
     fn with_usage(&self, mut envelope: Value) -> Value {
-        let total = |count: fn(&Usage) -> usize| self.usages.iter().map(count).sum::<usize>();
+        let total = |step, count: fn(&Usage) -> usize| {
+            self.progress.iter().step_by(step).map(|it| count(&it.usage)).sum::<usize>()
+        };
+        let (prompt, completion) =
+            (total(self.wishes.choices.tried, |usage| usage.prompt_tokens), total(1, |usage| usage.completion_tokens));
         envelope["usage"] = json!({
-            "prompt_tokens": total(|usage| usage.prompt_tokens),
-            "completion_tokens": total(|usage| usage.completion_tokens),
-            "total_tokens": total(|usage| usage.prompt_tokens + usage.completion_tokens),
-            "prompt_tokens_details": {"cached_tokens": total(|usage| usage.cached_tokens)},
-            "completion_tokens_details": {"accepted_prediction_tokens": total(|usage| usage.guessed_tokens)},
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": total(self.wishes.choices.tried, |usage| usage.cached_tokens)},
+            "completion_tokens_details": {"accepted_prediction_tokens": total(1, |usage| usage.guessed_tokens)},
         });
         envelope
     }
@@ -100,38 +144,48 @@ impl Writer for OpenAiWriter {
         Dialect::OpenAi
     }
 
-    fn whole(&mut self, answers: Vec<Answer>) -> Reply {
+    fn whole(&mut self, mut answers: Vec<Answer>) -> Reply {
+        self.progress.iter_mut().zip(&answers).for_each(|(progress, answer)| progress.usage = answer.end.usage);
+        let Choices { tried, kept } = self.wishes.choices;
+        self.wishes.choices.rank(&mut answers);
         let mut choices = Vec::new();
-        for (index, answer) in answers.into_iter().enumerate() {
-            let text = answer.start.prompt.clone() + &answer.text();
-            let pieces = [&answer.start.prompt_pieces[..], &answer.pieces];
-            let choice = self.choice(index, "message", &text, pieces, Some(&answer.end.reason));
-            choices.push(self.with_role("message", choice));
-            self.usages.push(answer.end.usage);
+        for (index, answer) in answers.chunks(tried).flat_map(|answers| answers.iter().take(kept)).enumerate() {
+            let content = Content {
+                is_first: true,
+                text: &(answer.start.prompt.clone() + &answer.text()),
+                reasoning: &answer.reasoning(),
+                calls: &answer.tool_calls(),
+                echoed: &answer.start.prompt_pieces,
+                pieces: &answer.pieces,
+                reason: Some(&answer.end.reason),
+            };
+            choices.push(self.choice(index, "message", content));
         }
         Reply::json(200, &self.with_usage(self.envelope("chat.completion", choices)))
     }
 
     fn event(&mut self, index: usize, event: Event) -> Vec<Bytes> {
-        let choice = match event {
+        let content = match &event {
             Event::Start(start) if self.kind == Kind::Completion && start.prompt_pieces.is_empty() => {
                 return Vec::new();
             }
             Event::Start(start) => {
-                let opener = self.choice(index, "delta", &start.prompt, [&start.prompt_pieces, &[]], None);
-                self.with_role("delta", opener)
+                Content { is_first: true, text: &start.prompt, echoed: &start.prompt_pieces, ..Content::default() }
             }
-            Event::Piece(piece) => self.choice(index, "delta", &piece.text, [&[], std::slice::from_ref(&piece)], None),
+            Event::Piece(piece @ Piece { text, reasoning, tool_calls: calls, .. }) => {
+                Content { text, reasoning, calls, pieces: std::slice::from_ref(piece), ..Content::default() }
+            }
             Event::End(end) => {
-                self.usages.push(end.usage);
-                self.choice(index, "delta", "", [&[], &[]], Some(&end.reason))
+                self.progress[index].usage = end.usage;
+                Content { reason: Some(&end.reason), ..Content::default() }
             }
         };
+        let choice = self.choice(index, "delta", content);
         vec![data_record(self.chunk(vec![choice]))]
     }
 
     fn end(&mut self) -> Vec<Bytes> {
-        let usage = self.streams_usage.then(|| data_record(self.with_usage(self.chunk(Vec::new()))));
+        let usage = self.wishes.streamed_usage.then(|| data_record(self.with_usage(self.chunk(Vec::new()))));
         usage.into_iter().chain([data_record(DONE)]).collect()
     }
 

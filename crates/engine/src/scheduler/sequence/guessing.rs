@@ -50,6 +50,6 @@ impl Sequence {
     }
 
     pub fn draw_guess(&self, sampler: &mut Sampler, logits: Logits<'_>) -> u32 {
-        sampler.sample(logits, &self.sampling, self.table.num_drafted - 1)
+        self.chooser.guess(sampler, logits, self.table.num_drafted)
     }
 }

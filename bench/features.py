@@ -1,0 +1,73 @@
+"""What sampling costs, how a mixture of experts decodes, and GGUF files against llama.cpp."""
+
+import argparse
+import random
+from typing import Any
+
+from random_models import random_checkpoint
+from servers import gguf_file, llama_command, serving, status_bytes, tailrace_command
+from transformers import LlamaConfig, MixtralConfig
+from workloads import FIGURES, WARM_UP, Workload, measure, stream
+
+ONE_BILLION = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 16, "num_key_value_heads": 8}
+MINIMAL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+CONTROLS: dict[str, dict[str, float]] = {
+    "Temperature": {},
+    "Top-k and top-p": {"top_k": 20, "top_p": 0.95},
+    "Top-p": {"top_p": 0.9},
+    "Top-p, min-p, typical and penalties": {"top_p": 0.9, "min_p": 0.01, "typical_p": 0.9, "repetition_penalty": 1.1},
+}
+
+
+def step_seconds(url: str, tokens: int, **controls: Any) -> float:
+    request = {"prompt": [5], "max_tokens": tokens, "ignore_eos": True} | controls
+    answers = [stream(url, request) for _ in range(3)]
+    return min(answer.last - answer.first for answer in answers) / (tokens - 1)
+
+
+def plain_step(config: Any) -> float:
+    with random_checkpoint(config) as folder, serving(tailrace_command(folder, "--weights", "bf16", "--speculate", "off")) as server:
+        return step_seconds(server.url, 24)
+
+
+def sampling() -> None:
+    """The cost would drown in a real step's noise, so it is timed on a model that has little but its vocabulary."""
+    step = plain_step(LlamaConfig(**ONE_BILLION, vocab_size=150_000))
+    print(f"| Controls | ms a token | Of a step of {step * 1e3:.0f} ms |\n|---|--:|--:|")
+    # The logits get a deviation of 3, which leaves no token too unlikely to count.
+    minimal = random_checkpoint(LlamaConfig(**MINIMAL, vocab_size=150_000), logit_gain=3 / 0.02 / 8**0.5)
+    with minimal as folder, serving(tailrace_command(folder, "--speculate", "off")) as server:
+        for name, controls in CONTROLS.items():
+            cost = step_seconds(server.url, 400, temperature=1, **controls) - step_seconds(server.url, 400)
+            print(f"| {name} | {cost * 1e3:.2f} | {cost / step:.1%} |", flush=True)
+
+
+def experts() -> None:
+    shape = {"hidden_size": 1024, "num_hidden_layers": 12, "num_attention_heads": 16, "num_key_value_heads": 4}
+    mixture = plain_step(MixtralConfig(**shape, intermediate_size=1536, num_local_experts=16, num_experts_per_tok=2))
+    dense = plain_step(LlamaConfig(**shape, intermediate_size=2 * 1536))
+    print(f"2 of 16 experts: {mixture * 1e3:.1f} ms a token; a dense model of those two: {dense * 1e3:.1f} ms")
+
+
+def gguf() -> None:
+    print("| 1.7B in GGUF | File | Memory, to the file | `decode` | llama.cpp | Prompts | llama.cpp |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    work = Workload(1, 1, 192, FIGURES["decode"][0].new_tokens)
+    for kind in ("Q8_0", "Q4_0", "Q4_K_M"):
+        path, results = gguf_file("1.7B", kind), []
+        for command in (tailrace_command(path, "--speculate", "off"), llama_command("1.7B", kind, "on", work)):
+            with serving(command) as server:
+                measure(server.url, WARM_UP, random.Random(0))
+                results.append((status_bytes(server.pid, "VmHWM"), measure(server.url, work, random.Random(1))))
+        (memory, ours), (_, theirs), size = *results, path.stat().st_size
+        rates = " | ".join(f"{rate:.1f}" for rate in (ours.decode, theirs.decode, ours.prefill, theirs.prefill))
+        print(f"| {kind} | {size / 1e9:.2f} GB | {memory / size:.2f} | {rates} |", flush=True)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (sampling, experts, gguf)}
+    parser = argparse.ArgumentParser(prog="bench/run features", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
+    for name in parser.parse_args().only:
+        parts[name]()
+        print()

@@ -1,0 +1,73 @@
+//! One HTTP client, for our own calls and for those with which the SDK gets credentials.
+
+use std::time::Duration;
+
+use aws_smithy_runtime_api::box_error::BoxError;
+use aws_smithy_runtime_api::client::http::{
+    HttpConnector, HttpConnectorFuture, SharedHttpClient, SharedHttpConnector, http_client_fn,
+};
+use aws_smithy_runtime_api::client::orchestrator::{HttpRequest, HttpResponse};
+use aws_smithy_runtime_api::client::result::ConnectorError;
+use aws_smithy_types::body::SdkBody;
+use reqwest::Client;
+use reqwest::redirect::Policy;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// For the next bytes of a reply.
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Call this before any client is made.
+pub fn install_tls() {
+    #[allow(deprecated, reason = "the other provider builds with CMake, and this one needs only a C compiler")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+/// It is the useful one, and holds no signed URL.
+pub fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(cause) = error.source() {
+        error = cause;
+    }
+    error.to_string()
+}
+
+pub(crate) fn client() -> reqwest::Result<Client> {
+    install_tls();
+    let builder = Client::builder().user_agent(concat!("tailrace/", env!("CARGO_PKG_VERSION")));
+    builder.redirect(Policy::none()).connect_timeout(CONNECT_TIMEOUT).read_timeout(READ_TIMEOUT).build()
+}
+
+pub(crate) fn for_sdk(client: Client) -> SharedHttpClient {
+    http_client_fn(move |settings, _| {
+        // Off EC2, these keep the search for an instance's role short.
+        let timeout =
+            settings.connect_timeout().unwrap_or(CONNECT_TIMEOUT) + settings.read_timeout().unwrap_or(READ_TIMEOUT);
+        SharedHttpConnector::new(Connector { client: client.clone(), timeout })
+    })
+}
+
+#[derive(Clone, Debug)]
+struct Connector {
+    client: Client,
+    timeout: Duration,
+}
+
+impl Connector {
+    async fn send(self, request: HttpRequest) -> Result<HttpResponse, BoxError> {
+        let outgoing = self.client.request(request.method().parse()?, request.uri()).timeout(self.timeout);
+        let outgoing = request.headers().iter().fold(outgoing, |outgoing, (name, value)| outgoing.header(name, value));
+        let incoming = outgoing.body(request.body().bytes().unwrap_or_default().to_vec()).send().await?;
+        let (status, headers) = (incoming.status().as_u16().try_into()?, incoming.headers().clone());
+        let mut response = HttpResponse::new(status, SdkBody::from(incoming.bytes().await?));
+        for (name, value) in &headers {
+            response.headers_mut().try_append(name.to_string(), value.to_str()?.to_owned())?;
+        }
+        Ok(response)
+    }
+}
+
+impl HttpConnector for Connector {
+    fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
+        let sent = self.clone().send(request);
+        HttpConnectorFuture::new(async { sent.await.map_err(ConnectorError::io) })
+    }
+}

@@ -1,0 +1,88 @@
+//! What is done to logits before the temperature: bias, penalties and masks.
+
+use tailrace_core::Sampling;
+
+/// No penalty may turn a logit infinite.
+const LIMIT: f32 = 1e30;
+const LANES: usize = 16;
+
+pub(super) fn has_effect(sampling: &Sampling) -> bool {
+    !sampling.logit_bias.is_empty() || penalises(sampling)
+}
+
+fn penalises(sampling: &Sampling) -> bool {
+    sampling.repetition_penalty.is_some_and(|penalty| penalty != 1.0)
+        || [sampling.presence_penalty, sampling.frequency_penalty, sampling.share_penalty] != [0.0; 3]
+}
+
+/// In lanes, so that it vectorises.
+pub(super) fn largest(values: &[f32]) -> f32 {
+    let (chunks, rest) = values.as_chunks::<LANES>();
+    let mut lanes = [f32::NEG_INFINITY; LANES];
+    for chunk in chunks {
+        lanes.iter_mut().zip(chunk).for_each(|(lane, &value)| *lane = if value > *lane { value } else { *lane });
+    }
+    lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
+}
+
+pub(super) struct Adjuster {
+    values: Vec<f32>,
+    /// How often the prompt and the answer have each token. All zero between calls.
+    counts: Vec<[u32; 2]>,
+}
+
+impl Adjuster {
+    pub fn new(vocab_size: usize) -> Self {
+        Self { values: vec![0.0; vocab_size], counts: vec![[0; 2]; vocab_size] }
+    }
+
+    pub fn begin(&mut self, logits: &[f32], sampling: &Sampling, tokens: &[u32], prompt_len: usize) {
+        self.values.copy_from_slice(logits);
+        sampling.logit_bias.iter().for_each(|(&token, bias)| self.values[token as usize] += bias);
+        if !penalises(sampling) {
+            return;
+        }
+        for (position, &token) in tokens.iter().enumerate() {
+            self.counts[token as usize][usize::from(position >= prompt_len)] += 1;
+        }
+        let repetition = sampling.repetition_penalty.unwrap_or(1.0);
+        for &token in tokens {
+            let ([asked, answered], logit) =
+                (std::mem::take(&mut self.counts[token as usize]), &mut self.values[token as usize]);
+            if asked + answered > 0 {
+                *logit = if *logit < 0.0 { *logit * repetition } else { *logit / repetition }.clamp(-LIMIT, LIMIT);
+                *logit -= sampling.presence_penalty * answered.min(1) as f32
+                    + sampling.frequency_penalty * answered as f32
+                    + sampling.share_penalty * (asked + answered) as f32 / tokens.len() as f32;
+            }
+        }
+    }
+
+    /// `allowed` has a bit for each token.
+    pub fn keep_only(&mut self, allowed: &[u32]) {
+        for (values, word) in self.values.chunks_mut(32).zip(allowed) {
+            for (bit, value) in values.iter_mut().enumerate() {
+                *value = if word & 1 << bit == 0 { f32::NEG_INFINITY } else { *value };
+            }
+        }
+    }
+
+    /// Rules these tokens out, unless no other is left.
+    pub fn avoid(&mut self, tokens: &[u32]) {
+        let is_other = |(token, value): (u32, &f32)| value.is_finite() && !tokens.contains(&token);
+        if (0..).zip(&self.values).any(is_other) {
+            tokens.iter().for_each(|&token| {
+                self.values.get_mut(token as usize).into_iter().for_each(|value| *value = f32::NEG_INFINITY)
+            });
+        }
+    }
+
+    pub fn values(&self) -> &[f32] {
+        &self.values
+    }
+
+    pub fn arg_max(&self) -> u32 {
+        let max = largest(&self.values);
+        self.values.iter().position(|&value| value == max).unwrap_or(0) as u32
+    }
+}

@@ -1,0 +1,99 @@
+use serde_json::Value;
+use tailrace_core::Prompt;
+
+use super::*;
+
+const PROBABILITIES: [f32; 5] = [0.1, 0.4, 0.05, 0.35, 0.1];
+
+fn logits(values: &[f32]) -> Logits<'_> {
+    Logits { values, arg_max: likeliest(values, 1)[0], log_sum_exp: 0.0 }
+}
+
+fn chooser(prompt_len: usize, adjust: impl FnOnce(&mut Request)) -> Chooser {
+    let mut request = Request::new(Prompt::Tokens(Vec::new()));
+    adjust(&mut request);
+    Chooser::new(&request, prompt_len, &[1], None)
+}
+
+#[track_caller]
+fn check(temperature: f32, top_k: usize, top_p: f32, weights: [f32; 5]) {
+    const DRAWS: usize = 8_000;
+    let (values, mut sampler, mut counts) = (PROBABILITIES.map(f32::ln), Sampler::new(5), [0; 5]);
+    for draw in 0..DRAWS {
+        let chooser = chooser(0, |Request { sampling, .. }| {
+            (sampling.temperature, sampling.top_k, sampling.top_p) = (Some(temperature), Some(top_k), Some(top_p));
+            (sampling.seed, sampling.choice) = (Some(draw as u64 / 400), draw as u32 / 20 % 20);
+        });
+        counts[chooser.guess(&mut sampler, logits(&values), draw % 20) as usize] += 1;
+    }
+    for (count, weight) in counts.into_iter().zip(weights) {
+        let share = weight / weights.iter().sum::<f32>();
+        let four_sigma = 4.0 * (share * (1.0 - share) / DRAWS as f32).sqrt();
+        assert!((count as f32 / DRAWS as f32 - share).abs() <= four_sigma, "{counts:?} for {weights:?}");
+    }
+}
+
+#[test]
+fn draws_follow_the_filtered_distribution() {
+    check(1.0, 0, 1.0, PROBABILITIES);
+    check(0.5, 0, 1.0, PROBABILITIES.map(|p| p * p));
+    check(0.0, 0, 1.0, [0.0, 1.0, 0.0, 0.0, 0.0]);
+    check(1e-42, 0, 1.0, [0.0, 1.0, 0.0, 0.0, 0.0]);
+    check(1.0, 2, 1.0, [0.0, 0.4, 0.0, 0.35, 0.0]);
+    check(1.0, 9, 1.0, PROBABILITIES);
+    // A tie with the k-th stays, and so does the token that crosses top-p.
+    check(1.0, 3, 1.0, [0.1, 0.4, 0.0, 0.35, 0.1]);
+    check(1.0, 0, 0.5, [0.0, 0.4, 0.0, 0.35, 0.0]);
+    check(1.0, 0, 1e-9, [0.0, 1.0, 0.0, 0.0, 0.0]);
+    // Top-p sees what top-k left: 0.4 is over half of 0.75.
+    check(1.0, 2, 0.5, [0.0, 1.0, 0.0, 0.0, 0.0]);
+}
+
+#[test]
+fn lists_the_likeliest_in_order() {
+    assert_eq!(likeliest(&PROBABILITIES, 3), [1, 3, 0]);
+    assert_eq!(likeliest(&PROBABILITIES, 9), [1, 3, 0, 4, 2]);
+    assert!(likeliest(&PROBABILITIES, 0).is_empty());
+}
+
+/// `tests/reference/sampling.py` ran these cases through transformers' own processors.
+#[test]
+fn the_controls_leave_the_distribution_that_transformers_does() {
+    let file: Value = serde_json::from_str(include_str!("../../tests/sampling.json")).unwrap();
+    let values: Vec<f32> = serde_json::from_value(file["logits"].clone()).unwrap();
+    let tokens: Vec<u32> = serde_json::from_value(file["tokens"].clone()).unwrap();
+    for case in file["cases"].as_array().unwrap() {
+        let number = |key: &str| case[key].as_f64().map(|value| value as f32);
+        let mut chooser = chooser(tokens.len(), |Request { sampling, min_tokens, .. }| {
+            (sampling.temperature, sampling.repetition_penalty) = (number("temperature"), number("repetition_penalty"));
+            (sampling.top_p, sampling.min_p, sampling.typical_p) =
+                (number("top_p"), number("min_p"), number("typical_p"));
+            (sampling.top_k, *min_tokens) =
+                (number("top_k").map(|k| k as usize), number("min_tokens").unwrap_or(0.0) as usize);
+            sampling.logit_bias = serde_json::from_value(case["logit_bias"].clone()).unwrap_or_default();
+        });
+        let mut sampler = Sampler::new(values.len());
+        chooser.choose(&mut sampler, logits(&values), &tokens).unwrap();
+        let (expected, kept) = (case["probabilities"].as_object().unwrap(), Vec::from_iter(sampler.drawer.kept()));
+        let agrees = |(id, share): &(u32, f64)| {
+            expected.get(&id.to_string()).is_some_and(|it| (it.as_f64().unwrap() / share - 1.0).abs() < 1e-4)
+        };
+        assert!(kept.len() == expected.len() && kept.iter().all(agrees), "{case}: {kept:?}");
+    }
+}
+
+#[test]
+fn penalties_count_the_tokens_that_they_should() {
+    let adjusted = |adjust: fn(&mut Sampling)| {
+        let mut sampler = Sampler::new(4);
+        chooser(2, |request| adjust(&mut request.sampling))
+            .choose(&mut sampler, logits(&[4.0, -4.0, 4.0, 4.0]), &[0, 1, 1, 2, 2, 2, 2, 0])
+            .unwrap();
+        sampler.adjuster.values().to_vec()
+    };
+    assert_eq!(adjusted(|it| it.presence_penalty = 0.5), [3.5, -4.5, 3.5, 4.0]);
+    assert_eq!(adjusted(|it| it.frequency_penalty = 0.5), [3.5, -4.5, 2.0, 4.0]);
+    assert_eq!(adjusted(|it| it.share_penalty = 2.0), [3.5, -4.5, 3.0, 4.0]);
+    assert_eq!(adjusted(|it| it.repetition_penalty = Some(2.0)), [2.0, -8.0, 2.0, 4.0]);
+    assert!(adjusted(|it| it.repetition_penalty = Some(f32::MIN_POSITIVE)).iter().all(|logit| logit.is_finite()));
+}

@@ -1,0 +1,86 @@
+//! `tailrace run` with no prompt.
+
+use std::io::{self, Write};
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+use rustyline::DefaultEditor;
+use rustyline::error::ReadlineError;
+use tailrace::{Error, ErrorKind, EventStream, Generate, Message, Prompt, Request};
+use tokio::runtime::Runtime;
+
+use super::answer::Transcript;
+use super::note;
+
+/// Earlier turns are forgotten before an answer is left less than this share of the context.
+const ANSWER_SHARE: usize = 4;
+
+/// Each turn is `settings`, with the messages so far as its prompt.
+pub fn main(model: &dyn Generate, mut settings: Request, runtime: &Runtime) -> Result<()> {
+    if !model.model().has_chat_template {
+        bail!("this model has no chat template that works; give a PROMPT, or --chat-template");
+    }
+    settings.required_room = (model.model().context / ANSWER_SHARE).min(settings.max_tokens.unwrap_or(usize::MAX));
+    let (mut editor, mut messages) = (DefaultEditor::new()?, Vec::new());
+    note("Ctrl-C ends an answer, and Ctrl-D the chat. /clear starts afresh.");
+    loop {
+        let line = match editor.readline(">>> ") {
+            Ok(line) => line,
+            Err(ReadlineError::Interrupted) => continue,
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        };
+        editor.add_history_entry(&line)?;
+        match line.trim_start_matches('\u{feff}').trim() {
+            "" => {}
+            "/clear" => messages.clear(),
+            question => runtime.block_on(take_turn(model, &settings, &mut messages, question))?,
+        }
+    }
+}
+
+async fn take_turn(
+    model: &dyn Generate,
+    settings: &Request,
+    messages: &mut Vec<Message>,
+    question: &str,
+) -> Result<()> {
+    messages.push(Message::new("user", question));
+    let mut transcript = Transcript::default();
+    let answer = async { transcript.follow(ask(model, settings, messages).await?, Instant::now(), true).await };
+    let result = tokio::select! {
+        biased;
+        _ = tokio::signal::ctrl_c() => Ok(()),
+        result = answer => result.map(drop),
+    };
+    writeln!(io::stdout())?;
+    match transcript.text.is_empty() {
+        true => _ = messages.pop(),
+        false => messages.push(Message::new("assistant", transcript.text)),
+    }
+    match result {
+        Err(error) if error.is::<Error>() => note(format_args!("error: {error}")),
+        other => other?,
+    }
+    Ok(())
+}
+
+/// Forgets as few of the first turns as it takes to fit the context.
+async fn ask(model: &dyn Generate, settings: &Request, messages: &mut Vec<Message>) -> Result<EventStream, Error> {
+    let mut first = 0;
+    loop {
+        let (mut request, is_alone) = (settings.clone(), first + 1 == messages.len());
+        request.prompt = Prompt::Chat(messages[first..].to_vec());
+        request.required_room = if is_alone { 0 } else { request.required_room };
+        match model.generate(request).await {
+            Err(error) if error.kind() == ErrorKind::Invalid && !is_alone => first += 2,
+            Err(error) => return Err(error),
+            Ok(events) => {
+                if messages.drain(..first).len() > 0 {
+                    note("(the context is full, so the first turns are forgotten)");
+                }
+                return Ok(events);
+            }
+        }
+    }
+}
