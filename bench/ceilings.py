@@ -17,10 +17,11 @@ class Ceilings(NamedTuple):
 
     read: float
     f32: float
+    bf16: float
     int8: float
 
     def __str__(self) -> str:
-        return f"{self.read / 1e9:.1f} GB/s, {self.f32 / 1e9:.0f} Gop/s in f32, {self.int8 / 1e9:.0f} Gop/s in int8"
+        return ", ".join(f"{name} {rate / 1e9:.1f}" for name, rate in self._asdict().items())
 
 
 def measure_ceilings() -> Ceilings:
@@ -36,7 +37,7 @@ def ideal_rates(model: Path, weights: str, work: Workload, ceilings: Ceilings) -
     body = layers * width * (2 * width + 2 * kv_width + 3 * config["intermediate_size"])
     output = width * config["vocab_size"]
     weight_bytes = (body * BITS[weights][0] + output * BITS[weights][1]) / 8
-    multiply = ceilings.int8 if weights.startswith("int") else ceilings.f32
+    multiply = ceilings.int8 if weights.startswith("int") else ceilings.bf16
 
     def attend(positions: float) -> float:
         return float(4 * layers * width * positions / ceilings.f32)

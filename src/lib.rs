@@ -29,7 +29,7 @@ pub struct Options {
     pub revision: Option<String>,
     /// `exact`, `bf16`, `int8` or `int4`.
     pub weights: Option<String>,
-    /// `avx512`, `avx2`, `neon` or `portable`.
+    /// `avx512bf16`, `avx512`, `avx2`, `neon` or `portable`.
     pub isa: Option<String>,
     pub threads: Option<NonZero<u16>>,
     /// In tokens.

@@ -52,9 +52,9 @@ fn read(words: &[[u8; 8]]) -> usize {
     size_of_val(words)
 }
 
-/// Operations a second, in f32 and in int8.
+/// Operations a second, in f32, bf16 and int8.
 #[cfg(target_arch = "x86_64")]
-fn multiply_rates() -> [f64; 2] {
+fn multiply_rates() -> [f64; 3] {
     use std::arch::x86_64::*;
 
     /// Keeps twelve chains of one instruction in flight. A product and its addition count as two.
@@ -81,22 +81,29 @@ fn multiply_rates() -> [f64; 2] {
         true => rate!("avx512f", 16, _mm512_setzero_ps(), |sum, other| _mm512_fmadd_ps(other, other, sum)),
         false => rate!("avx2,fma", 8, _mm256_setzero_ps(), |sum, other| _mm256_fmadd_ps(other, other, sum)),
     };
+    let pairs = match is_x86_feature_detected!("avx512bf16") {
+        true => rate!("avx512bf16", 32, _mm512_setzero_ps(), |sum, other| {
+            let other = _mm512_cvtne2ps_pbh(other, other);
+            _mm512_dpbf16_ps(sum, other, other)
+        }),
+        false => 0.0,
+    };
     // AVX2's figure leaves out the additions that must follow.
     let integers = match is_x86_feature_detected!("avx512vnni") {
         true => rate!("avx512vnni", 64, _mm512_setzero_si512(), |sum, other| _mm512_dpbusd_epi32(sum, other, other)),
         false => rate!("avx2", 32, _mm256_setzero_si256(), |sum, other| _mm256_maddubs_epi16(sum, other)),
     };
-    [floats, integers]
+    [floats, pairs.max(floats), integers]
 }
 
 /// Zero stands for unknown.
 #[cfg(not(target_arch = "x86_64"))]
-fn multiply_rates() -> [f64; 2] {
-    [0.0; 2]
+fn multiply_rates() -> [f64; 3] {
+    [0.0; 3]
 }
 
 fn main() {
     let bytes = best_rate(memory, |memory| read(memory.as_chunks().0));
-    let [floats, integers] = multiply_rates();
-    println!(r#"{{"read": {bytes:.3e}, "f32": {floats:.3e}, "int8": {integers:.3e}}}"#);
+    let [floats, pairs, integers] = multiply_rates();
+    println!(r#"{{"read": {bytes:.3e}, "f32": {floats:.3e}, "bf16": {pairs:.3e}, "int8": {integers:.3e}}}"#);
 }

@@ -1,4 +1,5 @@
 use crate::matmul::BAND_ROWS;
+use crate::matrix::pairs::PairLine;
 use crate::memory::Arena;
 use crate::pool::Pool;
 use crate::quantized::QuantizedLine;
@@ -14,6 +15,8 @@ pub struct Cpu {
     pub(crate) sums: Vec<[Line; BAND_ROWS]>,
     /// `[strip, row]`: the input of an integer product.
     pub(crate) quantized: Vec<QuantizedLine>,
+    /// `[strip, row]`: the input of a bf16 product.
+    pub(crate) rounded: Vec<PairLine>,
 }
 
 impl Cpu {
@@ -34,13 +37,16 @@ impl Cpu {
 
     fn on(isa: Isa, pool: Pool) -> Self {
         let sums = vec![[Line::ZERO; BAND_ROWS]; pool.threads()];
-        Self { isa, pool, arena: Arena::default(), sums, quantized: Vec::new() }
+        Self { isa, pool, arena: Arena::default(), sums, quantized: Vec::new(), rounded: Vec::new() }
     }
 
-    /// Makes room to multiply this many rows by a quantised matrix, so that doing so will not allocate.
+    /// Makes room to multiply this many rows by any matrix, so that doing so will not allocate.
     pub fn reserve(&mut self, rows: usize, depth: usize) {
         let lines = rows * depth.div_ceil(WIDTH);
         self.quantized.resize(lines.max(self.quantized.len()), QuantizedLine::ZERO);
+        if self.isa.rounds_to_bf16() {
+            self.rounded.resize(lines.max(self.rounded.len()), PairLine::ZERO);
+        }
     }
 
     /// Lends the threads to work that is no kernel. After a failure, items that have not begun are skipped.

@@ -2,14 +2,17 @@
 
 use std::ops::Range;
 
+use crate::matrix::pairs::{Apart, PairLine};
 use crate::matrix::planes::Runs;
 use crate::matrix::{Format, Matrix, coded, plain};
 use crate::quantized::{self, Int4, Int8, QuantizedLine};
 use crate::rows::{Line, Rows};
 use crate::simd::dot::dispatch_dot;
-use crate::simd::{Isa, Simd, dispatch};
-use crate::tile::{self, Slab, Sums};
+use crate::simd::{Isa, dispatch};
+use crate::tile::{self, Multiplier, Slab, Sums};
 use crate::{Cpu, Epilogue};
+#[cfg(target_arch = "x86_64")]
+use crate::{matrix::pairs::Together, simd::Detected, tile::compile};
 
 /// Rows in one task: enough to pay for widening each slab, few enough to stay in the L2 cache.
 pub(crate) const BAND_ROWS: usize = 96;
@@ -23,16 +26,31 @@ impl Cpu {
             Epilogue::Add => assert_eq!(out.count(), rows),
             _ => out.reset(rows),
         }
+        self.reserve(rows, matrix.depth);
         if matrix.format.is_integer() {
-            self.reserve(rows, matrix.depth);
-            quantized::quantize_rows(isa, &mut self.pool, x, &matrix.factors, &mut self.quantized);
+            x.convert(
+                isa,
+                &mut self.pool,
+                &mut self.quantized,
+                #[inline(always)]
+                |line, strip| QuantizedLine::new(line, &matrix.factors[strip]),
+            );
+        } else if isa.rounds_to_bf16() && matches!(matrix.format, Format::Bf16 | Format::Bf16In12) {
+            x.convert(
+                isa,
+                &mut self.pool,
+                &mut self.rounded,
+                #[inline(always)]
+                |line, _| PairLine::round(line),
+            );
         }
-        let (out, bands, quantized) = (out.share(), rows.div_ceil(BAND_ROWS), &self.quantized);
+        let (out, bands) = (out.share(), rows.div_ceil(BAND_ROWS));
+        let (quantized, rounded) = (&self.quantized[..], &self.rounded[..]);
         self.pool.run_with(&mut self.sums, bands * panels, |sums, task| {
             let (band, panel) = (task / panels, task % panels);
             let band = rows * band / bands..rows * (band + 1) / bands;
             let (first_row, sums) = (band.start, &mut sums[..band.len()]);
-            multiply_panel(isa, x, quantized, band, matrix, panel, sums);
+            multiply_panel(isa, &Band { x, quantized, rounded, rows: band }, matrix, panel, sums);
             dispatch!(isa, |s| {
                 if let Some(bias) = matrix.bias.get(panel) {
                     sums.iter_mut()
@@ -45,43 +63,62 @@ impl Cpu {
     }
 }
 
-fn multiply_panel(
-    isa: Isa,
-    x: &Rows,
-    quantized: &[QuantizedLine],
-    band: Range<usize>,
-    matrix: &Matrix,
-    panel: usize,
-    sums: &mut [Line],
-) {
-    let slabs = matrix.panel(panel);
-    let strip = |strip: usize| &quantized[strip * x.count()..][band.clone()];
-    match matrix.format {
-        Format::F32 => dispatch!(isa, |s| multiply_slabs(s, x, band, slabs, plain::F32, sums)),
-        Format::F16 => dispatch!(isa, |s| multiply_slabs(s, x, band, slabs, plain::F16, sums)),
-        Format::Bf16 => dispatch!(isa, |s| multiply_slabs(s, x, band, slabs, plain::Bf16, sums)),
-        Format::Bf16In12 => {
-            let codebook = &matrix.codebooks[panel];
-            dispatch!(isa, |s| multiply_slabs(s, x, band.clone(), slabs, |runs| codebook.slab(runs), sums));
-            codebook.correct(x, band.start, sums);
+/// Some rows of a product's input, in each form that a matrix may want.
+struct Band<'a> {
+    x: &'a Rows,
+    quantized: &'a [QuantizedLine],
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    rounded: &'a [PairLine],
+    rows: Range<usize>,
+}
+
+impl Band<'_> {
+    /// Picks the band's part of a strip from `lines`, which are `[strip, row]`.
+    #[inline(always)]
+    fn of<'a, X>(&self, lines: &'a [X]) -> impl Fn(usize) -> &'a [X] + Copy {
+        move |strip| &lines[strip * self.x.count()..][self.rows.clone()]
+    }
+}
+
+fn multiply_panel(isa: Isa, band: &Band, matrix: &Matrix, panel: usize, sums: &mut [Line]) {
+    let (slabs, x, quantized) = (matrix.panel(panel), band.of(band.x.lines()), band.of(band.quantized));
+    match (matrix.format, isa.0) {
+        #[cfg(target_arch = "x86_64")]
+        (Format::Bf16, Detected::Avx512Bf16(m)) => {
+            compile!(m, multiply_slabs(m, band.of(band.rounded), slabs, |runs| Together(plain::Bf16(runs)), sums))
         }
-        Format::Coded(bits) => coded::multiply_panel(isa, bits, x, band, slabs, matrix.scalings[panel], sums),
-        Format::Int8 => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int8>(d, strip, slabs, sums)),
-        Format::Int4 => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int4>(d, strip, slabs, sums)),
+        #[cfg(target_arch = "x86_64")]
+        (Format::Bf16In12, Detected::Avx512Bf16(m)) => {
+            let (codebook, x) = (&matrix.codebooks[panel], band.of(band.rounded));
+            compile!(m, multiply_slabs(m, x, slabs, |runs| Together(codebook.slab(runs)), sums));
+            codebook.correct(x, PairLine::value, sums);
+        }
+        (Format::F32, _) => dispatch!(isa, |s| multiply_slabs(s, x, slabs, plain::F32, sums)),
+        (Format::F16, _) => dispatch!(isa, |s| multiply_slabs(s, x, slabs, plain::F16, sums)),
+        (Format::Bf16, _) => dispatch!(isa, |s| multiply_slabs(s, x, slabs, |runs| Apart(plain::Bf16(runs)), sums)),
+        (Format::Bf16In12, _) => {
+            let codebook = &matrix.codebooks[panel];
+            dispatch!(isa, |s| multiply_slabs(s, x, slabs, |runs| Apart(codebook.slab(runs)), sums));
+            codebook.correct(x, |line, depth| line[depth], sums);
+        }
+        (Format::Coded(bits), _) => {
+            coded::multiply_panel(isa, bits, band.x, band.rows.clone(), slabs, matrix.scalings[panel], sums)
+        }
+        (Format::Int8, _) => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int8>(d, quantized, slabs, sums)),
+        (Format::Int4, _) => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int4>(d, quantized, slabs, sums)),
     }
 }
 
 #[inline(always)]
-fn multiply_slabs<'a, S: Simd, W: Slab>(
-    s: S,
-    x: &Rows,
-    band: Range<usize>,
+fn multiply_slabs<'a, M: Multiplier, W: Slab, const DEPTH: usize>(
+    m: M,
+    x: impl Fn(usize) -> &'a [Line<DEPTH>],
     slabs: impl Iterator<Item = (Runs<'a>, &'a [u8])>,
     as_slab: impl Fn(Runs<'a>) -> W,
     sums: &mut [Line],
 ) {
     for (strip, (runs, _)) in slabs.enumerate() {
         let mode = if strip == 0 { Sums::Start } else { Sums::Continue };
-        tile::multiply(s, &x.strip(strip)[band.clone()], as_slab(runs), sums, mode, runs.ahead());
+        tile::multiply(m, x(strip), as_slab(runs), sums, mode, runs.ahead());
     }
 }

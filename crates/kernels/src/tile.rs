@@ -8,13 +8,13 @@ use std::ops::Range;
 
 use crate::ahead::Ahead;
 use crate::rows::{Line, WIDTH};
-use crate::simd::{Simd, enter};
+use crate::simd::Simd;
 
 /// Depth covered by one turn of the inner loop.
 pub(crate) const STEP: usize = 8;
 pub(crate) const SLAB_STEPS: usize = WIDTH / STEP;
 pub(crate) const TILE_ROWS: usize = 6;
-/// With more rows than this, a slab is widened to f32 once, and the copy serves every tile.
+/// With more rows than this, a slab is decoded once, and the copy serves every tile.
 const DIRECT_ROWS: usize = 4;
 
 pub(crate) trait Slab: Copy {
@@ -33,6 +33,50 @@ pub(crate) trait Slab: Copy {
     /// `step < self.steps()`, `offset < STEP`, and `column` is a multiple of `LANES` below 64.
     unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats;
 }
+
+/// How a tile multiplies what its lanes hold. For a [`Simd`], that is one f32.
+pub(crate) trait Multiplier: Copy {
+    type Simd: Simd;
+
+    fn vectors(self) -> Self::Simd;
+    /// Runs `kernel`, compiled for the instructions of `accumulate`.
+    fn compile<R>(self, kernel: impl FnOnce() -> R) -> R;
+    fn accumulate(self, weights: Lanes<Self>, values: Lanes<Self>, sums: Lanes<Self>) -> Lanes<Self>;
+}
+
+type Lanes<M> = <<M as Multiplier>::Simd as Simd>::Floats;
+
+impl<S: Simd> Multiplier for S {
+    type Simd = S;
+
+    #[inline(always)]
+    fn vectors(self) -> S {
+        self
+    }
+
+    #[inline(always)]
+    fn compile<R>(self, kernel: impl FnOnce() -> R) -> R {
+        self.enter(kernel)
+    }
+
+    #[inline(always)]
+    fn accumulate(self, weights: S::Floats, values: S::Floats, sums: S::Floats) -> S::Floats {
+        self.settle(self.mul_add(weights, values, sums))
+    }
+}
+
+/// Evaluates `$kernel` in a function of its own, compiled for the instructions of `$multiplier`.
+macro_rules! compile {
+    ($multiplier:ident, $kernel:expr) => {
+        $crate::tile::Multiplier::compile(
+            $multiplier,
+            #[inline(always)]
+            || $kernel,
+        )
+    };
+}
+#[cfg(target_arch = "x86_64")]
+pub(crate) use compile;
 
 /// Repeats `$body` for each value. As constants, they let a slab's decoding fold away.
 macro_rules! unroll {
@@ -60,33 +104,47 @@ pub(crate) enum Sums {
 
 /// `sums[row] (+)= x[row] * slab`.
 #[inline(always)]
-pub(crate) fn multiply<S: Simd, W: Slab>(s: S, x: &[Line], slab: W, sums: &mut [Line], mode: Sums, mut ahead: Ahead) {
-    assert!(x.len() == sums.len() && slab.steps() <= SLAB_STEPS);
+pub(crate) fn multiply<M: Multiplier, W: Slab, const DEPTH: usize>(
+    m: M,
+    x: &[Line<DEPTH>],
+    slab: W,
+    sums: &mut [Line],
+    mode: Sums,
+    mut ahead: Ahead,
+) {
+    assert!(x.len() == sums.len() && slab.steps() * STEP <= DEPTH && DEPTH <= WIDTH);
     let rows = x.len();
     if rows <= DIRECT_ROWS {
-        ahead.spread_over(slab.steps() * WIDTH / (S::LANES * tile_vectors::<S, W>(rows)));
+        ahead.spread_over(slab.steps() * WIDTH / (M::Simd::LANES * tile_vectors::<M::Simd, W>(rows)));
         return match rows {
             0 => (),
-            1 => tile::<S, _, 1>(s, x, slab, sums, mode, &mut ahead),
-            2 => tile::<S, _, 2>(s, x, slab, sums, mode, &mut ahead),
-            3 => tile::<S, _, 3>(s, x, slab, sums, mode, &mut ahead),
-            _ => tile::<S, _, 4>(s, x, slab, sums, mode, &mut ahead),
+            1 => tile::<M, _, DEPTH, 1>(m, x, slab, sums, mode, &mut ahead),
+            2 => tile::<M, _, DEPTH, 2>(m, x, slab, sums, mode, &mut ahead),
+            3 => tile::<M, _, DEPTH, 3>(m, x, slab, sums, mode, &mut ahead),
+            _ => tile::<M, _, DEPTH, 4>(m, x, slab, sums, mode, &mut ahead),
         };
     }
     let mut buffer = MaybeUninit::uninit();
-    multiply_widened(s, x, Widened::new(s, slab, &mut buffer), sums, mode, ahead);
+    multiply_widened(m, x, Widened::new(m.vectors(), slab, &mut buffer), sums, mode, ahead);
 }
 
-fn multiply_widened<S: Simd>(s: S, x: &[Line], slab: Widened, sums: &mut [Line], mode: Sums, mut ahead: Ahead) {
+fn multiply_widened<M: Multiplier, const DEPTH: usize>(
+    m: M,
+    x: &[Line<DEPTH>],
+    slab: Widened,
+    sums: &mut [Line],
+    mode: Sums,
+    mut ahead: Ahead,
+) {
     let tiles = x.len().div_ceil(TILE_ROWS);
-    ahead.spread_over(tiles * slab.steps() * WIDTH / (S::LANES * tile_vectors::<S, Widened>(TILE_ROWS)));
+    ahead.spread_over(tiles * slab.steps() * WIDTH / (M::Simd::LANES * tile_vectors::<M::Simd, Widened>(TILE_ROWS)));
     for rows in even_tiles(x.len(), tiles) {
         let (x, sums) = (&x[rows.clone()], &mut sums[rows]);
         match x.len() {
-            3 => tile::<S, _, 3>(s, x, slab, sums, mode, &mut ahead),
-            4 => tile::<S, _, 4>(s, x, slab, sums, mode, &mut ahead),
-            5 => tile::<S, _, 5>(s, x, slab, sums, mode, &mut ahead),
-            _ => tile::<S, _, 6>(s, x, slab, sums, mode, &mut ahead),
+            3 => tile::<M, _, DEPTH, 3>(m, x, slab, sums, mode, &mut ahead),
+            4 => tile::<M, _, DEPTH, 4>(m, x, slab, sums, mode, &mut ahead),
+            5 => tile::<M, _, DEPTH, 5>(m, x, slab, sums, mode, &mut ahead),
+            _ => tile::<M, _, DEPTH, 6>(m, x, slab, sums, mode, &mut ahead),
         }
     }
 }
@@ -98,21 +156,21 @@ const fn tile_vectors<S: Simd, W: Slab>(rows: usize) -> usize {
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices are what keeps the tile in registers")]
-fn tile<S: Simd, W: Slab, const ROWS: usize>(
-    s: S,
-    x: &[Line],
+fn tile<M: Multiplier, W: Slab, const DEPTH: usize, const ROWS: usize>(
+    m: M,
+    x: &[Line<DEPTH>],
     slab: W,
     sums: &mut [Line],
     mode: Sums,
     ahead: &mut Ahead,
 ) {
-    let x: &[Line; ROWS] = x.try_into().expect("as many rows as the tile has");
+    let x: &[Line<DEPTH>; ROWS] = x.try_into().expect("as many rows as the tile has");
     let sums: &mut [Line; ROWS] = sums.try_into().expect("as many rows as the tile has");
-    enter!(s, {
-        let vectors = const { tile_vectors::<S, W>(ROWS) };
+    compile!(m, {
+        let (s, lanes, vectors) = (m.vectors(), M::Simd::LANES, const { tile_vectors::<M::Simd, W>(ROWS) });
         let mut pending = *ahead;
-        for pass in 0..WIDTH / (vectors * S::LANES) {
-            let column = |vector: usize| (pass * vectors + vector) * S::LANES;
+        for pass in 0..WIDTH / (vectors * lanes) {
+            let column = |vector: usize| (pass * vectors + vector) * lanes;
             let mut held = [[s.splat(0.0); 4]; ROWS];
             if mode == Sums::Continue {
                 for row in 0..ROWS {
@@ -121,7 +179,7 @@ fn tile<S: Simd, W: Slab, const ROWS: usize>(
                     }
                 }
             }
-            for step in 0..slab.steps().min(SLAB_STEPS) {
+            for step in 0..slab.steps().min(DEPTH / STEP) {
                 pending.advance();
                 unroll!(offset in [0, 1, 2, 3, 4, 5, 6, 7] {
                     let (mut weights, mut values) = ([s.splat(0.0); 4], [s.splat(0.0); ROWS]);
@@ -134,7 +192,7 @@ fn tile<S: Simd, W: Slab, const ROWS: usize>(
                             // SAFETY: the loops keep all three in range.
                             let weight = unsafe { slab.load(s, step, offset, column(vector)) };
                             for row in 0..ROWS {
-                                held[row][vector] = s.settle(s.mul_add(weight, values[row], held[row][vector]));
+                                held[row][vector] = m.accumulate(weight, values[row], held[row][vector]);
                             }
                         }
                     } else {
@@ -145,7 +203,7 @@ fn tile<S: Simd, W: Slab, const ROWS: usize>(
                         for row in 0..ROWS {
                             let value = s.splat(x[row][step * STEP + offset]);
                             for vector in 0..vectors {
-                                held[row][vector] = s.settle(s.mul_add(weights[vector], value, held[row][vector]));
+                                held[row][vector] = m.accumulate(weights[vector], value, held[row][vector]);
                             }
                         }
                     }
@@ -161,7 +219,7 @@ fn tile<S: Simd, W: Slab, const ROWS: usize>(
     })
 }
 
-/// A slab as f32, small enough for the L1 cache. Only its first `steps` are initialised.
+/// A decoded slab, small enough for the L1 cache. Only its first `steps` are initialised.
 #[derive(Clone, Copy)]
 struct Widened<'a> {
     lines: &'a MaybeUninit<[Line; WIDTH]>,

@@ -6,6 +6,7 @@
 pub(crate) mod coded;
 mod fusion;
 mod pack;
+pub(crate) mod pairs;
 pub(crate) mod plain;
 pub(crate) mod planes;
 mod stored;

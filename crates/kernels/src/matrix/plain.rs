@@ -2,6 +2,7 @@
 
 use half::{bf16, f16};
 
+use super::pairs::{PairSlab, round_to_bf16};
 use super::planes::{RUN, Runs};
 use crate::rows::WIDTH;
 use crate::simd::Simd;
@@ -75,24 +76,6 @@ fn bytes<const N: usize>(slab: Runs<'_>, at: usize) -> [u8; N] {
     std::array::from_fn(|i| slab.byte(at + i))
 }
 
-/// To nearest, ties to even. It has no branch, so that it vectorises.
-#[inline(always)]
-pub(super) fn round_to_bf16(weights: &[f32; WIDTH]) -> [u16; WIDTH] {
-    let mut rounded = [0; WIDTH];
-    for (rounded, weight) in rounded.iter_mut().zip(weights) {
-        let bits = weight.to_bits();
-        let bits = if weight.is_nan() { bits | 1 << 22 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
-        *rounded = (bits >> 16) as u16;
-    }
-    rounded
-}
-
-/// The first or second bf16 of each lane, as f32.
-#[inline(always)]
-pub(super) fn widen_bf16<S: Simd>(s: S, pairs: S::Bits, second: bool) -> S::Floats {
-    s.to_floats(if second { s.and(pairs, 0xffff_0000) } else { s.shift_left(pairs, 16) })
-}
-
 impl Slab for F32<'_> {
     #[inline(always)]
     unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
@@ -109,12 +92,12 @@ impl Slab for F16<'_> {
     }
 }
 
-impl Slab for Bf16<'_> {
+impl PairSlab for Bf16<'_> {
     const DECODING_REGISTERS: usize = 3;
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+    unsafe fn load_pairs<S: Simd>(&self, s: S, step: usize, pair: usize, column: usize) -> S::Bits {
         // SAFETY: the caller keeps the position inside the slab.
-        widen_bf16(s, unsafe { s.load_bits(self.0.pointer(step * STEP / 2 + offset / 2, column * 4)) }, offset % 2 == 1)
+        unsafe { s.load_bits(self.0.pointer(step * STEP / 2 + pair, column * 4)) }
     }
 }

@@ -11,11 +11,11 @@
 use half::bf16;
 
 use super::Format;
-use super::plain::{round_to_bf16, widen_bf16};
+use super::pairs::{PairSlab, round_to_bf16};
 use super::planes::{RUN, Runs};
 use crate::rows::{Line, Rows, WIDTH};
 use crate::simd::Simd;
-use crate::tile::{STEP, Slab};
+use crate::tile::STEP;
 
 const STEP_BYTES: usize = 3 * RUN;
 const SLAB_BYTES: usize = Format::Bf16In12.slab_bytes();
@@ -128,14 +128,19 @@ impl Codebook {
         }
     }
 
-    /// Adds to the sums of the rows from `first_row` on what the stand-ins left out.
+    /// Adds what the stand-ins left out. `x(strip)` is the rows' lines, and `value` reads one at a depth.
     #[inline(always)]
-    pub fn correct(&self, x: &Rows, first_row: usize, sums: &mut [Line]) {
+    pub fn correct<'a, X: 'a>(
+        &self,
+        x: impl Fn(usize) -> &'a [X],
+        value: impl Fn(&X, usize) -> f32,
+        sums: &mut [Line],
+    ) {
         let stand_in = bf16::from_le_bytes([0, self.high_bytes[0]]).to_f32();
         for outlier in &self.outliers {
             let (depth, missing) = (outlier.depth as usize, outlier.weight.to_f32() - stand_in);
-            for (sums, x) in sums.iter_mut().zip(&x.strip(depth / WIDTH)[first_row..]) {
-                sums[usize::from(outlier.column) % WIDTH] += x[depth % WIDTH] * missing;
+            for (sums, x) in sums.iter_mut().zip(x(depth / WIDTH)) {
+                sums[usize::from(outlier.column) % WIDTH] += value(x, depth % WIDTH) * missing;
             }
         }
     }
@@ -163,19 +168,18 @@ pub(crate) struct Twelve<'a> {
     high_bytes: [u8; 16],
 }
 
-impl Slab for Twelve<'_> {
+impl PairSlab for Twelve<'_> {
     const DECODING_REGISTERS: usize = 5;
 
     #[inline(always)]
-    unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
+    unsafe fn load_pairs<S: Simd>(&self, s: S, step: usize, pair: usize, column: usize) -> S::Bits {
         // SAFETY: the caller keeps the position inside the slab.
         let (low, nibbles) = unsafe {
             let run = |run: usize| self.runs.pointer(3 * step + run, column * 4);
-            (s.load_bits(run(offset / 4)), s.load_bits(run(2)))
+            (s.load_bits(run(pair / 2)), s.load_bits(run(2)))
         };
-        let nibbles = if offset < 4 { nibbles } else { s.shift_right(nibbles, 4) };
+        let nibbles = if pair < 2 { nibbles } else { s.shift_right(nibbles, 4) };
         let high = s.look_up(&self.high_bytes, s.and(nibbles, 0x0f0f_0f0f));
-        let pairs = if offset % 4 < 2 { s.zip_low(low, high) } else { s.zip_high(low, high) };
-        widen_bf16(s, pairs, offset % 2 == 1)
+        if pair.is_multiple_of(2) { s.zip_low(low, high) } else { s.zip_high(low, high) }
     }
 }

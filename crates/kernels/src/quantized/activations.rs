@@ -4,11 +4,9 @@ use std::num::Wrapping;
 use std::ops::Add;
 
 use super::{BIAS, MAX_LENGTH, ROUNDER, RUNS, turn};
-use crate::pool::{Disjoint, Pool};
-use crate::rows::{Line, Rows};
-use crate::simd::{Isa, dispatch, from_fn};
+use crate::rows::Line;
+use crate::simd::from_fn;
 
-const LINES_PER_TASK: usize = 64;
 /// Rounding 16 values can add this much to their length.
 const ROUNDING_LENGTH: f32 = 2.0;
 
@@ -29,7 +27,7 @@ impl QuantizedLine {
 
     /// A NaN fills the whole turned line, and so ends up in the scale.
     #[inline(always)]
-    fn new(line: &Line, factors: &Line) -> Self {
+    pub fn new(line: &Line, factors: &Line) -> Self {
         let turned = turn(&from_fn(|depth| line[depth] * factors[depth]));
         let byte = |byte: usize, run: usize| turned[byte * RUNS + run];
         // A pair's sum must fit a byte too, or its product with two unsigned bytes would saturate.
@@ -85,19 +83,4 @@ fn fold_eight<T: Copy>(eight: [T; 8], join: impl Fn(T, T) -> T) -> T {
 #[inline(always)]
 fn sum_halves<T: Copy + Add<Output = T>>(runs: [T; RUNS]) -> [T; 2] {
     [fold_eight(from_fn(|run| runs[run]), T::add), fold_eight(from_fn(|run| runs[run + 8]), T::add)]
-}
-
-/// Fills the start of `out`, as `[strip, row]`.
-pub(crate) fn quantize_rows(isa: Isa, pool: &mut Pool, x: &Rows, factors: &[Line], out: &mut [QuantizedLine]) {
-    let (lines, out) = (x.lines(), Disjoint::new(out));
-    pool.run(lines.len().div_ceil(LINES_PER_TASK), |task| {
-        let range = task * LINES_PER_TASK..lines.len().min((task + 1) * LINES_PER_TASK);
-        // SAFETY: each task has its own lines.
-        let out = unsafe { out.slice(range.clone()) };
-        dispatch!(isa, |_s| {
-            for (out, index) in out.iter_mut().zip(range) {
-                *out = QuantizedLine::new(&lines[index], &factors[index / x.count()]);
-            }
-        })
-    });
 }

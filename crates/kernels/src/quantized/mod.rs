@@ -19,7 +19,7 @@ mod tile;
 
 use std::array::from_fn;
 
-pub(crate) use activations::{QuantizedLine, quantize_rows};
+pub(crate) use activations::QuantizedLine;
 pub(crate) use encode::pack;
 use half::f16;
 pub(crate) use tile::multiply_panel;

@@ -1,8 +1,10 @@
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use super::avx2::Avx2;
 use super::dot::{Dot, Sums};
 use super::{Simd, intrinsics};
+use crate::tile::Multiplier;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Avx512(Avx2);
@@ -17,6 +19,10 @@ impl Avx512 {
 
     pub fn vnni(self) -> Result<Vnni, Avx2> {
         if is_x86_feature_detected!("avx512vnni") { Ok(Vnni(self)) } else { Err(self.0) }
+    }
+
+    pub fn bf16_dot(self) -> Option<Bf16Dot> {
+        is_x86_feature_detected!("avx512bf16").then_some(Bf16Dot(self))
     }
 }
 
@@ -99,5 +105,40 @@ impl Dot for Vnni {
 
     intrinsics! {
         fn dot(sums: __m512i, weights: __m512i, x: __m512i) -> __m512i = _mm512_dpbusd_epi32(sums, weights, x);
+    }
+}
+
+/// AVX-512 with `vdpbf16ps`, which multiplies two bf16 in each lane: Cooper Lake, Zen 4 and later.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Bf16Dot(pub Avx512);
+
+impl Bf16Dot {
+    /// AMD's processors, which alone have SSE4a, run it as fast as one multiply-add. Intel's take as long as for two.
+    pub fn is_worth_its_rounding(&self) -> bool {
+        is_x86_feature_detected!("sse4a")
+    }
+}
+
+impl Multiplier for Bf16Dot {
+    type Simd = Avx512;
+
+    #[inline(always)]
+    fn vectors(self) -> Avx512 {
+        self.0
+    }
+
+    #[inline(always)]
+    fn compile<R>(self, kernel: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")]
+        fn run<R>(kernel: impl FnOnce() -> R) -> R {
+            kernel()
+        }
+        // SAFETY: `detect` and `bf16_dot` found these features.
+        unsafe { run(kernel) }
+    }
+
+    intrinsics! {
+        fn accumulate(weights: __m512, values: __m512, sums: __m512) -> __m512 =
+            _mm512_dpbf16_ps(sums, transmute::<__m512, __m512bh>(weights), transmute::<__m512, __m512bh>(values));
     }
 }

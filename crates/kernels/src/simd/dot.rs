@@ -42,10 +42,12 @@ macro_rules! dispatch_dot {
     ($isa:expr, |$dot:ident| $kernel:expr) => {
         match $isa.0 {
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Detected::Avx512(simd) => match simd.vnni() {
-                Ok($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
-                Err($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
-            },
+            $crate::simd::Detected::Avx512(simd) | $crate::simd::Detected::Avx512Bf16($crate::simd::Bf16Dot(simd)) => {
+                match simd.vnni() {
+                    Ok($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
+                    Err($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
+                }
+            }
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Detected::Avx2($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
             #[cfg(target_arch = "aarch64")]

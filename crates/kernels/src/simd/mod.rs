@@ -12,6 +12,8 @@ mod portable;
 
 use std::{fmt, str::FromStr};
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) use self::avx512::Bf16Dot;
 use crate::Error;
 
 /// Vector operations. Holding a value of an implementing type proves that the processor has them.
@@ -125,6 +127,8 @@ pub struct Isa(pub(crate) Detected);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Detected {
     #[cfg(target_arch = "x86_64")]
+    Avx512Bf16(Bf16Dot),
+    #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
@@ -138,7 +142,10 @@ macro_rules! dispatch {
     ($isa:expr, |$simd:ident| $kernel:expr) => {
         match $isa.0 {
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Detected::Avx512($simd) => $crate::simd::enter!($simd, $kernel),
+            $crate::simd::Detected::Avx512($simd)
+            | $crate::simd::Detected::Avx512Bf16($crate::simd::Bf16Dot($simd)) => {
+                $crate::simd::enter!($simd, $kernel)
+            }
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Detected::Avx2($simd) => $crate::simd::enter!($simd, $kernel),
             #[cfg(target_arch = "aarch64")]
@@ -165,9 +172,15 @@ impl Isa {
 
     /// All that this processor has, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
+        #[cfg(target_arch = "x86_64")]
+        let bf16_dot = avx512::Avx512::detect().and_then(avx512::Avx512::bf16_dot);
         let detected = [
             #[cfg(target_arch = "x86_64")]
+            bf16_dot.filter(Bf16Dot::is_worth_its_rounding).map(Detected::Avx512Bf16),
+            #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Detected::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            bf16_dot.filter(|dot| !dot.is_worth_its_rounding()).map(Detected::Avx512Bf16),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Detected::Avx2),
             #[cfg(target_arch = "aarch64")]
@@ -184,12 +197,23 @@ impl Isa {
     pub fn name(self) -> &'static str {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
+            Detected::Avx512Bf16(_) => "avx512bf16",
+            #[cfg(target_arch = "x86_64")]
             Detected::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Detected::Avx2(_) => "avx2",
             #[cfg(target_arch = "aarch64")]
             Detected::Neon(_) => "neon",
             Detected::Portable(_) => "portable",
+        }
+    }
+
+    /// Whether what meets a bf16 matrix is first rounded to bf16.
+    pub fn rounds_to_bf16(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx512Bf16(_) => true,
+            _ => false,
         }
     }
 

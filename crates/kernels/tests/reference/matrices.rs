@@ -40,9 +40,13 @@ fn stacked_products_with_bias_and_residual() {
                 ];
                 let matrix = cpu.pack(Fusion::Stacked(&parts), depth, format, None).unwrap();
                 assert_eq!(matrix.shape().format, format);
+                let mut met = x.clone();
+                if cpu.isa().rounds_to_bf16() && matches!(format, Format::Bf16 | Format::Bf16In12) {
+                    met.iter_mut().flatten().for_each(|value| *value = bf16::from_f32(*value).to_f32());
+                }
                 let product = |row: usize, column: usize| match column.checked_sub(70) {
-                    None => dot(&x[row], &a[column]),
-                    Some(column) => dot(&x[row], &b[column]) + f64::from(bias[0][column]),
+                    None => dot(&met[row], &a[column]),
+                    Some(column) => dot(&met[row], &b[column]) + f64::from(bias[0][column]),
                 };
                 let context = format!("{} {format:?} {count}x{depth}", cpu.isa());
                 let mut out = to_rows(&residual);
