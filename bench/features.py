@@ -26,7 +26,10 @@ def step_seconds(url: str, tokens: int, **controls: Any) -> float:
 
 
 def plain_step(config: Any) -> float:
-    with random_checkpoint(config) as folder, serving(tailrace_command(folder, "--weights", "bf16", "--speculate", "off")) as server:
+    with (
+        random_checkpoint(config) as folder,
+        serving(tailrace_command(folder, "--weights", "bf16", "--speculate", "off")) as server,
+    ):
         return step_seconds(server.url, 24)
 
 

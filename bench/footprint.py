@@ -7,7 +7,17 @@ import random
 import time
 from pathlib import Path
 
-from servers import PEERS, WORK, Command, checkpoint, compile_model, llama_command, serving, status_bytes, tailrace_command
+from servers import (
+    PEERS,
+    WORK,
+    Command,
+    checkpoint,
+    compile_model,
+    llama_command,
+    serving,
+    status_bytes,
+    tailrace_command,
+)
 from workloads import Workload, complete, random_prompt
 
 FIRST_REQUEST = Workload(1, 1, 4, 1)

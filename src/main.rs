@@ -18,6 +18,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // A split checkpoint has a file for each tensor, and a server a socket for each client.
+    _ = rlimit::increase_nofile_limit(u64::MAX);
     let result = match Command::parse() {
         Command::Run(args) => cli::run::main(args),
         Command::Serve(args) => cli::serve::main(args),

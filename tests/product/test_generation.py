@@ -64,7 +64,9 @@ def test_n_and_best_of(server):
         streamed[chunk.choices[0].index] += chunk.choices[0].text
     assert streamed == texts
 
-    best = [max(group, key=lambda it: sum(it.logprobs.token_logprobs)) for group in (reply.choices[:3], reply.choices[3:])]
+    best = [
+        max(group, key=lambda it: sum(it.logprobs.token_logprobs)) for group in (reply.choices[:3], reply.choices[3:])
+    ]
     assert [choice.text for choice in create(**request, best_of=3).choices] == [choice.text for choice in best]
     parameters = {"best_of": 3, "do_sample": True, "seed": 5, "max_new_tokens": 8, "details": True}
     [document] = json.loads(server.call("POST", "/invocations", {"inputs": "Once", "parameters": parameters})[1])
@@ -81,7 +83,9 @@ def test_bias_and_a_least_length(server):
 
 def test_200_sampled_replies_fit_a_nested_schema(server):
     wanted = {"type": "json_schema", "json_schema": {"name": "trip", "schema": TRIP}}
-    replies = [it for seed in (1, 2) for it in chat(server, n=100, seed=seed, temperature=1.2, response_format=wanted).choices]
+    replies = [
+        it for seed in (1, 2) for it in chat(server, n=100, seed=seed, temperature=1.2, response_format=wanted).choices
+    ]
     for reply in replies:
         jsonschema.validate(json.loads(reply.message.content), TRIP)
     assert {reply.finish_reason for reply in replies} == {"stop"}
@@ -117,10 +121,24 @@ def test_what_cannot_be_enforced_is_refused(server, constraint):
         chat(server, extra_body=constraint)
 
 
+def test_a_long_chain_of_references_does_not_end_the_server(server):
+    links = {f"a{index}": {"$ref": f"#/$defs/a{index + 1}"} for index in range(20_000)}
+    schema = {"$ref": "#/$defs/a0", "$defs": links | {"a20000": {"const": 7}}}
+    status, reply = server.call("POST", "/v1/completions", {"prompt": "a", "guided_json": schema})
+    assert status == 400 or json.loads(reply)["choices"][0]["text"] == "7"
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_demanded_call_is_valid_and_streams_as_it_comes_whole(form, tmp_path):
     schemas = {tool["function"]["name"]: tool["function"].get("parameters", {"const": {}}) for tool in TOOLS}
-    request = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "n": 6, "seed": 1, "temperature": 2}
+    request = {
+        "tools": TOOLS,
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "n": 6,
+        "seed": 1,
+        "temperature": 2,
+    }
     with with_form(form, tmp_path) as server:
         whole = chat(server, **request).choices
         streamed = [["", ""] for _ in whole]
@@ -137,8 +155,12 @@ def test_a_demanded_call_is_valid_and_streams_as_it_comes_whole(form, tmp_path):
             jsonschema.validate(json.loads(call.function.arguments), schemas[call.function.name])
 
         history = [*QUESTION, whole[0].message, {"role": "tool", "tool_call_id": call.id, "content": "Rain"}]
-        [named] = chat(server, history, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "now"}}).choices
-        assert [(it.function.name, json.loads(it.function.arguments)) for it in named.message.tool_calls] == [("now", {})]
+        [named] = chat(
+            server, history, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "now"}}
+        ).choices
+        assert [(it.function.name, json.loads(it.function.arguments)) for it in named.message.tool_calls] == [
+            ("now", {})
+        ]
         assert chat(server, tools=TOOLS, tool_choice="none", max_tokens=5).choices[0].message.tool_calls is None
 
 

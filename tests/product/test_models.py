@@ -72,7 +72,9 @@ def test_a_classifier_answers_with_the_labels_of_transformers():
 
         status, error = server.call("POST", "/invocations", {"inputs": "good " * 511})
         assert status == 400 and "513 tokens" in error
-        cut = server.call("POST", "/invocations", {"inputs": "good " * 510 + "bad " * 99999, "parameters": {"truncation": True}})
+        cut = server.call(
+            "POST", "/invocations", {"inputs": "good " * 510 + "bad " * 99999, "parameters": {"truncation": True}}
+        )
         assert cut == server.call("POST", "/invocations", {"inputs": "good " * 510}) and cut[0] == 200
         status, error = server.call("POST", "/v1/chat/completions", {"messages": reference()["chat"]["messages"]})
         assert status == 400 and "classifies" in error
@@ -85,7 +87,9 @@ def test_generation_config_gives_the_defaults_and_a_request_overrides_them(serve
     (tmp_path / "generation_config.json").write_text(json.dumps(suggested))
 
     def text(server, **settings):
-        reply = server.openai().completions.create(model="any", prompt="Once", seed=1, max_tokens=30, extra_body=settings)
+        reply = server.openai().completions.create(
+            model="any", prompt="Once", seed=1, max_tokens=30, extra_body=settings
+        )
         return reply.choices[0].text
 
     with Server(tmp_path) as tuned:
@@ -94,7 +98,9 @@ def test_generation_config_gives_the_defaults_and_a_request_overrides_them(serve
 
 
 def test_llama_2_chat_gets_its_format_and_a_broken_template_is_named(tmp_path):
-    folder = folder_of(MODEL, tmp_path / "Llama-2-7b-chat-hf", leave_out=["tokenizer_config.json", "special_tokens_map.json"])
+    folder = folder_of(
+        MODEL, tmp_path / "Llama-2-7b-chat-hf", leave_out=["tokenizer_config.json", "special_tokens_map.json"]
+    )
     (tmp_path / "own.jinja").write_text("\ufeff<s>[INST] {{ messages[0].content }} [/INST]\r\n")
     known = tailrace("run", folder, "Hi", "--chat", "--max-tokens", 9)
     assert known.stdout == tailrace("run", MODEL, "<s>[INST] Hi [/INST]", "--max-tokens", 9).stdout
@@ -102,4 +108,6 @@ def test_llama_2_chat_gets_its_format_and_a_broken_template_is_named(tmp_path):
     assert own.stdout == known.stdout and known.returncode == 0
     assert_fails(tailrace("run", folder.rename(tmp_path / "base"), "Hi", "--chat"), "no chat template")
     (tmp_path / "own.jinja").write_text("{% if %}")
-    assert_fails(tailrace("serve", MODEL, "--port", 0, "--chat-template", tmp_path / "own.jinja"), "own.jinja", "syntax")
+    assert_fails(
+        tailrace("serve", MODEL, "--port", 0, "--chat-template", tmp_path / "own.jinja"), "own.jinja", "syntax"
+    )

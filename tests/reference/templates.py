@@ -16,7 +16,7 @@ MESSAGES = [
     {"role": "assistant", "content": "Yes, ", "reasoning": "It is."},
 ]
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}]
-VALUE = {"z": "a<é🙂\x7f\t'", "b": 1, "list": [1.0, 1e-5, 2.5e16, 0.1, None, True, [], {}], "it's": "\""}
+VALUE = {"z": "a<é🙂\x7f\t'", "b": 1, "list": [1.0, 1e-5, 2.5e16, 0.1, None, True, [], {}], "it's": '"'}
 VARIABLES = {"value": VALUE, "bos_token": "<s>", "eos_token": "</s>", "enable_thinking": False}
 EXPRESSIONS = [
     "{'z': 'a<é', 'b': 1} | tojson",
@@ -36,10 +36,12 @@ EXPRESSIONS = [
     "enable_thinking is defined and enable_thinking is false",
     "value.items() | list | first",
     "[none is iterable, 'a' is iterable, documents is none, missing is none, value is mapping]",
+    "[none is sequence, 'a' is sequence, value is sequence, missing is sequence, missing is iterable, 1 is sequence]",
 ]
 BLOCKS = [
     "{% for m in messages %}\n  {%- generation %}\n{{ m.content }}\n  {% endgeneration -%}\n|{% endfor %}",
-    "{% set n = namespace(i=0) %}{% for m in messages %}{% if n.i %}{% break %}{% endif %}{% set n.i = 1 %}x{% endfor %}",
+    "{% set n = namespace(i=0) %}{% for m in messages %}"
+    "{% if n.i %}{% break %}{% endif %}{% set n.i = 1 %}x{% endfor %}",
     (ROOT / "crates/checkpoint/src/llama2_chat.jinja").read_text(),
 ]
 CONTINUED = [f"{{% for m in messages %}}<{{{{ m.content{trim} }}}}>{{% endfor %}}" for trim in ("", " | trim")]

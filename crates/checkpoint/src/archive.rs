@@ -8,7 +8,7 @@ use flate2::bufread::MultiGzDecoder;
 use tar::{Archive, EntryType};
 
 use crate::fetching::{lock, name_for, progress_bar};
-use crate::source::stays_inside;
+use crate::source::{only_gguf, stays_inside};
 use crate::{Error, HubSettings};
 
 const MAX_ENTRIES: usize = 100_000;
@@ -77,7 +77,7 @@ fn extract(input: impl Read, max_bytes: u64, folder: &Path) -> io::Result<()> {
 
 /// People pack a model's files, or their folder.
 fn model_folder(folder: PathBuf) -> PathBuf {
-    let has_model = |folder: &Path| folder.join("config.json").exists();
+    let has_model = |folder: &Path| folder.join("config.json").exists() || only_gguf(folder).is_some();
     let inner =
         folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| has_model(path));
     match <[_; 1]>::try_from(Vec::from_iter(inner)) {

@@ -140,6 +140,7 @@ impl Source {
             Place::S3(mirror) if mirror.is_denied() => {
                 Some(", or may not be read; check the AWS credentials and their s3:GetObject".to_owned())
             }
+            Place::S3(_) if what == "config.json" => Some("; for a GGUF file or an archive, name the file".to_owned()),
             _ => None,
         };
         Error::Missing(format!("{} has no {what}{}", self.name, why.unwrap_or_default()))
@@ -177,9 +178,11 @@ impl Source {
 }
 
 /// The GGUF model of a folder that has one and no checkpoint, as a SageMaker container may be given.
-fn only_gguf(folder: &Path) -> Option<String> {
+pub(crate) fn only_gguf(folder: &Path) -> Option<String> {
     let names = folder.read_dir().ok()?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
     let is_first = |name: &String| has_ending(name, ".gguf") && (!name.contains("-of-") || name.contains("-00001-of-"));
+    // The other part of a model that reads images.
+    let names = names.filter(|name| !name.starts_with("mmproj"));
     let [name] = Vec::from_iter(names.filter(is_first)).try_into().ok()?;
     (!folder.join("config.json").exists()).then_some(name)
 }

@@ -8,7 +8,19 @@ use crate::{Config, Error, Source, tokenizer};
 
 const TOKENIZER: &str = "tokenizer.json";
 const TEMPLATE: &str = "chat_template.jinja";
+const TOOL_TEMPLATE: &str = "tool_use.jinja";
 const LLAMA2_TEMPLATE: &str = include_str!("llama2_chat.jinja");
+
+const UNSUPPORTED_CONTROLS: [&str; 8] = [
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "sequence_bias",
+    "suppress_tokens",
+];
 
 #[derive(Clone, Debug, Default)]
 pub struct TextFiles {
@@ -43,6 +55,14 @@ impl SamplingDefaults {
             }
             value => Ok(value),
         };
+        let is_in_use = |key: &&str| {
+            config.value(key).is_some_and(|value| {
+                value.as_f64() != Some(0.0) && value.as_array().is_none_or(|list| !list.is_empty())
+            })
+        };
+        if let Some(key) = UNSUPPORTED_CONTROLS.into_iter().find(is_in_use) {
+            return Err(config.error(format!("`{key}` would change the answers, and is not supported; remove it")));
+        }
         Ok(Self {
             temperature: within("temperature", 100.0)?,
             top_k: config.optional::<i64>("top_k")?.map(|count| count.try_into().unwrap_or(0)),
@@ -55,13 +75,14 @@ impl SamplingDefaults {
 }
 
 impl TextFiles {
-    pub const NAMES: [&str; 6] = [
+    pub const NAMES: [&str; 7] = [
         TOKENIZER,
         "config.json",
         "generation_config.json",
         "special_tokens_map.json",
         "tokenizer_config.json",
         TEMPLATE,
+        TOOL_TEMPLATE,
     ];
 
     pub(crate) fn read(source: &Source) -> Result<Self, Error> {
@@ -72,7 +93,7 @@ impl TextFiles {
         let mut files = Self {
             tokenizer: file(source, TOKENIZER)?.ok_or_else(missing)?,
             chat_template: file(source, TEMPLATE)?.or_else(|| template(&settings, "default")),
-            tool_template: template(&settings, "tool_use"),
+            tool_template: file(source, TOOL_TEMPLATE)?.or_else(|| template(&settings, "tool_use")),
             special_tokens: tokens
                 .filter_map(|(key, token)| Some((key.clone(), spelling(token)?.to_owned())))
                 .collect(),
@@ -98,7 +119,11 @@ fn configs(source: &Source) -> Result<(Config, Config), Error> {
         .optional_config("tokenizer_config.json")?
         .unwrap_or_else(|| Config::new(source.name().into(), Default::default()));
     if let Some(tokens) = source.optional_config("special_tokens_map.json")? {
-        settings = settings.with_defaults(tokens.fields().clone().into());
+        // As in transformers, the older file wins unless the newer one describes the added tokens.
+        settings = match settings.value("added_tokens_decoder") {
+            Some(_) => settings.with_defaults(tokens.fields().clone().into()),
+            None => tokens.with_defaults(settings.fields().clone().into()),
+        };
     }
     let settings = settings.with_defaults(tokenizer::defaults(&model_type(&config)));
     Ok((config, settings))
@@ -112,6 +137,7 @@ pub(crate) fn file(source: &Source, name: &str) -> Result<Option<String>, Error>
     let (config, settings) = configs(source)?;
     match name {
         TOKENIZER => tokenizer::assemble(source, &model_type(&config), &settings),
+        TOOL_TEMPLATE => source.text("additional_chat_templates/tool_use.jinja"),
         TEMPLATE if template(&settings, "default").is_none() && is_llama2_chat(source, &config) => {
             Ok(Some(LLAMA2_TEMPLATE.to_owned()))
         }

@@ -31,8 +31,6 @@ pub struct Sampling {
     pub typical_p: Option<f32>,
     /// `None` draws a fresh one.
     pub seed: Option<u64>,
-    /// Several answers from one seed differ by this.
-    pub choice: u32,
 }
 
 impl Sampling {

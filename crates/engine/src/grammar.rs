@@ -2,18 +2,21 @@
 
 use std::fmt::Write;
 use std::sync::Arc;
+use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{SimpleVob, TokEnv, TokRxInfo, TokTrie, TokenId, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
-use tailrace_core::{ChatOptions, Constraint, Error, ErrorKind, Request, ToolChoice};
+use tailrace_core::{ChatOptions, Constraint, Error, Request, ToolChoice};
 
 use crate::reply::CallForm;
 use crate::text::Text;
 
 /// Of a schema, a pattern, a list of choices, or all tools together.
 const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+/// llguidance follows a schema's references by recursion, up to 50,000 of them. Only what it uses is ever touched.
+const COMPILER_STACK_BYTES: usize = 512 << 20;
 const QUOTED_CHARS: usize = 300;
 
 struct Vocabulary(TokTrie);
@@ -56,10 +59,16 @@ impl Grammars {
 
     /// The grammar applies from the start, or else once the model has written `after`.
     pub fn guide(&self, grammar: TopLevelGrammar, after: Option<u32>) -> Result<Guide, Error> {
-        let mut matcher = Matcher::new(self.0.create_parser(grammar));
-        // Some faults show only now.
-        matcher.compute_mask_or_eos().map_err(unusable)?;
-        Ok(Guide { matcher, after })
+        let compile = || {
+            let mut matcher = Matcher::new(self.0.create_parser(grammar));
+            // Some faults show only now.
+            matcher.compute_mask_or_eos().map_err(unusable)?;
+            Ok(Guide { matcher, after })
+        };
+        thread::scope(|scope| {
+            let compiler = thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
+            compiler.map_err(unusable)?.join().map_err(|_| unusable("compiling it failed"))?
+        })
     }
 }
 
@@ -79,6 +88,10 @@ pub(crate) struct Guide {
 }
 
 impl Guide {
+    pub fn has_begun(&self) -> bool {
+        self.after.is_none()
+    }
+
     /// `None` if any token may come next.
     pub fn allowed(&mut self) -> Result<Option<SimpleVob>, Error> {
         self.after.is_none().then(|| self.matcher.compute_mask_or_eos()).transpose().map_err(broken)
@@ -94,13 +107,16 @@ impl Guide {
 }
 
 fn broken(error: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Failed, format!("the schema or pattern could not be followed: {}", summary(error)))
+    Error::invalid(format!("the schema or pattern could not be followed: {}", summary(error)))
+}
+
+pub(crate) fn demands_call(request: &Request) -> bool {
+    matches!(request.chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_))
 }
 
 /// What a request holds its answer to, if anything. A call that is demanded wins over a constraint on the text.
 pub(crate) fn of(request: &Request, form: Option<CallForm>, text: &Text) -> Result<Option<TopLevelGrammar>, Error> {
-    let demands_call = matches!(request.chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_));
-    let (source, make): (_, fn(String) -> _) = match (form.filter(|_| demands_call), &request.constraint) {
+    let (source, make): (_, fn(String) -> _) = match (form.filter(|_| demands_call(request)), &request.constraint) {
         (Some(form), _) => (calls(&request.chat, form, text)?, TopLevelGrammar::from_lark),
         (None, None) => return Ok(None),
         (_, Some(Constraint::JsonSchema(schema))) => {

@@ -27,6 +27,7 @@ pub use speculation::Speculation;
 use tailrace_core::{BoxFuture, Error, ErrorKind, EventStream, Generate, ModelInfo, Request, Stats};
 use tailrace_model::{BLOCK_TOKENS, Backend};
 pub use text::{Text, TextError};
+use tokio::sync::Semaphore;
 
 use crate::admission::{Limits, Place, Places};
 use crate::answer::Narrator;
@@ -81,6 +82,9 @@ impl Reception {
     /// A grammar leaves no room for reasoning, unless the prompt has begun some, which one token then ends.
     fn guide(&self, request: &Request, prompt: &mut Encoded) -> Result<Option<Guide>, Error> {
         let Some(grammar) = grammar::of(request, prompt.call_form, &self.text)? else { return Ok(None) };
+        if !grammar::demands_call(request) {
+            prompt.call_form = None;
+        }
         let after = self.text.id_of(THINK[1]).filter(|_| prompt.reasoning == Reasoning::Begun);
         if after.is_none() {
             prompt.reasoning = Reasoning::Never;
@@ -91,7 +95,10 @@ impl Reception {
 }
 
 async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
-    tokio::task::spawn_blocking(work)
+    // More at once would only take the cores from running answers.
+    static PREPARING: Semaphore = Semaphore::const_new(4);
+    let permit = PREPARING.acquire().await;
+    tokio::task::spawn_blocking(move || (work(), permit).0)
         .await
         .map_err(|_| Error::new(ErrorKind::Failed, "the prompt could not be prepared"))?
 }

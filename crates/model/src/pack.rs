@@ -29,14 +29,44 @@ pub(crate) struct FoundVector {
 }
 
 impl Found {
-    /// Checks that every tensor is there with the right shape, and reads none.
+    /// Checks that every tensor is there with the right shape.
     pub fn find(spec: &ModelSpec, tensors: &Tensors) -> Result<Self, Error> {
+        // One layer first, so that absurd sizes in a config are refused before they are multiplied out.
+        if spec.layers.len() > 1 {
+            Self::find_all(&ModelSpec { layers: spec.layers[..1].to_vec(), ..spec.clone() }, tensors)?;
+        }
+        check_tie(spec, tensors)?;
+        Self::find_all(spec, tensors)
+    }
+
+    fn find_all(spec: &ModelSpec, tensors: &Tensors) -> Result<Self, Error> {
         Weights::of(spec).convert(&mut Finder { spec, tensors })
     }
 
     pub fn bytes(&self, precision: Precision) -> usize {
         self.matrices().map(|matrix| matrix.spec.bytes(precision, matrix.dtype())).sum()
     }
+}
+
+/// A head that was trained apart from its embedding must not be passed over.
+fn check_tie(spec: &ModelSpec, tensors: &Tensors) -> Result<(), Error> {
+    let [embedding, head] = [spec.names.embedding, spec.names.output]
+        .map(|name| tensors.get(&format!("{name}.weight"), &[spec.vocab_size, spec.width]));
+    let (true, Ok(embedding), Ok(head)) = (spec.tied_embeddings, embedding, head) else { return Ok(()) };
+    let [mut ours, mut theirs] = [vec![0.0; spec.width], vec![0.0; spec.width]];
+    for row in 0..spec.vocab_size {
+        embedding
+            .read(row, &mut ours)
+            .and_then(|()| head.read(row, &mut theirs))
+            .map_err(tailrace_kernels::Error::Read)?;
+        if ours != theirs {
+            let name = spec.names.output;
+            return Err(Error::Settings(format!(
+                "`tie_word_embeddings` is true, and `{name}.weight` differs from the embedding; set it to false in config.json"
+            )));
+        }
+    }
+    Ok(())
 }
 
 impl MatrixSpec {

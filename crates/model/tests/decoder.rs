@@ -6,22 +6,25 @@ use std::fs;
 
 use fastrand::Rng;
 use serde_json::json;
-use support::{FAMILIES, MODELS, assert_matches, assert_refused, edited, load, logits_of, open, run, tiny, tokens};
-use tailrace_model::{Batch, Isa, Options, Output, Precision, Want};
+use support::{
+    FAMILIES, MODELS, assert_matches, assert_refused, edited, load, logits_of, on_each_isa, open, run, tiny, tokens,
+};
+use tailrace_model::{Batch, Options, Output, Precision, Want};
 
 #[test]
 fn logits_match_transformers() {
-    for (name, isa) in MODELS.into_iter().chain(FAMILIES).flat_map(|name| Isa::available().map(move |isa| (name, isa)))
-    {
+    for (name, isa) in on_each_isa(MODELS.into_iter().chain(FAMILIES)) {
         let mut backend = load(&tiny(name), Options { isa, ..Options::default() }).unwrap();
-        assert_matches(&tiny(name).join("expected.json"), |tokens| run(&mut *backend, &[tokens], || 150).remove(0));
+        assert_matches(&tiny(name).join("expected.json"), isa, |tokens| {
+            run(&mut *backend, &[tokens], || 150).remove(0)
+        });
     }
 }
 
 #[test]
 fn classifiers_match_transformers_alone_and_in_company() {
-    for name in ["bert", "roberta", "distilbert"] {
-        let mut backend = load(&tiny(name), Options::default()).unwrap();
+    for (name, isa) in on_each_isa(["bert", "roberta", "distilbert"]) {
+        let mut backend = load(&tiny(name), Options { isa, ..Options::default() }).unwrap();
         let mut classify = |texts: &[&[u32]]| {
             let (mut batch, mut last) = (Batch::new(backend.capacity()), Vec::new());
             for (index, text) in (0..).zip(texts) {
@@ -34,7 +37,7 @@ fn classifiers_match_transformers_alone_and_in_company() {
             });
             last
         };
-        assert_matches(&tiny(name).join("expected.json"), |tokens| {
+        assert_matches(&tiny(name).join("expected.json"), isa, |tokens| {
             assert_eq!(classify(&[&tokens[9..50], &tokens[..70]]), classify(&[&tokens[..70]]));
             (1..=tokens.len()).map(|len| classify(&[&tokens[..len]])).collect()
         });
@@ -60,7 +63,7 @@ fn logits_are_the_same_bits_in_any_batch_chunks_and_threads() {
     let (tokens, mut rng) = (tokens(), Rng::with_seed(1));
     let exact = MODELS.map(|name| (name, None));
     let rounded = [(MODELS[1], Some(Precision::Int8)), (MODELS[2], Some(Precision::Int4))];
-    let cases = exact.into_iter().chain(rounded).flat_map(|case| Isa::available().map(move |isa| (case, isa)));
+    let cases = on_each_isa(exact.into_iter().chain(rounded));
     for ((name, precision), isa) in cases {
         let backend = |threads| load(&tiny(name), Options { precision, isa, threads, ..Options::default() }).unwrap();
         let alone = run(&mut *backend(1), &[&tokens], || 150).remove(0);
@@ -186,6 +189,7 @@ fn an_unusable_config_is_refused_by_name() {
         (json!({"add_cross_attention": true}), "`add_cross_attention` is true"),
         (json!({"quantization_config": {"quant_method": "gptq"}}), "gptq"),
         (json!({"tie_word_embeddings": false}), "no tensor `lm_head.weight`"),
+        (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor` is 0.5"),
         (json!({"num_attention_heads": 0}), "`num_attention_heads` must be from 1"),
         (json!({"num_key_value_heads": 4}), "cannot share"),
         (json!({"hidden_size": null}), "`hidden_size` is missing"),
@@ -193,6 +197,9 @@ fn an_unusable_config_is_refused_by_name() {
     ] {
         assert_refused(edited("bf16-tied", changes), cause);
     }
+    assert_refused(edited("f16-sharded", json!({"tie_word_embeddings": true})), "`lm_head.weight` differs");
+    let absurd = json!({"intermediate_size": 1 << 20, "num_hidden_layers": 4096});
+    assert_refused(edited("phi3", absurd), "has the shape");
 }
 
 #[test]
@@ -205,6 +212,13 @@ fn the_index_decides_where_each_tensor_comes_from() {
     let escape = json!({"weight_map": {"lm_head.weight": "../model.safetensors"}});
     fs::write(folder.path().join("model.safetensors.index.json"), escape.to_string()).unwrap();
     assert_refused(&folder, "outside");
+}
+
+#[test]
+fn an_index_that_was_left_behind_is_passed_over() {
+    let (folder, index) = (edited("bf16-tied", json!({})), "model.safetensors.index.json");
+    fs::copy(tiny("f16-sharded").join(index), folder.path().join(index)).unwrap();
+    assert!(logits_of(folder.path()) == logits_of(&tiny("bf16-tied")));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Several answers to one prompt: `n` and `best_of`.
 
+use serde_json::Value;
 use tailrace_core::{Answer, Error, Request};
 
 use crate::fields::Fields;
@@ -7,6 +8,32 @@ use crate::fields::Fields;
 pub(crate) const MAX_ANSWERS: usize = 128;
 /// Each answer gets a copy of its request.
 const MAX_COPIED_BYTES: usize = 64 << 20;
+/// What a parsed JSON value takes, however short its text.
+const VALUE_BYTES: usize = size_of::<Value>();
+
+fn parsed_bytes(value: &Value) -> usize {
+    VALUE_BYTES
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(parsed_bytes).sum(),
+            Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + parsed_bytes(value)).sum(),
+            _ => 0,
+        }
+}
+
+/// Call this before the body's settings are copied for each of `prompts`, and then all for each of their `answers`.
+pub(crate) fn check_copies(body: Fields<'_>, prompts: usize, answers: usize) -> Result<(), Error> {
+    let copies = |key: &str| if ["prompt", "inputs"].contains(&key) { answers } else { prompts * answers };
+    if prompts * answers > 1
+        && body.entries().map(|(key, value)| copies(key) * parsed_bytes(value)).sum::<usize>() > MAX_COPIED_BYTES
+    {
+        let limit = MAX_COPIED_BYTES >> 20;
+        return Err(Error::invalid(format!(
+            "a copy of the request for each answer would take over {limit} MiB; ask for fewer answers"
+        )));
+    }
+    Ok(())
+}
 
 /// For each prompt.
 #[derive(Clone, Copy)]
@@ -31,25 +58,21 @@ impl Choices {
     /// A request for each answer, from one for each prompt.
     pub fn spread(self, body: Fields<'_>, requests: Vec<Request>) -> Result<Vec<Request>, Error> {
         let count = requests.len().saturating_mul(self.tried);
-        let body_bytes = || body.entries().map(|(_, value)| value.to_string().len()).sum::<usize>();
         if self.tried == 1 {
             return Ok(requests);
         } else if count > MAX_ANSWERS {
             return Err(Error::invalid(format!(
                 "a request may have at most {MAX_ANSWERS} answers; lower `n` or `best_of`"
             )));
-        } else if body_bytes() * self.tried > MAX_COPIED_BYTES {
-            return Err(Error::invalid(format!(
-                "the body times `n` or `best_of` may be at most {} MiB",
-                MAX_COPIED_BYTES >> 20
-            )));
         } else if requests.iter().any(|request| request.sampling.is_greedy()) {
             return Err(Error::invalid(
                 "greedy answers would all be the same; with `n` or `best_of`, sample at a temperature above 0",
             ));
         }
+        check_copies(body, requests.len(), self.tried)?;
         let copy = |(index, mut request): (usize, Request)| {
-            request.sampling.choice = (index % self.tried) as u32;
+            // Each answer has a seed of its own, with which it can be had again.
+            request.sampling.seed = request.sampling.seed.map(|seed| seed ^ ((index % self.tried) as u64) << 40);
             request.logprobs = request.logprobs.or((self.tried > self.kept).then_some(0));
             request
         };

@@ -53,11 +53,13 @@ fn plain_text_is_told_from_json() {
 #[test]
 fn a_bad_body_is_refused_with_its_cause() {
     let deep = "[".repeat(100_000);
+    let copied = json!({"prompt": vec!["x"; 128], "guided_json": {"enum": vec![0; 20_000]}}).to_string();
     for (body, status, cause) in [
         ("", 400, "empty"),
         (r#"{"inputs": "x""#, 400, "line 1 column 14"),
         (r#"[ {"text""#, 400, "not valid JSON"),
         (&deep, 400, "recursion limit"),
+        (&copied, 400, "ask for fewer answers"),
         ("[1]", 400, "`inputs`, `messages` or `prompt`"),
         (r#"{"inputs": "x", "prompt": "y"}"#, 400, "`inputs` and `prompt`"),
         (r#"{"inputs": ""}"#, 422, "Input validation error: `inputs` cannot be empty"),

@@ -51,6 +51,10 @@ pub(super) fn read(config: &Config, section: Option<Config>, spec: &ModelSpec) -
         |key| Ok(section.as_ref().map_or(Ok(None), |section| section.positive(key))?.or(config.positive(key)?));
     let theta = setting("rope_theta")?.unwrap_or(DEFAULT_THETA);
     let share = setting("partial_rotary_factor")?.unwrap_or(1.0).min(1.0);
+    // In the other families, transformers heeds this with some RoPE types and not with others.
+    if share < 1.0 && !config.value("model_type").is_some_and(|kind| kind == "phi3" || kind == "gpt_neox") {
+        return Err(config.error(format!("`partial_rotary_factor` is {share}; this family supports only 1")));
+    }
     let mut rope = plain(config, (spec.head_dim as f32 * share) as usize, theta)?;
     let Some(section) = section.map(|section| section.with_aliases(&[("rope_type", "type")])) else {
         return Ok((rope, spec.context));

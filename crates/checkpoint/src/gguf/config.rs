@@ -35,11 +35,14 @@ const KEYS: [(&str, &str); 16] = [
     ("final_logit_softcapping", "final_logit_softcapping"),
 ];
 
-const SCALING_KEYS: [(&str, &str); 6] = [
+const SCALING_KEYS: [(&str, &str); 9] = [
     ("rope.scaling.type", "rope_type"),
     ("rope.scaling.factor", "factor"),
     ("rope.scaling.original_context_length", "original_max_position_embeddings"),
     ("rope.scaling.attn_factor", "attention_factor"),
+    ("rope.scale_linear", "factor"),
+    ("rope.scaling.yarn_attn_factor", "attention_factor"),
+    ("rope.scaling.yarn_truncate", "truncate"),
     ("rope.scaling.yarn_beta_fast", "beta_fast"),
     ("rope.scaling.yarn_beta_slow", "beta_slow"),
 ];
@@ -72,6 +75,7 @@ pub(super) fn config(metadata: &Config, tensors: &Named) -> Result<Value, Error>
         match (renamed(&KEYS), renamed(&SCALING_KEYS)) {
             (Some(key), _) => config[key] = value.clone(),
             (_, Some(key)) => scaling[key] = value.clone(),
+            _ if key == "rope.scaling.yarn_ext_factor" && *value == 1.0 => {}
             _ => return Err(metadata.error(format!("the setting `{prefix}{key}` is not supported"))),
         }
     }
@@ -99,6 +103,9 @@ pub(super) fn config(metadata: &Config, tensors: &Named) -> Result<Value, Error>
         (scaling["rope_type"], scaling["long_factor"]) = (json!("longrope"), json!(long));
         scaling["short_factor"] = json!(factors("rope_factors_short.weight")?);
         config["original_max_position_embeddings"] = scaling["original_max_position_embeddings"].clone();
+    }
+    if scaling["rope_type"].is_null() && !scaling["factor"].is_null() {
+        scaling["rope_type"] = json!("linear");
     }
     if scaling["rope_type"].as_str().is_some_and(|kind| kind != "none") {
         config["rope_scaling"] = scaling;

@@ -19,6 +19,7 @@ const TYPES: [(u64, &str, Dtype); 13] = [
     (13, "Q5_K", Dtype::Quantized(Quant::Q5K)),
     (14, "Q6_K", Dtype::Quantized(Quant::Q6K)),
 ];
+const MAX_TENSORS: usize = 1 << 20;
 const MAX_EXPERTS: usize = 1 << 12;
 
 fn unsupported_type(id: u64) -> String {
@@ -50,6 +51,9 @@ pub(super) fn stored(parts: &[Header]) -> Result<Named, Error> {
         let bytes = (shape.iter().fold(1u64, |len, &axis| len.saturating_mul(axis as u64)) / values as u64)
             .saturating_mul(size as u64);
         file.check_holds(*start, bytes)?;
+        if named.len() > MAX_TENSORS {
+            return Err(file.error(format!("it has over {MAX_TENSORS} tensors, with each expert counted")));
+        }
         match (name.split_once("_exps."), &shape[..]) {
             (Some((stem, end)), &[experts @ ..=MAX_EXPERTS, rows, len]) => {
                 named.extend((0..experts as u64).map(|expert| {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::tokenizer::{Added, Piece, Recipe, Splitting, kind};
 use crate::{Config, Error};
 
-const SPLITTINGS: [(&str, Splitting); 8] = [
+const SPLITTINGS: [(&str, Splitting); 9] = [
     ("gpt-2", Splitting::Gpt2),
     ("smollm", Splitting::Digits),
     ("llama-bpe", Splitting::Llama3),
@@ -14,6 +14,7 @@ const SPLITTINGS: [(&str, Splitting); 8] = [
     ("qwen2", Splitting::Qwen2),
     ("deepseek-r1-qwen", Splitting::Qwen2),
     ("tekken", Splitting::Tekken),
+    ("gpt-4o", Splitting::Gpt4o),
 ];
 
 /// A file names one end token, where its checkpoint listed those that end a turn too.
@@ -38,16 +39,23 @@ pub(super) fn tokenizer(metadata: &Config) -> Result<Value, Error> {
     let mut pieces: Vec<_> = tokens.into_iter().enumerate().map(piece).collect();
     let is_sentencepiece = metadata.choice("tokenizer.ggml.model", &[("llama", true), ("gpt2", false)])? == Some(true);
     let setting = |key, default| metadata.optional(key).map(|value| value.unwrap_or(default));
-    let mut splitting = None;
+    let says = |key, names: &[&str]| metadata.value(key).is_some_and(|value| names.iter().any(|name| value == name));
     let mut recipe = if is_sentencepiece {
         // The converter spells the user's own pieces with real spaces.
         pieces.iter_mut().for_each(|piece| piece.text = piece.text.replace(' ', "▁"));
-        Recipe::sentencepiece(
-            &pieces,
-            if setting("tokenizer.ggml.add_space_prefix", true)? { "always" } else { "never" },
-        )
+        let adds_space = setting("tokenizer.ggml.add_space_prefix", true)?;
+        let mut recipe = Recipe::sentencepiece(&pieces, if adds_space { "always" } else { "never" });
+        if adds_space {
+            recipe.always_prepend();
+        }
+        // The file does not say that Phi-3's markers swallow the white space after them.
+        if says("general.architecture", &["phi3"]) {
+            let keeps_space = |token: &str| ["<unk>", "<s>", "<|endoftext|>"].contains(&token);
+            recipe.added.values_mut().for_each(|added| added.rstrip = !keeps_space(&added.content));
+        }
+        recipe
     } else {
-        splitting = metadata.choice("tokenizer.ggml.pre", &SPLITTINGS)?;
+        let splitting = metadata.choice("tokenizer.ggml.pre", &SPLITTINGS)?;
         let vocabulary = pieces.iter().enumerate().map(|(id, piece)| (piece.text.clone(), id.into())).collect();
         let merges: Vec<String> = metadata.required("tokenizer.ggml.merges")?;
         let mut recipe = Recipe::byte_level(
@@ -59,7 +67,10 @@ pub(super) fn tokenizer(metadata: &Config) -> Result<Value, Error> {
         recipe.added.extend(Added::among(&pieces));
         recipe
     };
-    let adds_bos = setting("tokenizer.ggml.add_bos_token", is_sentencepiece || splitting == Some(Splitting::Llama3))?;
+    let adds_bos = setting(
+        "tokenizer.ggml.add_bos_token",
+        is_sentencepiece || says("tokenizer.ggml.pre", &["llama-bpe", "llama3"]),
+    )?;
     recipe.first = special(metadata, "bos").filter(|_| adds_bos);
     recipe.last =
         special(metadata, "eos").filter(|_| matches!(setting("tokenizer.ggml.add_eos_token", false), Ok(true)));

@@ -37,7 +37,12 @@ impl Tensors {
         let found = |named| Ok(Self::new(source.name(), named));
         for (name, read) in FORMATS {
             if let Some(index) = source.optional_config(&format!("{name}.index.json"))? {
-                return found(read_listed(source, "", index.required("weight_map")?, read)?);
+                let files: HashMap<String, String> = index.required("weight_map")?;
+                // Saving a sharded model again as one file leaves its index behind.
+                let first = files.values().min().map(|first| source.file(first)).transpose()?;
+                if first.flatten().is_some() || source.file(name)?.is_none() {
+                    return found(read_listed(source, "", files, read)?);
+                }
             }
             if name == SPLIT_FOLDER
                 && let Some(index) = source.optional_config(&format!("{name}/key_to_filename.json"))?

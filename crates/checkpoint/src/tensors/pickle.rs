@@ -31,6 +31,7 @@ pub(super) struct Pickle {
 
 /// That of a checkpoint with 100,000 tensors is about 15 MB.
 const MAX_BYTES: u64 = 64 << 20;
+const MAX_OBJECTS: usize = 4 << 20;
 const DAMAGED: &str = "its pickle is damaged or cut off";
 
 struct Machine<R> {
@@ -50,6 +51,9 @@ impl Pickle {
         loop {
             match machine.number(1).ok_or(DAMAGED)? as u8 {
                 b'.' => return Ok(Self { root: machine.stack.pop().ok_or(DAMAGED)?, objects: machine.objects }),
+                _ if machine.objects.len() > MAX_OBJECTS => {
+                    return Err(format!("its pickle has over {MAX_OBJECTS} objects"));
+                }
                 opcode @ (b'c' | 0x93) => {
                     let name = machine.global(opcode == b'c').ok_or(DAMAGED)?;
                     check(&name)?;

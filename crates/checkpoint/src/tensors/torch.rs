@@ -51,6 +51,8 @@ fn allow(global: &str) -> Result<(), String> {
     }
 }
 
+const MAX_NAME_BYTES: usize = 1024;
+
 pub(super) fn read(path: PathBuf) -> Result<Named, Error> {
     let file = WeightFile::open(path)?;
     let (pickle, places) = match &file.bytes(0, 2)?[..] {
@@ -63,7 +65,8 @@ pub(super) fn read(path: PathBuf) -> Result<Named, Error> {
         return Ok([(BARE_TENSOR.to_owned(), bare)].into());
     }
     let entries = pickle.items(pickle.root).unwrap_or_default().as_chunks().0;
-    Ok(entries.iter().filter_map(|&[name, value]| Some((pickle.text(name)?.to_owned(), tensor(value)?))).collect())
+    let name_of = |id| pickle.text(id).filter(|name| name.len() <= MAX_NAME_BYTES);
+    Ok(entries.iter().filter_map(|&[name, value]| Some((name_of(name)?.to_owned(), tensor(value)?))).collect())
 }
 
 fn open_zip(file: &WeightFile) -> Result<(Pickle, Places), Error> {

@@ -33,7 +33,7 @@ pub(crate) struct Added {
     pub special: bool,
     single_word: bool,
     lstrip: bool,
-    rstrip: bool,
+    pub rstrip: bool,
     normalized: bool,
 }
 
@@ -60,6 +60,7 @@ pub(crate) enum Splitting {
     Llama3,
     Qwen2,
     Tekken,
+    Gpt4o,
 }
 
 impl Splitting {
@@ -67,12 +68,15 @@ impl Splitting {
         const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
         const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
         const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
-        let words = format!(r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{LEAD}\p{{L}}+");
+        const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+        let words = format!(r"{CONTRACTION}|{LEAD}\p{{L}}+");
+        let by_case = |end: &str| format!("{LEAD}{UPPER}*{LOWER}+{end}|{LEAD}{UPPER}+{LOWER}*{end}");
         let (words, digits, slash) = match self {
             Self::Gpt2 | Self::Digits => return None,
             Self::Llama3 => (words, "{1,3}", ""),
             Self::Qwen2 => (words, "", ""),
-            Self::Tekken => (format!("{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*"), "", "/"),
+            Self::Tekken => (by_case(""), "", "/"),
+            Self::Gpt4o => (by_case(&format!("{CONTRACTION}?")), "{1,3}", "/"),
         };
         Some(format!(r"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{slash}]*|\s*[\r\n]+|\s+(?!\S)|\s+"))
     }
@@ -123,7 +127,9 @@ impl Recipe {
             matches!(piece.kind, 0 | kind::NORMAL | kind::USER_DEFINED) && piece.text.len() <= MAX_MERGED_BYTES
         };
         let mut ranked = Vec::from_iter(pieces.iter().filter(is_mergeable));
-        ranked.sort_by(|a, b| b.score.total_cmp(&a.score));
+        // The user's own pieces are never cut, whatever their score.
+        let is_own = |piece: &Piece| piece.kind == kind::USER_DEFINED;
+        ranked.sort_by(|a, b| is_own(b).cmp(&is_own(a)).then(b.score.total_cmp(&a.score)));
         let halves =
             ranked.iter().flat_map(|piece| piece.text.char_indices().skip(1).map(|(at, _)| piece.text.split_at(at)));
         let merges = Vec::from_iter(halves.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)));
@@ -141,6 +147,14 @@ impl Recipe {
         }));
         recipe.added.extend(Added::among(pieces));
         recipe
+    }
+
+    /// Puts a space even before a text that starts with one, as SentencePiece itself does.
+    pub fn always_prepend(&mut self) {
+        self.stages["pre_tokenizer"] = Value::Null;
+        self.stages["normalizer"] = json!({"type": "Sequence", "normalizers": [
+            {"type": "Prepend", "prepend": "▁"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        ]});
     }
 
     pub fn word_piece(vocabulary: Map<String, Value>, normalizer: Value, unknown: &str) -> Self {

@@ -113,7 +113,10 @@ impl Splitter {
     pub fn wants(&self, token: &[u8]) -> bool {
         let of_calls = self.form.into_iter().flat_map(CallForm::markers);
         let in_thought = matches!(self.state, State::MayThink | State::Thinking { .. });
-        of_calls.chain(THINK.into_iter().filter(|_| in_thought)).any(|marker| marker.as_bytes() == token)
+        let in_head = [CallForm::ARGUMENTS, "[CALL_ID]"]
+            .into_iter()
+            .filter(|_| matches!(self.state, State::BetweenCalls { may_be_name: true }));
+        of_calls.chain(in_head).chain(THINK.into_iter().filter(|_| in_thought)).any(|marker| marker.as_bytes() == token)
     }
 
     pub fn push(&mut self, text: &str, is_last: bool, out: &mut Piece) {
@@ -192,7 +195,9 @@ impl Splitter {
             // At the end, this is nothing or a marker that was cut off.
             return None;
         }
-        if let Some(skipped) = [open, close, "[", "]", ",", ";"].into_iter().find(|marker| self.skip(marker)) {
+        let punctuation: &[_] =
+            if form == CallForm::MistralList || may_be_name { &["[", "]", ","] } else { &[",", ";"] };
+        if let Some(skipped) = [open, close].iter().chain(punctuation).copied().find(|marker| self.skip(marker)) {
             return Some(State::BetweenCalls { may_be_name: skipped == open });
         }
         self.skip("");

@@ -64,10 +64,23 @@ fn odd_calls_lose_nothing() {
     assert_eq!(hermes(r#"<tool_call>{"name": "f", "arguments": "{\"n\": 1}"}"#), r#"|f {"n": 1}"#);
     assert_eq!(hermes(r#"<tool_call>{"name": "f", "arguments": {"n": 1} </tool_call>"#), r#"|f {"n": 1}"#);
     assert_eq!(hermes(r#"<tool_call>{"name": "f", "arguments": {"n"#), r#"|f {"n"#);
+    assert_eq!(hermes("<tool_call>{\"name\": \"f\"}</tool_call>\n[1] See"), "[1] See|f {}");
     assert_eq!(hermes(r#"<tool_call>{"nam": 1}</tool_call>"#), r#"{"nam": 1}"#);
     assert_eq!(hermes("<tool_call>no</tool_call> 1 <tool"), "no 1 <tool");
     let person = r#"{"name": "Ann", "parameters": {}} "#;
     assert_eq!(split(Reasoning::Never, CallForm::Llama, person), (String::new(), person.to_owned(), Vec::new()));
+}
+
+#[test]
+fn a_calls_id_is_no_part_of_its_name() {
+    let (mut splitter, mut piece) =
+        (Splitter::new(Reasoning::Never, Some(CallForm::MistralNamed), &ChatOptions::default()), Piece::default());
+    for token in ["[TOOL_CALLS]", "f", "[CALL_ID]", "a1b2c3d4e", "[ARGS]", "{}"] {
+        if !token.starts_with('[') || splitter.wants(token.as_bytes()) {
+            splitter.push(token, false, &mut piece);
+        }
+    }
+    assert_eq!((piece.tool_calls[0].name.as_str(), piece.text.as_str()), ("f", ""));
 }
 
 #[test]

@@ -53,8 +53,7 @@ impl Drawer {
             self.keep_share(typical_p, |score| (score - mean).abs());
         }
 
-        let index = u64::from(sampling.choice) << 32 | position as u64;
-        let mut rest = self.total() * uniform(sampling.seed.unwrap_or_default(), index);
+        let mut rest = self.total() * uniform(sampling.seed.unwrap_or_default(), position as u64);
         let drawn = self.left().position(|(_, weight)| {
             rest -= f64::from(weight);
             rest < 0.0

@@ -77,7 +77,7 @@ impl Chooser {
         if let Some(allowed) = self.guide.as_mut().map(Guide::allowed).transpose()?.flatten() {
             adjuster.keep_only(allowed.as_slice());
         }
-        if self.is_too_short(tokens.len()) {
+        if self.is_too_short(tokens.len()) || self.guide.as_ref().is_some_and(|guide| !guide.has_begun()) {
             adjuster.avoid(&self.end_ids);
         }
         let token = drawer.draw(adjuster.values(), adjuster.arg_max(), &self.sampling, tokens.len());

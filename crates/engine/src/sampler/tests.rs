@@ -22,7 +22,7 @@ fn check(temperature: f32, top_k: usize, top_p: f32, weights: [f32; 5]) {
     for draw in 0..DRAWS {
         let chooser = chooser(0, |Request { sampling, .. }| {
             (sampling.temperature, sampling.top_k, sampling.top_p) = (Some(temperature), Some(top_k), Some(top_p));
-            (sampling.seed, sampling.choice) = (Some(draw as u64 / 400), draw as u32 / 20 % 20);
+            sampling.seed = Some(draw as u64 / 20);
         });
         counts[chooser.guess(&mut sampler, logits(&values), draw % 20) as usize] += 1;
     }

@@ -137,7 +137,10 @@ impl Sequence {
     pub(super) fn watch_reader(&mut self, now: Instant, limit: Duration) {
         self.stalled_since = (self.updates.capacity() < UPDATE_RESERVE).then(|| self.stalled_since.unwrap_or(now));
         if !self.finished && self.stalled_since.is_some_and(|since| now - since >= limit) {
-            self.fail(format!("the answer was dropped because it was not read for {limit:?}"));
+            self.fail(Error::new(
+                ErrorKind::Failed,
+                format!("the answer was dropped because it was not read for {limit:?}"),
+            ));
         }
     }
 
@@ -204,14 +207,17 @@ impl Sequence {
         }
         let (id, score) = match output {
             Output::NotFinite => {
-                return self.fail("the model's logits are not finite; its weights may be damaged".to_owned());
+                return self.fail(Error::new(
+                    ErrorKind::Failed,
+                    "the model's logits are not finite; its weights may be damaged",
+                ));
             }
             Output::ArgMax(id) => (id, None),
             Output::Logits(logits) => {
                 let known = self.tokens.get(position + 1).copied();
                 let id = match known.map_or_else(|| self.chooser.choose(sampler, logits, &self.tokens), Ok) {
                     Ok(id) => id,
-                    Err(error) => return self.fail(error.message().to_owned()),
+                    Err(error) => return self.fail(error),
                 };
                 (id, self.logprobs.map(|num_top| Score::new(logits, id, num_top)))
             }
@@ -252,9 +258,9 @@ impl Sequence {
         pool.advance(&mut self.table, &self.tokens[..self.num_computed]);
     }
 
-    fn fail(&mut self, message: String) {
+    fn fail(&mut self, error: Error) {
         self.finished = true;
-        self.send(Update::Failed(Error::new(ErrorKind::Failed, message)));
+        self.send(Update::Failed(error));
     }
 
     fn send(&self, update: Update) {

@@ -8,7 +8,7 @@ mod template;
 
 pub(crate) use characters::Characters;
 pub(crate) use stop::StopFilter;
-use tailrace_core::{Error, Prompt, Request, ToolChoice};
+use tailrace_core::{Error, Message, NextTurn, Prompt, Request, ToolChoice};
 use tailrace_model::{SamplingDefaults, TextFiles};
 use tokenizers::Tokenizer;
 
@@ -116,8 +116,13 @@ impl Text {
                 }
                 let text = prompt.text.insert(template.render(messages, chat)?);
                 if template.has_reasoning || self.id_of(THINK[1]).is_some() {
-                    prompt.reasoning =
-                        if text.trim_end().ends_with(THINK[0]) { Reasoning::Begun } else { Reasoning::Maybe };
+                    let continued = messages.last().filter(|_| chat.next_turn == NextTurn::Continued);
+                    let is_open = |last: &Message| last.content.rfind(THINK[0]) > last.content.rfind(THINK[1]);
+                    prompt.reasoning = if text.trim_end().ends_with(THINK[0]) || continued.is_some_and(is_open) {
+                        Reasoning::Begun
+                    } else {
+                        Reasoning::Maybe
+                    };
                 }
             }
             _ => return Err(Error::invalid("this kind of prompt is not supported")),

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use minijinja::value::Kwargs;
+use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
@@ -73,6 +73,31 @@ impl Style {
             }
         }
     }
+}
+
+/// `str(value)`.
+pub(super) fn to_text(value: &minijinja::Value) -> String {
+    let inner =
+        |item: minijinja::Value| if item.kind() == ValueKind::String { format!("{item:?}") } else { to_text(&item) };
+    let joined = |each: &dyn Fn(minijinja::Value) -> String| {
+        Vec::from_iter(value.try_iter().into_iter().flatten().map(each)).join(", ")
+    };
+    let entry = |key| format!("{1}: {0}", inner(value.get_item(&key).unwrap_or_default()), inner(key));
+    match value.kind() {
+        ValueKind::Number if !value.is_integer() => value.clone().try_into().map_or_else(|_| value.to_string(), float),
+        ValueKind::Seq if !value.is_tuple() => format!("[{}]", joined(&inner)),
+        ValueKind::Map => format!("{{{}}}", joined(&entry)),
+        _ => value.to_string(),
+    }
+}
+
+pub(super) fn is_iterable(value: &minijinja::Value) -> bool {
+    !value.is_none() && value.try_iter().is_ok()
+}
+
+/// Whatever has a length and can be indexed.
+pub(super) fn is_sequence(value: &minijinja::Value) -> bool {
+    matches!(value.kind(), ValueKind::Seq | ValueKind::String | ValueKind::Map | ValueKind::Undefined)
 }
 
 /// Rust turns to an exponent where Python does, but writes it without a sign and a second digit.

@@ -35,6 +35,10 @@ impl ChatTemplate {
         environment.add_function("raise_exception", |message: String| Err::<String, _>(refusal(message)));
         environment.add_function("strftime_now", strftime_now);
         environment.add_filter("tojson", python::to_json);
+        environment.add_filter("string", python::to_text);
+        environment.set_formatter(|out, _, value| Ok(out.write_str(&python::to_text(value))?));
+        environment.add_test("iterable", python::is_iterable);
+        environment.add_test("sequence", python::is_sequence);
         let (call_form, has_reasoning) = (CallForm::of_template(&source), source.contains(THINK[1]));
         // Jinja reads every kind of line end as `\n`.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");

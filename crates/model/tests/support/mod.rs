@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tailrace_checkpoint::{HubSettings, Source};
-use tailrace_model::{BLOCK_TOKENS, Backend, Batch, Error, Model, Options, Output, Want};
+use tailrace_model::{BLOCK_TOKENS, Backend, Batch, Error, Isa, Model, Options, Output, Want};
 use tempfile::TempDir;
 
 pub const MODELS: [&str; 3] = ["bf16-tied", "f16-sharded", "f32-biased"];
@@ -28,6 +28,12 @@ pub const FAMILIES: [&str; 12] = [
 ];
 /// Logits are about 1 in size, and f16 keys and values keep 11 bits.
 const TOLERANCE: f64 = 0.01;
+/// Activations that are rounded to bf16 keep three bits fewer.
+const BF16_TOLERANCE: f64 = 8.0 * TOLERANCE;
+
+pub fn on_each_isa<T: Copy>(cases: impl IntoIterator<Item = T>) -> impl Iterator<Item = (T, Isa)> {
+    cases.into_iter().flat_map(|case| Isa::available().map(move |isa| (case, isa)))
+}
 
 pub fn tiny(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/tiny").join(name)
@@ -111,8 +117,8 @@ pub fn assert_refused(folder: impl AsRef<Path>, cause: &str) {
 
 /// `logits` gives ours at each position of the tokens.
 #[track_caller]
-pub fn assert_matches(expected: &Path, logits: impl FnOnce(&[u32]) -> Logits) {
-    let file = read_json(expected);
+pub fn assert_matches(expected: &Path, isa: Isa, logits: impl FnOnce(&[u32]) -> Logits) {
+    let (file, tolerance) = (read_json(expected), if isa.rounds_to_bf16() { BF16_TOLERANCE } else { TOLERANCE });
     let logits = logits(&serde_json::from_value::<Vec<u32>>(file["tokens"].clone()).unwrap());
     for (position, row) in file["logits"].as_object().unwrap() {
         let (ours, theirs) = (&logits[position.parse::<usize>().unwrap()], row.as_array().unwrap());
@@ -120,7 +126,7 @@ pub fn assert_matches(expected: &Path, logits: impl FnOnce(&[u32]) -> Logits) {
             ours.iter().zip(theirs).map(|(&ours, theirs)| (f64::from(ours) - theirs.as_f64().unwrap()).abs()),
         );
         assert!(
-            ours.len() == theirs.len() && errors.iter().all(|&error| error < TOLERANCE),
+            ours.len() == theirs.len() && errors.iter().all(|&error| error < tolerance),
             "{expected:?} at {position}: {errors:?}"
         );
     }

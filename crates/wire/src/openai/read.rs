@@ -3,7 +3,7 @@ use tailrace_core::{Error, MAX_TOP_LOGPROBS, Prompt, Request, ToolChoice};
 
 use super::conversation;
 use super::write::{Kind, OpenAiWriter, Wishes};
-use crate::choices::{Choices, MAX_ANSWERS};
+use crate::choices::{Choices, MAX_ANSWERS, check_copies};
 use crate::fields::{Fields, Neutral, wrong};
 use crate::{Call, Context, constraint};
 
@@ -50,6 +50,7 @@ pub(crate) fn completion(body: Fields<'_>, context: Context<'_>) -> Result<Call,
         request
     };
     let prompts = prompts(body.value("prompt").unwrap_or(&Value::Null))?;
+    check_copies(body, prompts.len(), 1)?;
     call(Kind::Completion, body, prompts.into_iter().map(with_prompt).collect(), context)
 }
 
