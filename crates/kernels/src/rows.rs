@@ -134,7 +134,7 @@ impl Rows {
             let range = task * LINES_PER_TASK..lines.len().min((task + 1) * LINES_PER_TASK);
             // SAFETY: each task has its own lines.
             let out = unsafe { out.slice(range.clone()) };
-            dispatch!(isa, |_s| {
+            dispatch!(isa.for_shuffles(), |_s| {
                 for (out, index) in out.iter_mut().zip(range) {
                     *out = convert(&lines[index], index / self.count);
                 }

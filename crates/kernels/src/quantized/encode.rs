@@ -16,7 +16,7 @@ type Across = [f32; WIDTH];
 pub(crate) fn pack<C: Coding>(isa: Isa, weights: &[f32], factors: &[Line], panel: &mut [u8]) {
     let groups = weights.as_chunks::<WIDTH>().0;
     let slabs = groups.len() / WIDTH;
-    dispatch!(isa, |_s| {
+    dispatch!(isa.for_shuffles(), |_s| {
         for (index, slab) in panel.chunks_exact_mut(C::SLAB_BYTES).enumerate() {
             let mut turned = [[0.0; WIDTH]; WIDTH];
             for column in 0..WIDTH {

@@ -7,7 +7,7 @@ use super::{Simd, intrinsics};
 use crate::tile::Multiplier;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Avx512(Avx2);
+pub(crate) struct Avx512(pub Avx2);
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
@@ -63,6 +63,7 @@ impl Simd for Avx512 {
         fn min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
         fn zero_if_less(a: __m512, b: __m512, value: __m512) -> __m512 =
             _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(a, b), value);
+        fn settle(value: __m512) -> __m512 = opaque(value);
         fn sum_lanes(value: __m512) -> f32 = _mm512_reduce_add_ps(value);
         fn max_lane(value: __m512) -> f32 = _mm512_reduce_max_ps(value);
 
@@ -78,6 +79,15 @@ impl Simd for Avx512 {
         fn zip_low(a: __m512i, b: __m512i) -> __m512i = _mm512_unpacklo_epi8(a, b);
         fn zip_high(a: __m512i, b: __m512i) -> __m512i = _mm512_unpackhi_epi8(a, b);
     }
+}
+
+/// Keeps the compiler from interleaving a tile's steps, which spills the tile.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn opaque(mut sums: __m512) -> __m512 {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags)) };
+    sums
 }
 
 /// AVX-512 with `vpdpbusd`: Cascade Lake, Zen 4 and later.
@@ -104,7 +114,7 @@ impl Dot for Vnni {
     }
 
     intrinsics! {
-        fn dot(sums: __m512i, weights: __m512i, x: __m512i) -> __m512i = _mm512_dpbusd_epi32(sums, weights, x);
+        fn dot(sums: __m512i, weights: __m512i, x: __m512i) -> __m512i = _mm512_castps_si512(opaque(_mm512_castsi512_ps(_mm512_dpbusd_epi32(sums, weights, x))));
     }
 }
 
@@ -139,6 +149,6 @@ impl Multiplier for Bf16Dot {
 
     intrinsics! {
         fn accumulate(weights: __m512, values: __m512, sums: __m512) -> __m512 =
-            _mm512_dpbf16_ps(sums, transmute::<__m512, __m512bh>(weights), transmute::<__m512, __m512bh>(values));
+            opaque(_mm512_dpbf16_ps(sums, transmute::<__m512, __m512bh>(weights), transmute::<__m512, __m512bh>(values)));
     }
 }

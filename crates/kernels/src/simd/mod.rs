@@ -217,6 +217,15 @@ impl Isa {
         }
     }
 
+    /// For plain loops that permute their values. With AVX-512, compilers make them gathers, which are five times slower.
+    pub(crate) fn for_shuffles(self) -> Self {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx512(simd) | Detected::Avx512Bf16(Bf16Dot(simd)) => Self(Detected::Avx2(simd.0)),
+            _ => self,
+        }
+    }
+
     pub(crate) fn available_names() -> String {
         Self::available().map(Self::name).collect::<Vec<_>>().join(", ")
     }
