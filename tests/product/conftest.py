@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from harness import MODEL, Server
@@ -16,6 +17,11 @@ os.environ.update(
     NO_PROXY="127.0.0.1",
     no_proxy="127.0.0.1",
 )
+
+
+# Greedy texts are compared with those of f32, and rounding to bf16 can break a near tie the other way.
+if "avx512_bf16" in Path("/proc/cpuinfo").read_text():
+    os.environ["TAILRACE_ISA"] = "avx512"
 
 
 def refuse_all_but_loopback(event, arguments):

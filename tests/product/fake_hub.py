@@ -44,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.server is hub.storage:
             return self.send_weights(hub)
         is_cached = self.path.startswith("/api/resolve-cache/")
-        _, _, repository, _, revision, name = self.path.removeprefix("/api/resolve-cache").split("/")
+        _, _, repository, _, revision, name = self.path.removeprefix("/api/resolve-cache").split("/", 5)
         if repository == "gated" and self.headers["Authorization"] != "Bearer hf_secret":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if repository not in ("tiny", "gated"):

@@ -17,6 +17,8 @@ from huggingface_hub import try_to_load_from_cache
 
 ROOT = Path(__file__).parents[2]
 BINARY = os.environ.get("TEST_BINARY") or str(ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/tailrace")
+# For `env`: the instruction set that a user gets.
+FASTEST = {"TAILRACE_ISA": None}
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -35,11 +37,14 @@ def folder_of(model, target, leave_out=()):
     return target
 
 
+def environment(changes):
+    return {name: value for name, value in (os.environ | (changes or {})).items() if value is not None}
+
+
 def tailrace(*arguments, env=None, **options):
-    environment = os.environ | (env or {})
     options.setdefault("stdin", None if "input" in options else subprocess.DEVNULL)
     command = [BINARY, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, encoding="utf-8", env=environment, timeout=900, **options)
+    return subprocess.run(command, capture_output=True, encoding="utf-8", env=environment(env), timeout=900, **options)
 
 
 def assert_fails(result, *causes):
@@ -66,7 +71,7 @@ class Server:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         command = [*wrapper, BINARY, "serve", *map(str, arguments), "--host", "127.0.0.1", "--port", str(self.port)]
-        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=os.environ | (env or {}))
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment(env))
         self.log = ""
         self.reader = threading.Thread(target=self.read_log)
         self.reader.start()

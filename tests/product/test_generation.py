@@ -174,5 +174,8 @@ def test_reasoning_and_a_call_that_the_model_makes_by_itself(tmp_path):
 
         # So small a model makes no call unless it is given the words.
         words = 'Let me look.\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
-        [choice] = chat(server, tools=TOOLS, extra_body={"guided_choice": [words]}).choices
+        example = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": words}]
+        [choice] = chat(server, [*example * 3, example[0]], tools=TOOLS, temperature=0).choices
         assert (choice.message.content, choice.message.tool_calls[0].function.name) == ("Let me look.", "now")
+        [choice] = chat(server, tools=TOOLS, extra_body={"guided_choice": [words]}).choices
+        assert (choice.message.content, choice.message.tool_calls) == (words, None)

@@ -63,7 +63,7 @@ def test_a_token_opens_a_gate_and_goes_nowhere_else(hub, tmp_path):
 def test_what_cannot_be_run_is_named_before_any_weights_are_fetched(hub):
     assert_fails(run(hub, "org/absent"), "org/absent", "no such model")
     assert_fails(run(hub, "org/tiny", "--revision", "v9"), "no revision `v9`")
-    assert_fails(run(hub, "./no/such/folder"), "neither a folder nor a hub id")
+    assert_fails(run(hub, "./no/such/folder"), "neither a folder", "nor a hub id")
     hub.files["config.json"] = b'{"model_type": "mamba"}'
     assert_fails(run(hub), "`mamba` is not supported")
     assert hub.downloads == []

@@ -2,11 +2,11 @@
 
 import json
 import math
+import subprocess
 import sys
 
 import pytest
-from harness import MODEL, ROOT, Server, assert_fails, folder_of, reference, tailrace
-from huggingface_hub import hf_hub_download
+from harness import FASTEST, MODEL, ROOT, Server, assert_fails, folder_of, reference, tailrace
 
 sys.path.append(str(ROOT / "bench"))
 from to_gguf import convert  # noqa: E402
@@ -27,7 +27,7 @@ def scores(server, name):
     ("model", "limit"), [(MODEL, 0.016), (MODEL.replace("135", "360"), 0.013), (GPT2, 0.001), (PYTHIA, 0.06)]
 )
 def test_log_probabilities_are_closer_to_transformers_f32_than_its_own_bf16(model, limit):
-    with Server(model) as server:
+    with Server(model, env=FASTEST) as server:
         for name, expected in reference(model)["texts"].items():
             ours = scores(server, name)
             error = math.fsum(abs(a - b) for a, b in zip(ours, expected["logprobs"], strict=True)) / len(ours)
@@ -36,8 +36,11 @@ def test_log_probabilities_are_closer_to_transformers_f32_than_its_own_bf16(mode
 
 
 def test_a_vocabulary_and_its_merges_stand_in_for_tokenizer_json(tmp_path):
-    for name in ("vocab.json", "merges.txt"):
-        hf_hub_download(GPT2, name)
+    # In a process of its own, since this one may reach only loopback.
+    fetch = (
+        f"import huggingface_hub as hub; [hub.hf_hub_download({GPT2!r}, name) for name in ('vocab.json', 'merges.txt')]"
+    )
+    subprocess.run([sys.executable, "-c", fetch], check=True)
     with Server(folder_of(GPT2, tmp_path, leave_out=["tokenizer.json"])) as assembled, Server(GPT2) as whole:
         for name in ("non_latin", "code"):
             assert scores(assembled, name) == scores(whole, name)
@@ -106,7 +109,8 @@ def test_llama_2_chat_gets_its_format_and_a_broken_template_is_named(tmp_path):
     assert known.stdout == tailrace("run", MODEL, "<s>[INST] Hi [/INST]", "--max-tokens", 9).stdout
     own = tailrace("run", MODEL, "Hi", "--chat", "--max-tokens", 9, "--chat-template", tmp_path / "own.jinja")
     assert own.stdout == known.stdout and known.returncode == 0
-    assert_fails(tailrace("run", folder.rename(tmp_path / "base"), "Hi", "--chat"), "no chat template")
+    folder.rename(tmp_path / "base")
+    assert_fails(tailrace("run", "base", "Hi", "--chat", cwd=tmp_path), "no chat template")
     (tmp_path / "own.jinja").write_text("{% if %}")
     assert_fails(
         tailrace("serve", MODEL, "--port", 0, "--chat-template", tmp_path / "own.jinja"), "own.jinja", "syntax"

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from fake_hub import write_tiny
-from harness import MODEL, Server, assert_fails, reference, tailrace
+from harness import FASTEST, MODEL, Server, assert_fails, reference, tailrace
 
 TEXT = "The mill stands on the east bank, below the weir, where the river is narrow and quick. "
 REQUESTS = [
@@ -23,11 +23,11 @@ def ask(server, request):
 
 @pytest.mark.parametrize("weights", ["exact", "int8", "int4"])
 def test_no_mode_changes_a_bit_of_an_answer(weights, tmp_path):
-    with Server(MODEL, "--weights", weights, "--speculate", "off", "--prefix-cache", "off") as plain:
+    with Server(MODEL, "--weights", weights, "--speculate", "off", "--prefix-cache", "off", env=FASTEST) as plain:
         expected, usages = zip(*(ask(plain, request) for request in REQUESTS), strict=True)
     assert not any(usage.completion_tokens_details.accepted_prediction_tokens for usage in usages)
     assert tailrace("compile", MODEL, "-o", tmp_path / "packed", "--weights", weights).returncode == 0
-    with Server(tmp_path / "packed") as server:
+    with Server(tmp_path / "packed", env=FASTEST) as server:
         alone, usages = zip(*(ask(server, request) for request in REQUESTS), strict=True)
         together = ThreadPoolExecutor().map(lambda request: ask(server, request)[0], REQUESTS)
         assert alone == tuple(together) == expected

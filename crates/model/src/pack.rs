@@ -102,12 +102,15 @@ impl FoundMatrix {
         read: fn(&Tensor, usize, &mut [T]) -> io::Result<()>,
         pack: impl FnOnce(Fusion<'_, T>) -> Result<R, tailrace_kernels::Error>,
     ) -> Result<R, Error> {
-        let mut contents = Vec::new();
+        let (mut contents, mut columns) = (Vec::new(), 0..);
         for (weights, bias) in &self.parts {
-            contents.push((
-                move |column, out: &mut [T]| read(weights, column, out),
-                bias.as_ref().map(Tensor::to_vec).transpose()?,
-            ));
+            let mut bias = bias.as_ref().map(Tensor::to_vec).transpose()?;
+            for (value, column) in bias.iter_mut().flatten().zip(&mut columns) {
+                if self.spec.unbiased.iter().any(|range| range.contains(&column)) {
+                    *value = 0.0;
+                }
+            }
+            contents.push((move |column, out: &mut [T]| read(weights, column, out), bias));
         }
         let both = self.spec.parts.iter().zip(&contents);
         let parts = Vec::from_iter(both.map(|(part, (read, bias))| Part {

@@ -1,5 +1,6 @@
 //! Which of a checkpoint's tensors go into each matrix and vector.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use tailrace_checkpoint::{MlpNames, ModelSpec, NormKind, Qkv, Residual, unzipped};
@@ -15,6 +16,8 @@ pub(crate) struct MatrixSpec {
     pub has_bias: bool,
     pub is_transposed: bool,
     pub role: Role,
+    /// Columns whose bias is left out.
+    pub unbiased: Vec<Range<usize>>,
 }
 
 #[derive(Clone)]
@@ -86,7 +89,7 @@ impl Namer<'_> {
 
     fn matrix(&self, parts: Vec<PartSpec>, depth: usize, has_bias: bool, role: Role) -> MatrixSpec {
         let is_transposed = self.spec.names.is_transposed && !self.prefix.is_empty();
-        MatrixSpec { parts, depth, has_bias, is_transposed, role }
+        MatrixSpec { parts, depth, has_bias, is_transposed, role, unbiased: Vec::new() }
     }
 
     /// One that reads the residual stream, or is a table of such rows.
@@ -122,6 +125,15 @@ impl Namer<'_> {
         }
     }
 
+    /// A bias here adds the same to all of a query's scores, which changes nothing. But it can be so large that
+    /// keys with it would lose what tells them apart, when they are stored as f16.
+    fn unturned_keys(&self) -> Vec<Range<usize>> {
+        let ModelSpec { num_heads, num_kv_heads, head_dim, names, score_cap, ref rope, .. } = *self.spec;
+        let is_idle = names.head_norms.is_none() && score_cap.is_none();
+        let heads = (num_heads..num_heads + num_kv_heads).filter(|_| is_idle);
+        heads.map(|head| head * head_dim + 2 * rope.frequencies.len()..(head + 1) * head_dim).collect()
+    }
+
     fn mlp(&self, names: &MlpNames, width: usize, expert: usize) -> Mlp<MatrixSpec> {
         let part = |name: &str, columns| self.part(&name.replace("{}", &expert.to_string()), columns);
         let (parts, role, down) = match *names {
@@ -143,7 +155,10 @@ impl Namer<'_> {
             (self.spec.mixture.filter(|_| has_experts), self.part(names.attention_out, width));
         Layer {
             attention_norm: self.norm(names.attention_norm, width),
-            qkv: self.matrix(self.qkv(), width, biases.qkv, Role::Linear),
+            qkv: MatrixSpec {
+                unbiased: self.unturned_keys(),
+                ..self.matrix(self.qkv(), width, biases.qkv, Role::Linear)
+            },
             head_norms: names.head_norms.map(|names| names.map(|name| self.norm(name, head_dim))),
             attention_out: self.matrix(
                 vec![attention_out],
