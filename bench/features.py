@@ -15,6 +15,7 @@ CONTROLS: dict[str, dict[str, float]] = {
     "Temperature": {},
     "Top-k and top-p": {"top_k": 20, "top_p": 0.95},
     "Top-p": {"top_p": 0.9},
+    "Typical": {"typical_p": 0.9},
     "Top-p, min-p, typical and penalties": {"top_p": 0.9, "min_p": 0.01, "typical_p": 0.9, "repetition_penalty": 1.1},
 }
 

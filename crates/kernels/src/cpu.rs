@@ -1,5 +1,4 @@
 use crate::matmul::BAND_ROWS;
-use crate::matrix::pairs::PairLine;
 use crate::memory::Arena;
 use crate::pool::Pool;
 use crate::quantized::QuantizedLine;
@@ -15,8 +14,8 @@ pub struct Cpu {
     pub(crate) sums: Vec<[Line; BAND_ROWS]>,
     /// `[strip, row]`: the input of an integer product.
     pub(crate) quantized: Vec<QuantizedLine>,
-    /// `[strip, row]`: the input of a bf16 product.
-    pub(crate) rounded: Vec<PairLine>,
+    /// `[strip / 2, row]`: the input of a bf16 product.
+    pub(crate) rounded: Vec<Line>,
 }
 
 impl Cpu {
@@ -45,7 +44,7 @@ impl Cpu {
         let lines = rows * depth.div_ceil(WIDTH);
         self.quantized.resize(lines.max(self.quantized.len()), QuantizedLine::ZERO);
         if self.isa.rounds_to_bf16() {
-            self.rounded.resize(lines.max(self.rounded.len()), PairLine::ZERO);
+            self.rounded.resize((rows * depth.div_ceil(2 * WIDTH)).max(self.rounded.len()), Line::ZERO);
         }
     }
 

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use crate::matrix::pairs::{Apart, PairLine};
+use crate::matrix::pairs::{self, Apart};
 use crate::matrix::planes::Runs;
 use crate::matrix::{Format, Matrix, coded, plain};
+use crate::pool::{Disjoint, Pool};
 use crate::quantized::{self, Int4, Int8, QuantizedLine};
-use crate::rows::{Line, Rows};
+use crate::rows::{Line, Rows, WIDTH};
 use crate::simd::dot::dispatch_dot;
 use crate::simd::{Isa, dispatch};
 use crate::tile::{self, Multiplier, Slab, Sums};
@@ -16,6 +17,7 @@ use crate::{matrix::pairs::Together, simd::Detected, tile::compile};
 
 /// Rows in one task: enough to pay for widening each slab, few enough to stay in the L2 cache.
 pub(crate) const BAND_ROWS: usize = 96;
+const LINES_PER_TASK: usize = 64;
 
 impl Cpu {
     /// Multiplies `x` by `matrix`, adds its bias, and puts the result into `out` through `epilogue`.
@@ -28,20 +30,25 @@ impl Cpu {
         }
         self.reserve(rows, matrix.depth);
         if matrix.format.is_integer() {
-            x.convert(
+            let quantized = &mut self.quantized[..x.strips() * rows];
+            convert(
                 isa,
                 &mut self.pool,
-                &mut self.quantized,
+                quantized,
+                rows,
                 #[inline(always)]
-                |line, strip| QuantizedLine::new(line, &matrix.factors[strip]),
+                |strip, row| QuantizedLine::new(&x.strip(strip)[row], &matrix.factors[strip]),
             );
         } else if isa.rounds_to_bf16() && matches!(matrix.format, Format::Bf16 | Format::Bf16In12) {
-            x.convert(
+            let rounded = &mut self.rounded[..x.strips().div_ceil(2) * rows];
+            let line = |strip: usize, row: usize| x.lines().get(strip * rows + row).unwrap_or(&Line::ZERO);
+            convert(
                 isa,
                 &mut self.pool,
-                &mut self.rounded,
+                rounded,
+                rows,
                 #[inline(always)]
-                |line, _| PairLine::round(line),
+                |two, row| pairs::round_together([line(2 * two, row), line(2 * two + 1, row)]),
             );
         }
         let (out, bands) = (out.share(), rows.div_ceil(BAND_ROWS));
@@ -63,12 +70,28 @@ impl Cpu {
     }
 }
 
+/// Fills `out`, which is `[strip, row]`.
+#[inline(always)]
+fn convert<T: Send>(isa: Isa, pool: &mut Pool, out: &mut [T], rows: usize, line: impl Fn(usize, usize) -> T + Sync) {
+    let (len, out) = (out.len(), Disjoint::new(out));
+    pool.run(len.div_ceil(LINES_PER_TASK), |task| {
+        let range = task * LINES_PER_TASK..len.min((task + 1) * LINES_PER_TASK);
+        // SAFETY: each task has its own lines.
+        let out = unsafe { out.slice(range.clone()) };
+        dispatch!(isa.for_shuffles(), |_s| {
+            for (out, index) in out.iter_mut().zip(range) {
+                *out = line(index / rows, index % rows);
+            }
+        })
+    });
+}
+
 /// Some rows of a product's input, in each form that a matrix may want.
 struct Band<'a> {
     x: &'a Rows,
     quantized: &'a [QuantizedLine],
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
-    rounded: &'a [PairLine],
+    rounded: &'a [Line],
     rows: Range<usize>,
 }
 
@@ -85,21 +108,24 @@ fn multiply_panel(isa: Isa, band: &Band, matrix: &Matrix, panel: usize, sums: &m
     match (matrix.format, isa.0) {
         #[cfg(target_arch = "x86_64")]
         (Format::Bf16, Detected::Avx512Bf16(m)) => {
-            compile!(m, multiply_slabs(m, band.of(band.rounded), slabs, |runs| Together(plain::Bf16(runs)), sums))
+            let as_slab = |runs, count| Together { slabs: plain::Bf16(runs), count };
+            compile!(m, multiply_slabs(m, band.of(band.rounded), matrix.panel_in_twos(panel), as_slab, sums))
         }
         #[cfg(target_arch = "x86_64")]
         (Format::Bf16In12, Detected::Avx512Bf16(m)) => {
             let (codebook, x) = (&matrix.codebooks[panel], band.of(band.rounded));
-            compile!(m, multiply_slabs(m, x, slabs, |runs| Together(codebook.slab(runs)), sums));
-            codebook.correct(x, PairLine::value, sums);
+            let as_slab = |runs, count| Together { slabs: codebook.slab(runs), count };
+            compile!(m, multiply_slabs(m, x, matrix.panel_in_twos(panel), as_slab, sums));
+            codebook
+                .correct(|depth| x(depth / WIDTH / 2).iter().map(move |line| pairs::rounded_value(line, depth)), sums);
         }
-        (Format::F32, _) => dispatch!(isa, |s| multiply_slabs(s, x, slabs, plain::F32, sums)),
-        (Format::F16, _) => dispatch!(isa, |s| multiply_slabs(s, x, slabs, plain::F16, sums)),
-        (Format::Bf16, _) => dispatch!(isa, |s| multiply_slabs(s, x, slabs, |runs| Apart(plain::Bf16(runs)), sums)),
+        (Format::F32, _) => dispatch!(isa, |s| multiply_slabs(s, x, slabs, |runs, _| plain::F32(runs), sums)),
+        (Format::F16, _) => dispatch!(isa, |s| multiply_slabs(s, x, slabs, |runs, _| plain::F16(runs), sums)),
+        (Format::Bf16, _) => dispatch!(isa, |s| multiply_slabs(s, x, slabs, |runs, _| Apart(plain::Bf16(runs)), sums)),
         (Format::Bf16In12, _) => {
             let codebook = &matrix.codebooks[panel];
-            dispatch!(isa, |s| multiply_slabs(s, x, slabs, |runs| Apart(codebook.slab(runs)), sums));
-            codebook.correct(x, |line, depth| line[depth], sums);
+            dispatch!(isa, |s| multiply_slabs(s, x, slabs, |runs, _| Apart(codebook.slab(runs)), sums));
+            codebook.correct(|depth| x(depth / WIDTH).iter().map(move |line| line[depth % WIDTH]), sums);
         }
         (Format::Coded(bits), _) => {
             coded::multiply_panel(isa, bits, band.x, band.rows.clone(), slabs, matrix.scalings[panel], sums)
@@ -110,15 +136,15 @@ fn multiply_panel(isa: Isa, band: &Band, matrix: &Matrix, panel: usize, sums: &m
 }
 
 #[inline(always)]
-fn multiply_slabs<'a, M: Multiplier, W: Slab, const DEPTH: usize>(
+fn multiply_slabs<'a, M: Multiplier, W: Slab, T>(
     m: M,
-    x: impl Fn(usize) -> &'a [Line<DEPTH>],
-    slabs: impl Iterator<Item = (Runs<'a>, &'a [u8])>,
-    as_slab: impl Fn(Runs<'a>) -> W,
+    x: impl Fn(usize) -> &'a [Line],
+    slabs: impl Iterator<Item = (Runs<'a>, T)>,
+    as_slab: impl Fn(Runs<'a>, T) -> W,
     sums: &mut [Line],
 ) {
-    for (strip, (runs, _)) in slabs.enumerate() {
+    for (strip, (runs, beside)) in slabs.enumerate() {
         let mode = if strip == 0 { Sums::Start } else { Sums::Continue };
-        tile::multiply(m, x(strip), as_slab(runs), sums, mode, runs.ahead());
+        tile::multiply(m, x(strip), as_slab(runs, beside), sums, mode, runs.ahead());
     }
 }

@@ -3,24 +3,22 @@
 use std::ops::{Deref, DerefMut, Range};
 use std::slice;
 
-use crate::pool::{Disjoint, Pool};
-use crate::simd::{Isa, dispatch};
+use crate::pool::Disjoint;
 
 /// Columns in a panel of weights, and in a strip of activations.
 pub(crate) const WIDTH: usize = 64;
-const LINES_PER_TASK: usize = 64;
 
 /// One row's values in one strip.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-pub(crate) struct Line<const LANES: usize = WIDTH>(pub [f32; LANES]);
+pub(crate) struct Line(pub [f32; WIDTH]);
 
-impl<const LANES: usize> Line<LANES> {
-    pub const ZERO: Self = Self([0.0; LANES]);
+impl Line {
+    pub const ZERO: Self = Self([0.0; WIDTH]);
 }
 
-impl<const LANES: usize> Deref for Line<LANES> {
-    type Target = [f32; LANES];
+impl Deref for Line {
+    type Target = [f32; WIDTH];
 
     #[inline(always)]
     fn deref(&self) -> &Self::Target {
@@ -28,7 +26,7 @@ impl<const LANES: usize> Deref for Line<LANES> {
     }
 }
 
-impl<const LANES: usize> DerefMut for Line<LANES> {
+impl DerefMut for Line {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Self::Target {
         &mut self.0
@@ -118,28 +116,6 @@ impl Rows {
     /// `[strip, row]`.
     pub(crate) fn lines(&self) -> &[Line] {
         &self.lines[..self.strips() * self.count]
-    }
-
-    /// Fills the start of `out`, as `[strip, row]`, with what `convert` makes of each line and its strip's index.
-    #[inline(always)]
-    pub(crate) fn convert<T: Send>(
-        &self,
-        isa: Isa,
-        pool: &mut Pool,
-        out: &mut [T],
-        convert: impl Fn(&Line, usize) -> T + Sync,
-    ) {
-        let (lines, out) = (self.lines(), Disjoint::new(out));
-        pool.run(lines.len().div_ceil(LINES_PER_TASK), |task| {
-            let range = task * LINES_PER_TASK..lines.len().min((task + 1) * LINES_PER_TASK);
-            // SAFETY: each task has its own lines.
-            let out = unsafe { out.slice(range.clone()) };
-            dispatch!(isa.for_shuffles(), |_s| {
-                for (out, index) in out.iter_mut().zip(range) {
-                    *out = convert(&lines[index], index / self.count);
-                }
-            })
-        });
     }
 
     pub(crate) fn strips(&self) -> usize {

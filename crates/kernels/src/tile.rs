@@ -104,47 +104,40 @@ pub(crate) enum Sums {
 
 /// `sums[row] (+)= x[row] * slab`.
 #[inline(always)]
-pub(crate) fn multiply<M: Multiplier, W: Slab, const DEPTH: usize>(
+pub(crate) fn multiply<M: Multiplier, W: Slab>(
     m: M,
-    x: &[Line<DEPTH>],
+    x: &[Line],
     slab: W,
     sums: &mut [Line],
     mode: Sums,
     mut ahead: Ahead,
 ) {
-    assert!(x.len() == sums.len() && slab.steps() * STEP <= DEPTH && DEPTH <= WIDTH);
+    assert!(x.len() == sums.len() && slab.steps() <= SLAB_STEPS);
     let rows = x.len();
     if rows <= DIRECT_ROWS {
         ahead.spread_over(slab.steps() * WIDTH / (M::Simd::LANES * tile_vectors::<M::Simd, W>(rows)));
         return match rows {
             0 => (),
-            1 => tile::<M, _, DEPTH, 1>(m, x, slab, sums, mode, &mut ahead),
-            2 => tile::<M, _, DEPTH, 2>(m, x, slab, sums, mode, &mut ahead),
-            3 => tile::<M, _, DEPTH, 3>(m, x, slab, sums, mode, &mut ahead),
-            _ => tile::<M, _, DEPTH, 4>(m, x, slab, sums, mode, &mut ahead),
+            1 => tile::<M, _, 1>(m, x, slab, sums, mode, &mut ahead),
+            2 => tile::<M, _, 2>(m, x, slab, sums, mode, &mut ahead),
+            3 => tile::<M, _, 3>(m, x, slab, sums, mode, &mut ahead),
+            _ => tile::<M, _, 4>(m, x, slab, sums, mode, &mut ahead),
         };
     }
     let mut buffer = MaybeUninit::uninit();
     multiply_widened(m, x, Widened::new(m.vectors(), slab, &mut buffer), sums, mode, ahead);
 }
 
-fn multiply_widened<M: Multiplier, const DEPTH: usize>(
-    m: M,
-    x: &[Line<DEPTH>],
-    slab: Widened,
-    sums: &mut [Line],
-    mode: Sums,
-    mut ahead: Ahead,
-) {
+fn multiply_widened<M: Multiplier>(m: M, x: &[Line], slab: Widened, sums: &mut [Line], mode: Sums, mut ahead: Ahead) {
     let tiles = x.len().div_ceil(TILE_ROWS);
     ahead.spread_over(tiles * slab.steps() * WIDTH / (M::Simd::LANES * tile_vectors::<M::Simd, Widened>(TILE_ROWS)));
     for rows in even_tiles(x.len(), tiles) {
         let (x, sums) = (&x[rows.clone()], &mut sums[rows]);
         match x.len() {
-            3 => tile::<M, _, DEPTH, 3>(m, x, slab, sums, mode, &mut ahead),
-            4 => tile::<M, _, DEPTH, 4>(m, x, slab, sums, mode, &mut ahead),
-            5 => tile::<M, _, DEPTH, 5>(m, x, slab, sums, mode, &mut ahead),
-            _ => tile::<M, _, DEPTH, 6>(m, x, slab, sums, mode, &mut ahead),
+            3 => tile::<M, _, 3>(m, x, slab, sums, mode, &mut ahead),
+            4 => tile::<M, _, 4>(m, x, slab, sums, mode, &mut ahead),
+            5 => tile::<M, _, 5>(m, x, slab, sums, mode, &mut ahead),
+            _ => tile::<M, _, 6>(m, x, slab, sums, mode, &mut ahead),
         }
     }
 }
@@ -156,15 +149,15 @@ const fn tile_vectors<S: Simd, W: Slab>(rows: usize) -> usize {
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indices are what keeps the tile in registers")]
-fn tile<M: Multiplier, W: Slab, const DEPTH: usize, const ROWS: usize>(
+fn tile<M: Multiplier, W: Slab, const ROWS: usize>(
     m: M,
-    x: &[Line<DEPTH>],
+    x: &[Line],
     slab: W,
     sums: &mut [Line],
     mode: Sums,
     ahead: &mut Ahead,
 ) {
-    let x: &[Line<DEPTH>; ROWS] = x.try_into().expect("as many rows as the tile has");
+    let x: &[Line; ROWS] = x.try_into().expect("as many rows as the tile has");
     let sums: &mut [Line; ROWS] = sums.try_into().expect("as many rows as the tile has");
     compile!(m, {
         let (s, lanes, vectors) = (m.vectors(), M::Simd::LANES, const { tile_vectors::<M::Simd, W>(ROWS) });
@@ -179,7 +172,7 @@ fn tile<M: Multiplier, W: Slab, const DEPTH: usize, const ROWS: usize>(
                     }
                 }
             }
-            for step in 0..slab.steps().min(DEPTH / STEP) {
+            for step in 0..slab.steps().min(SLAB_STEPS) {
                 pending.advance();
                 unroll!(offset in [0, 1, 2, 3, 4, 5, 6, 7] {
                     let (mut weights, mut values) = ([s.splat(0.0); 4], [s.splat(0.0); ROWS]);

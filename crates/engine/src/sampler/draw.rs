@@ -37,10 +37,20 @@ impl Drawer {
             return arg_max;
         }
         let (max, top_k) = (logits[arg_max as usize], sampling.top_k.filter(|k| (1..logits.len()).contains(k)));
-        let least = top_k.map_or(f32::MIN, |k| self.kth_largest(logits, k)).max(max + NEGLIGIBLE / scale).max(f32::MIN);
-        self.gather(logits, least, |logit| ((logit - max) * scale).max(NEGLIGIBLE));
-        if let Some(top_p) = sampling.top_p.filter(|&share| share < 1.0) {
-            self.keep_share(top_p, |score| -score);
+        let mut least =
+            top_k.map_or(f32::MIN, |k| self.kth_largest(logits, k)).max(max + NEGLIGIBLE / scale).max(f32::MIN);
+        let score_of = |logit: f32| ((logit - max) * scale).max(NEGLIGIBLE);
+        let top_p = sampling.top_p.filter(|&share| share < 1.0);
+        let whole = top_p.filter(|_| top_k.is_none()).map(|top_p| {
+            // All tokens below this weigh less together than top-p drops, so they need only be added up.
+            let whole = total_weight(logits, score_of);
+            let lightest = whole * f64::from(1.0 - top_p) / logits.len() as f64;
+            least = least.max(max + lightest.log2().min(0.0) as f32 / scale);
+            whole
+        });
+        self.gather(logits, least, score_of);
+        if let Some(top_p) = top_p {
+            self.keep_weight(f64::from(top_p) * whole.unwrap_or_else(|| self.total()), |score| -score);
         }
         if let Some(min_p) = sampling.min_p.filter(|&share| share > 0.0) {
             let least = min_p.log2();
@@ -49,8 +59,9 @@ impl Drawer {
         if let Some(typical_p) = sampling.typical_p.filter(|&share| share < 1.0) {
             // A token's surprise is as far from the entropy as its score is from the mean score.
             let weighted: f64 = self.left().map(|(score, weight)| f64::from(score * weight)).sum();
-            let mean = (weighted / self.total()) as f32;
-            self.keep_share(typical_p, |score| (score - mean).abs());
+            let total = self.total();
+            let mean = (weighted / total) as f32;
+            self.keep_weight(f64::from(typical_p) * total, |score| (score - mean).abs());
         }
 
         let mut rest = self.total() * uniform(sampling.seed.unwrap_or_default(), position as u64);
@@ -115,14 +126,13 @@ impl Drawer {
         self.len = len;
     }
 
-    /// Keeps the tokens of lowest `rank`, up to the one that brings their weight to `share` of the whole.
+    /// Keeps the tokens of lowest `rank`, up to the one that brings their weight to `missing`.
     /// A rank is from 0 to `-NEGLIGIBLE`. Only the bucket of ranks that has that token is sorted.
-    fn keep_share(&mut self, share: f32, rank: impl Fn(f32) -> f32) {
+    fn keep_weight(&mut self, mut missing: f64, rank: impl Fn(f32) -> f32) {
         let bucket = |score: f32| usize::from((rank(score) * (BUCKETS as f32 / -NEGLIGIBLE)) as u16).min(BUCKETS - 1);
         let left = self.scores[..self.len].iter().zip(&self.weights);
         self.buckets.fill(0.0);
         left.clone().for_each(|(&score, &weight)| self.buckets[bucket(score)] += f64::from(weight));
-        let mut missing = f64::from(share) * self.buckets.iter().sum::<f64>();
         let mut completes = |weight: f64| {
             let is_last = weight > 0.0 && weight >= missing;
             missing -= if is_last { 0.0 } else { weight };
@@ -145,6 +155,16 @@ impl Drawer {
         let highest = crossing.or(self.ranked.last()).map_or(f32::MAX, |&(rank, _)| rank);
         self.retain(|score| rank(score) <= highest);
     }
+}
+
+fn total_weight(logits: &[f32], score_of: impl Fn(f32) -> f32) -> f64 {
+    let of_chunk = |chunk: &[f32]| {
+        let mut weights = [0.0; CHUNK];
+        weights.iter_mut().zip(chunk).for_each(|(weight, &logit)| *weight = exp2(score_of(logit)));
+        let lanes: [f32; 8] = std::array::from_fn(|lane| weights[lane..].iter().step_by(8).sum());
+        f64::from(lanes.iter().sum::<f32>())
+    };
+    logits.chunks(CHUNK).map(of_chunk).sum()
 }
 
 /// For `NEGLIGIBLE..=0`. Unlike the standard library's, it vectorises.

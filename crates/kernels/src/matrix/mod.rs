@@ -109,6 +109,16 @@ impl Matrix {
             .map(move |index| (planes.slab(bytes, index), planes.scales(bytes, index)))
     }
 
+    /// A panel's slabs two at a time, and how many each is: an odd one is left alone.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub(crate) fn panel_in_twos(&self, panel: usize) -> impl Iterator<Item = (Runs<'_>, usize)> {
+        let (strips, bytes) = (self.depth.div_ceil(WIDTH), &*self.slabs);
+        let planes = Planes::new(self.format, self.panels() * strips);
+        let counted = (0..strips).step_by(2).map(move |strip| (panel * strips + strip, (strips - strip).min(2)));
+        counted.map(move |(first, count)| (planes.slabs(bytes, first, count), count))
+    }
+
     /// Copies the weights of one output column into a row. This is how an embedding is looked up,
     /// so that a model with tied embeddings holds them once.
     pub fn read_column(&self, column: usize, out: &mut Rows, row: usize) {

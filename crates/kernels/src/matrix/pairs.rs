@@ -11,7 +11,7 @@ pub(crate) trait PairSlab: Copy {
     /// The depths `step * STEP + 2 * pair` and the next, in the low and high half of each lane.
     ///
     /// # Safety
-    /// `step < SLAB_STEPS`, `pair < STEP / 2`, and `column` is a multiple of `LANES` below 64.
+    /// `step` is within the runs, `pair < STEP / 2`, and `column` is a multiple of `LANES` below 64.
     unsafe fn load_pairs<S: Simd>(&self, s: S, step: usize, pair: usize, column: usize) -> S::Bits;
 }
 
@@ -30,41 +30,46 @@ impl<W: PairSlab> Slab for Apart<W> {
     }
 }
 
-/// Each pair as it is, which makes the slab half as deep.
+/// Each pair as it is. Two slabs then make one.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-pub(crate) struct Together<W>(pub W);
+pub(crate) struct Together<W> {
+    pub slabs: W,
+    /// 1 or 2.
+    pub count: usize,
+}
 
 impl<W: PairSlab> Slab for Together<W> {
     const DECODING_REGISTERS: usize = W::DECODING_REGISTERS;
 
     #[inline(always)]
     fn steps(&self) -> usize {
-        SLAB_STEPS / 2
+        self.count * SLAB_STEPS / 2
     }
 
     #[inline(always)]
     unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
         // SAFETY: the caller keeps the position inside the slab.
-        s.to_floats(unsafe { self.0.load_pairs(s, 2 * step + offset / (STEP / 2), offset % (STEP / 2), column) })
+        s.to_floats(unsafe { self.slabs.load_pairs(s, 2 * step + offset / (STEP / 2), offset % (STEP / 2), column) })
     }
 }
 
-/// A line of activations with two bf16 in each lane.
-pub(crate) type PairLine = Line<{ WIDTH / 2 }>;
-
-impl PairLine {
-    #[inline(always)]
-    pub fn round(line: &Line) -> Self {
+/// Two lines of activations as one, with two bf16 in each lane.
+#[inline(always)]
+pub(crate) fn round_together(lines: [&Line; 2]) -> Line {
+    let mut pairs = Line::ZERO;
+    for (half, line) in pairs.as_chunks_mut::<{ WIDTH / 2 }>().0.iter_mut().zip(lines) {
         let rounded = round_to_bf16(line);
-        Self(from_fn(|pair| f32::from_bits(u32::from(rounded[2 * pair]) | u32::from(rounded[2 * pair + 1]) << 16)))
+        *half = from_fn(|pair| f32::from_bits(u32::from(rounded[2 * pair]) | u32::from(rounded[2 * pair + 1]) << 16));
     }
+    pairs
+}
 
-    #[inline(always)]
-    #[cfg(target_arch = "x86_64")]
-    pub fn value(&self, depth: usize) -> f32 {
-        f32::from_bits(self[depth / 2].to_bits() >> (depth % 2 * 16) << 16)
-    }
+/// The value at a depth of such a line, counted from that of any even strip.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(crate) fn rounded_value(pairs: &Line, depth: usize) -> f32 {
+    f32::from_bits(pairs[depth / 2 % WIDTH].to_bits() >> (depth % 2 * 16) << 16)
 }
 
 /// To nearest, ties to even. It has no branch, so that it vectorises.

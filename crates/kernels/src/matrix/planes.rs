@@ -47,7 +47,13 @@ impl Planes {
 
     #[inline(always)]
     pub fn slab(self, matrix: &[u8], index: usize) -> Runs<'_> {
-        let bytes = &matrix[index * self.piece_len..][..(PLANES - 1) * self.plane_len + self.piece_len];
+        self.slabs(matrix, index, 1)
+    }
+
+    /// Several that follow each other, as one.
+    #[inline(always)]
+    pub fn slabs(self, matrix: &[u8], first: usize, count: usize) -> Runs<'_> {
+        let bytes = &matrix[first * self.piece_len..][..(PLANES - 1) * self.plane_len + count * self.piece_len];
         Runs { bytes, plane_len: self.plane_len }
     }
 

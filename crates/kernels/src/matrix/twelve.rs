@@ -128,19 +128,14 @@ impl Codebook {
         }
     }
 
-    /// Adds what the stand-ins left out. `x(strip)` is the rows' lines, and `value` reads one at a depth.
+    /// Adds what the stand-ins left out. `x(depth)` is each row's value at that depth.
     #[inline(always)]
-    pub fn correct<'a, X: 'a>(
-        &self,
-        x: impl Fn(usize) -> &'a [X],
-        value: impl Fn(&X, usize) -> f32,
-        sums: &mut [Line],
-    ) {
+    pub fn correct<X: Iterator<Item = f32>>(&self, x: impl Fn(usize) -> X, sums: &mut [Line]) {
         let stand_in = bf16::from_le_bytes([0, self.high_bytes[0]]).to_f32();
         for outlier in &self.outliers {
             let (depth, missing) = (outlier.depth as usize, outlier.weight.to_f32() - stand_in);
-            for (sums, x) in sums.iter_mut().zip(x(depth / WIDTH)) {
-                sums[usize::from(outlier.column) % WIDTH] += value(x, depth % WIDTH) * missing;
+            for (sums, x) in sums.iter_mut().zip(x(depth)) {
+                sums[usize::from(outlier.column) % WIDTH] += x * missing;
             }
         }
     }
