@@ -15,14 +15,19 @@
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
-use tailrace_checkpoint::{HubSettings, Source, read_text};
+use tailrace_checkpoint::{HubSettings, Package, Source, read_text};
+use tailrace_client::Client;
+pub use tailrace_client::{Dialect, Options as RemoteOptions};
 pub use tailrace_core::*;
-use tailrace_engine::{Classifier, Engine, Speculation, Text};
+use tailrace_engine::{Classifier, Cores, Engine, Speculation, Templated, Text};
 use tailrace_model::{Model, TextFiles};
 
-/// How to load a model. Whatever is `None` gets the default of the flag with its name.
+/// All the models of a process take turns.
+static CORES: LazyLock<Cores> = LazyLock::new(Cores::default);
+
+/// How to load or call a model. Whatever is `None` gets the default of the flag with its name.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
@@ -43,6 +48,9 @@ pub struct Options {
     pub speculate: Option<String>,
     /// A Jinja file, in place of the model's own.
     pub chat_template: Option<PathBuf>,
+    /// A model whose tokenizer and chat template a remote endpoint is lent.
+    pub tokenizer: Option<String>,
+    pub remote: RemoteOptions,
 }
 
 /// Why a model could not be opened, in one line that names the fix.
@@ -52,36 +60,68 @@ pub struct OpenError(AnyError);
 
 type AnyError = Box<dyn std::error::Error + Send + Sync>;
 
-/// Loads a hub id, a folder, a `.gguf` or `.tar.gz` file or `s3://bucket/prefix`, downloading what the cache lacks.
+/// Loads a hub id, a folder, a `.gguf`, `.tar.gz` or `.mar` file or `s3://bucket/prefix`, downloading what the cache
+/// lacks. For `http(s)://...` and `sagemaker://name` it makes a client.
 ///
 /// This blocks, so call it outside async code. Requests to the model need a Tokio runtime.
-pub fn open(model: &str, options: &Options) -> Result<Arc<dyn Generate>, OpenError> {
-    let load = || {
-        let (for_model, for_engine) = options.resolve()?;
-        let (stored, mut files) = locate(model, options.revision.as_deref())?;
-        if let Some(head) = stored.classifier() {
-            let classifier = Classifier::start(model, &files, head.clone(), stored.load(&for_model)?, &for_engine)?;
-            return Ok(Arc::new(classifier) as Arc<dyn Generate>);
-        }
-        if let Some(path) = &options.chat_template {
-            (files.chat_template, files.tool_template) = (Some(read_text(path)?), None);
-        }
-        let text = Text::new(files)?;
-        if let Some((path, error)) = options.chat_template.as_ref().zip(text.template_error()) {
-            return Err(format!("{}: {error}", path.display()).into());
-        }
-        let guesser = options.speculate.as_deref().map_or("lookup", str::trim);
-        let [is_off, is_lookup] = ["off", "lookup"].map(|word| guesser.eq_ignore_ascii_case(word));
-        let draft = (!is_off && !is_lookup).then(|| locate_draft(guesser, &text)).transpose()?;
-        let loaded = stored.load_with_draft(draft.as_ref(), &for_model)?;
-        let speculation = match loaded.draft {
-            Some(draft) => Speculation::Draft(draft),
-            None if is_off => Speculation::Off,
-            None => Speculation::Lookup,
+pub fn open(target: &str, options: &Options) -> Result<Arc<dyn Generate>, OpenError> {
+    open_package(
+        &Package::open(Some(target), &[], &HubSettings::from_env()).map_err(|error| OpenError(error.into()))?,
+        options,
+    )
+}
+
+/// For `tailrace serve`, which reads more of a package than the model needs.
+#[doc(hidden)]
+pub fn open_package(package: &Package, options: &Options) -> Result<Arc<dyn Generate>, OpenError> {
+    let options = &options.clone().or_from(package);
+    if Client::is_remote(&package.model) { connect(&package.model, options) } else { load(&package.model, options) }
+        .map_err(OpenError)
+}
+
+fn connect(target: &str, options: &Options) -> Result<Arc<dyn Generate>, AnyError> {
+    let client = Client::new(target, options.remote.clone())?;
+    let Some(tokenizer) = &options.tokenizer else {
+        return if options.chat_template.is_some() {
+            Err("for a remote endpoint, --chat-template needs --tokenizer".into())
+        } else {
+            Ok(Arc::new(client))
         };
-        Ok(Arc::new(Engine::start(model, text, loaded.model, speculation, &for_engine)?) as Arc<dyn Generate>)
     };
-    load().map_err(OpenError)
+    let tokenizer = tokenizer.strip_suffix("tokenizer.json").map_or(tokenizer.clone(), |folder| format!("{folder}."));
+    let files = Source::open(&tokenizer, options.revision.as_deref(), HubSettings::from_env())?.text_files()?;
+    let lays_out_chats = !client.takes_messages() || options.chat_template.is_some();
+    Ok(Arc::new(Templated::new(read_text_files(files, options)?, Box::new(client), lays_out_chats)))
+}
+
+fn load(model: &str, options: &Options) -> Result<Arc<dyn Generate>, AnyError> {
+    let (for_model, for_engine) = options.resolve()?;
+    let (stored, files) = locate(model, options.revision.as_deref())?;
+    if let Some(head) = stored.classifier() {
+        return Ok(Arc::new(Classifier::start(model, &files, head.clone(), stored.load(&for_model)?, &for_engine)?));
+    }
+    let text = read_text_files(files, options)?;
+    let guesser = options.speculate.as_deref().map_or("lookup", str::trim);
+    let [is_off, is_lookup] = ["off", "lookup"].map(|word| guesser.eq_ignore_ascii_case(word));
+    let draft = (!is_off && !is_lookup).then(|| locate_draft(guesser, &text)).transpose()?;
+    let loaded = stored.load_with_draft(draft.as_ref(), &for_model)?;
+    let speculation = match loaded.draft {
+        Some(draft) => Speculation::Draft(draft),
+        None if is_off => Speculation::Off,
+        None => Speculation::Lookup,
+    };
+    Ok(Arc::new(Engine::start(model, text, loaded.model, speculation, &for_engine)?))
+}
+
+fn read_text_files(mut files: TextFiles, options: &Options) -> Result<Text, AnyError> {
+    if let Some(path) = &options.chat_template {
+        (files.chat_template, files.tool_template) = (Some(read_text(path)?), None);
+    }
+    let text = Text::new(files)?;
+    match options.chat_template.as_ref().zip(text.template_error()) {
+        Some((path, error)) => Err(format!("{}: {error}", path.display()).into()),
+        None => Ok(text),
+    }
 }
 
 /// Packs a model's weights into `folder`, which [`open`] then maps as it is. Returns their size in bytes.
@@ -94,8 +134,10 @@ pub fn compile(
     mut progress: impl FnMut(usize, usize),
 ) -> Result<usize, OpenError> {
     let mut compile = || {
+        let package = Package::open(Some(model), &[], &HubSettings::from_env())?;
+        let options = options.clone().or_from(&package);
         let (for_model, _) = options.resolve()?;
-        let (stored, files) = locate(model, options.revision.as_deref())?;
+        let (stored, files) = locate(&package.model, options.revision.as_deref())?;
         if stored.classifier().is_none() {
             Text::new(files)?;
         }
@@ -123,6 +165,19 @@ fn locate_draft(draft: &str, text: &Text) -> Result<Model, AnyError> {
 }
 
 impl Options {
+    /// Fills what is unset from another server's settings.
+    fn or_from(self, package: &Package) -> Self {
+        Self {
+            revision: self.revision.or(package.revision.clone()),
+            weights: self.weights.or(package.weights.map(str::to_owned)),
+            context: self.context.or(package.context.and_then(NonZero::new)),
+            max_batch: self.max_batch.or(package.max_batch.and_then(|batch| NonZero::new(batch.try_into().ok()?))),
+            max_queue: self.max_queue.or(package.max_queue),
+            prefix_cache: self.prefix_cache.or(package.prefix_cache),
+            ..self
+        }
+    }
+
     fn resolve(&self) -> Result<(tailrace_model::Options, tailrace_engine::Options), tailrace_model::Error> {
         let (mut model, mut engine) = (tailrace_model::Options::default(), tailrace_engine::Options::default());
         model.precision = self.weights.as_deref().map(str::parse).transpose()?;
@@ -133,6 +188,7 @@ impl Options {
         model.kv_cache_bytes = self.kv_cache;
         engine.max_queue = self.max_queue.unwrap_or(engine.max_queue);
         engine.prefix_cache = self.prefix_cache.unwrap_or(engine.prefix_cache);
+        engine.cores = CORES.clone();
         Ok((model, engine))
     }
 }

@@ -11,10 +11,12 @@ use clap::Parser;
 enum Command {
     /// Stream an answer to the terminal, or chat
     Run(cli::run::Args),
-    /// Answer SageMaker and OpenAI clients
+    /// Answer SageMaker, OpenAI, TGI, LMI and TorchServe clients
     Serve(cli::serve::Args),
     /// Pack weights ahead of time, so that a start takes moments
     Compile(cli::compile::Args),
+    /// Print the text of a captured response stream
+    Decode(cli::decode::Args),
 }
 
 fn main() -> ExitCode {
@@ -23,6 +25,7 @@ fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Run(args) => cli::run::main(args),
         Command::Serve(args) => cli::serve::main(args),
+        Command::Decode(args) => cli::decode::main(args),
         Command::Compile(args) => cli::compile::main(args),
     };
     match result {

@@ -18,11 +18,13 @@ pub struct Transcript {
 impl Transcript {
     /// If it `shows` the answer, the text goes to standard output and any reasoning to standard error.
     pub async fn follow(&mut self, mut events: EventStream, began: Instant, shows: bool) -> Result<Timed> {
-        let mut prefill = Duration::ZERO;
+        let (mut first, mut variant, mut num_pieces) = (None, None, 0);
         while let Some(event) = events.next().await {
             match event? {
-                Event::Start(_) => prefill = began.elapsed(),
+                Event::Start(start) => variant = start.variant,
                 Event::Piece(piece) => {
+                    first.get_or_insert_with(|| began.elapsed());
+                    num_pieces += 1;
                     self.reasoning += &piece.reasoning;
                     if shows {
                         let ends_thought = self.text.is_empty() && !piece.text.is_empty() && !self.reasoning.is_empty();
@@ -31,29 +33,39 @@ impl Transcript {
                     }
                     self.text += &piece.text;
                 }
-                Event::End(end) => return Ok(Timed { end, prefill, decode: began.elapsed() - prefill }),
+                Event::End(end) => {
+                    let (total, is_streamed) = (began.elapsed(), num_pieces > 1);
+                    let prefill = first.unwrap_or(total);
+                    return Ok(Timed { end, variant, prefill, decode: is_streamed.then(|| total - prefill) });
+                }
             }
         }
         bail!("the answer was cut off")
+    }
+
+    pub fn broken_off(&self, error: &anyhow::Error) -> Value {
+        let code = error.downcast_ref::<tailrace::Error>().and_then(tailrace::Error::code);
+        json!({"text": self.text, "error": error.to_string(), "error_code": code})
     }
 }
 
 pub struct Timed {
     end: End,
+    variant: Option<String>,
     /// Until the first token.
     prefill: Duration,
-    decode: Duration,
+    /// From there on, unless all came at once.
+    decode: Option<Duration>,
 }
 
 impl Timed {
-    fn prefill_rate(&self) -> f64 {
-        self.end.usage.prompt_tokens as f64 / self.prefill.as_secs_f64()
+    fn prefill_rate(&self) -> Option<f64> {
+        Some(self.end.usage.prompt_tokens? as f64 / self.prefill.as_secs_f64())
     }
 
-    /// The first token comes with the prefill, so one alone has no rate.
+    /// The first token comes with the prefill.
     fn decode_rate(&self) -> Option<f64> {
-        let tokens = self.end.usage.completion_tokens;
-        (tokens > 1).then(|| (tokens - 1) as f64 / self.decode.as_secs_f64())
+        Some(self.end.usage.completion_tokens?.saturating_sub(1) as f64 / self.decode?.as_secs_f64())
     }
 
     pub fn summary(&self) -> String {
@@ -63,26 +75,37 @@ impl Timed {
             )
             .join("; ");
         }
-        let usage = self.end.usage;
-        let decode = self.decode_rate().map(|rate| format!(" at {rate:.1} tokens/s")).unwrap_or_default();
+        let part = |name: &str, tokens: Option<usize>, rate: Option<f64>| {
+            let rate = rate.map(|rate| format!(" at {rate:.1} tokens/s")).unwrap_or_default();
+            tokens.map(|tokens| format!("{name}: {tokens} tokens{rate}"))
+        };
+        let first_text = || Some(format!("first text after {:.2} s", self.prefill.as_secs_f64()));
+        let parts = [
+            self.variant.as_ref().map(|variant| format!("variant: {variant}")),
+            part("prompt", self.end.usage.prompt_tokens, self.prefill_rate()).or_else(first_text),
+            part("answer", self.end.usage.completion_tokens, self.decode_rate()),
+        ];
         let cut = if self.end.reason == FinishReason::Length { ", ended by the length limit" } else { "" };
-        let prefill = self.prefill_rate();
-        format!(
-            "prompt: {} tokens at {prefill:.1} tokens/s; answer: {} tokens{decode}{cut}",
-            usage.prompt_tokens, usage.completion_tokens
-        )
+        Vec::from_iter(parts.into_iter().flatten()).join("; ") + cut
     }
 
     pub fn to_json(&self, Transcript { text, reasoning }: &Transcript) -> Value {
         let mut result = json!({
             "text": text,
-            "finish_reason": if self.end.reason == FinishReason::Length { "length" } else { "stop" },
+            "finish_reason": match &self.end.reason {
+                FinishReason::Length => Some("length"),
+                FinishReason::Other(word) => word.as_deref(),
+                _ => Some("stop"),
+            },
             "prompt_tokens": self.end.usage.prompt_tokens,
             "completion_tokens": self.end.usage.completion_tokens,
             "accepted_prediction_tokens": self.end.usage.guessed_tokens,
             "prefill_tokens_per_second": self.prefill_rate(),
             "decode_tokens_per_second": self.decode_rate(),
         });
+        if let Some(variant) = &self.variant {
+            result["variant"] = json!(variant);
+        }
         if !reasoning.is_empty() {
             result["reasoning"] = json!(reasoning);
         }

@@ -20,7 +20,8 @@ pub fn main(model: &dyn Generate, mut settings: Request, runtime: &Runtime) -> R
     if !model.model().has_chat_template {
         bail!("this model has no chat template that works; give a PROMPT, or --chat-template");
     }
-    settings.required_room = (model.model().context / ANSWER_SHARE).min(settings.max_tokens.unwrap_or(usize::MAX));
+    settings.required_room =
+        (model.model().context.unwrap_or(0) / ANSWER_SHARE).min(settings.max_tokens.unwrap_or(usize::MAX));
     let (mut editor, mut messages) = (DefaultEditor::new()?, Vec::new());
     note("Ctrl-C ends an answer, and Ctrl-D the chat. /clear starts afresh.");
     loop {

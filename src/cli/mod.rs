@@ -3,10 +3,13 @@
 mod answer;
 mod chat;
 pub mod compile;
+pub mod decode;
 mod model_args;
+mod remote_args;
 pub mod run;
 pub mod serve;
 mod size;
+mod targets;
 
 use std::fmt::Display;
 use std::io::{self, Write};

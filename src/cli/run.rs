@@ -9,6 +9,7 @@ use tailrace::{Message, Prompt, Request};
 
 use super::answer::Transcript;
 use super::model_args::ModelArgs;
+use super::remote_args::RemoteArgs;
 use super::{chat, note};
 
 const DEFAULT_MAX_TOKENS: usize = 256;
@@ -17,8 +18,9 @@ const MAX_STDIN_BYTES: u64 = 64 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A hub id, such as HuggingFaceTB/SmolLM2-360M-Instruct, a folder, a .gguf or .tar.gz file, or s3://bucket/prefix
-    model: String,
+    /// A hub id, such as HuggingFaceTB/SmolLM2-360M-Instruct, a folder, a .gguf, .tar.gz or .mar file,
+    /// s3://bucket/prefix, http(s)://... or sagemaker://endpoint
+    target: String,
 
     /// The text to continue; `-` reads it from standard input. Without one, this is a chat
     prompt: Option<String>,
@@ -31,9 +33,9 @@ pub struct Args {
     #[arg(long, env = "TAILRACE_MAX_TOKENS", value_name = "N")]
     max_tokens: Option<usize>,
 
-    /// 0 always takes the likeliest token
-    #[arg(long, env = "TAILRACE_TEMPERATURE", default_value_t = 0.0, allow_negative_numbers = true)]
-    temperature: f32,
+    /// 0 always takes the likeliest token [default: 0]
+    #[arg(long, env = "TAILRACE_TEMPERATURE", allow_negative_numbers = true)]
+    temperature: Option<f32>,
 
     /// Makes a sampled answer repeatable
     #[arg(long, env = "TAILRACE_SEED")]
@@ -45,6 +47,9 @@ pub struct Args {
 
     #[command(flatten)]
     model_args: ModelArgs,
+
+    #[command(flatten)]
+    remote_args: RemoteArgs,
 }
 
 pub fn main(args: Args) -> Result<()> {
@@ -55,12 +60,13 @@ pub fn main(args: Args) -> Result<()> {
     };
     let mut request = Request::new(Prompt::Chat(Vec::new()));
     request.max_tokens = args.max_tokens;
-    request.sampling.temperature = Some(args.temperature);
+    request.sampling.temperature = args.temperature.or(Some(0.0));
+    (request.implied.max_tokens, request.implied.temperature) = (args.max_tokens.is_none(), args.temperature.is_none());
     request.sampling.seed = args.seed;
     request.validate()?;
 
-    let model = tailrace::open(&args.model, &args.model_args.into())?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let model = tailrace::open(&args.target, &args.remote_args.add_to(args.model_args.into()))?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let Some(text) = text else { return chat::main(&*model, request, &runtime) };
     request.prompt = if args.chat { Prompt::Chat(vec![Message::new("user", text)]) } else { Prompt::Text(text) };
     request.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
@@ -68,7 +74,10 @@ pub fn main(args: Args) -> Result<()> {
     let events = runtime.block_on(model.generate(request))?;
     let timed = runtime.block_on(transcript.follow(events, began, !args.json));
     if args.json {
-        writeln!(io::stdout(), "{}", timed?.to_json(&transcript))?;
+        let result =
+            timed.as_ref().map_or_else(|error| transcript.broken_off(error), |timed| timed.to_json(&transcript));
+        writeln!(io::stdout(), "{result}")?;
+        timed?;
     } else {
         writeln!(io::stdout())?;
         note(timed?.summary());

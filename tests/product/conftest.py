@@ -1,7 +1,7 @@
 import os
-import sys
 from pathlib import Path
 
+import loopback  # noqa: F401
 import pytest
 from harness import MODEL, Server
 
@@ -14,6 +14,8 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    AWS_REGION="us-east-1",
+    LITELLM_LOCAL_MODEL_COST_MAP="True",
     NO_PROXY="127.0.0.1",
     no_proxy="127.0.0.1",
 )
@@ -22,16 +24,6 @@ os.environ.update(
 # Greedy texts are compared with those of f32, and rounding to bf16 can break a near tie the other way.
 if "avx512_bf16" in Path("/proc/cpuinfo").read_text():
     os.environ["TAILRACE_ISA"] = "avx512"
-
-
-def refuse_all_but_loopback(event, arguments):
-    if event in ("socket.connect", "socket.getaddrinfo"):
-        host = arguments[1][0] if event == "socket.connect" else arguments[0]
-        if host not in ("127.0.0.1", b"127.0.0.1"):
-            raise RuntimeError(f"a client tried to reach {host}")
-
-
-sys.addaudithook(refuse_all_but_loopback)
 
 
 @pytest.fixture(scope="session")

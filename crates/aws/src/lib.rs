@@ -3,22 +3,27 @@
 mod http;
 mod s3;
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use aws_config::{BehaviorVersion, SdkConfig};
+use aws_config::meta::region::RegionProviderChain;
+use aws_config::sts::AssumeRoleProvider;
+use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_credential_types::Credentials;
-use aws_credential_types::provider::ProvideCredentials;
 use aws_credential_types::provider::error::CredentialsError;
+use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4::SigningParams;
 pub use http::{install_tls, root_cause};
-use reqwest::{Client, Method, RequestBuilder};
+use reqwest::header::HeaderName;
+use reqwest::{Body, Client, Request};
 pub use s3::{Bucket, Head, Object};
 use tokio::sync::Mutex;
 
 const DEFAULT_REGION: &str = "us-east-1";
 /// Credentials are renewed this long before they expire.
 const RENEWAL_MARGIN: Duration = Duration::from_secs(300);
+/// Finding that there are none takes seconds.
+const ASKING_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
@@ -41,58 +46,111 @@ impl Error {
 pub struct Aws {
     config: SdkConfig,
     client: Client,
-    /// `Some(None)` once it is known that there are none.
-    credentials: Mutex<Option<Option<Credentials>>>,
+    known: Mutex<Known>,
+}
+
+#[derive(Default)]
+struct Known {
+    credentials: Option<Credentials>,
+    asked: Option<Instant>,
 }
 
 impl Aws {
     pub async fn from_env() -> Result<Self, Error> {
-        let client =
-            http::client().map_err(|error| Error::lasting(format!("cannot set up HTTPS: {}", root_cause(&error))))?;
-        let config =
-            aws_config::defaults(BehaviorVersion::latest()).http_client(http::for_sdk(client.clone())).load().await;
-        Ok(Self { config, client, credentials: Mutex::default() })
+        Self::new(None, None).await
     }
 
-    fn region(&self) -> &str {
+    /// With a role, the credentials that are found serve only to assume it.
+    pub async fn new(region: Option<&str>, role_arn: Option<&str>) -> Result<Self, Error> {
+        let client =
+            http::client().map_err(|error| Error::lasting(format!("cannot set up HTTPS: {}", root_cause(&error))))?;
+        let region = RegionProviderChain::first_try(region.map(|name| Region::new(name.to_owned())));
+        let loader = aws_config::defaults(BehaviorVersion::latest()).http_client(http::for_sdk(client.clone()));
+        let mut config = loader.region(region.or_default_provider().or_else(DEFAULT_REGION)).load().await;
+        if let Some(arn) = role_arn {
+            let role = AssumeRoleProvider::builder(arn).session_name("tailrace").configure(&config).build().await;
+            config = config.into_builder().credentials_provider(SharedCredentialsProvider::new(role)).build();
+        }
+        let aws = Self { config, client, known: Mutex::default() };
+        // It becomes part of a host's name.
+        match aws.region() {
+            region if region.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') => Ok(aws),
+            region => Err(Error::lasting(format!("`{region}` is not an AWS region, such as {DEFAULT_REGION}"))),
+        }
+    }
+
+    pub fn region(&self) -> &str {
         self.config.region().map_or(DEFAULT_REGION, AsRef::as_ref)
     }
 
+    /// The URL that stands in for a service, which is named as in `AWS_ENDPOINT_URL_S3`.
+    fn own_endpoint(&self, service: &str) -> Option<String> {
+        let own = std::env::var(format!("AWS_ENDPOINT_URL_{service}")).ok().filter(|url| !url.is_empty());
+        own.or(self.config.endpoint_url().map(str::to_owned)).map(|url| url.trim_end_matches('/').to_owned())
+    }
+
+    pub fn sagemaker_runtime_url(&self) -> String {
+        let region = self.region();
+        self.own_endpoint("SAGEMAKER_RUNTIME")
+            .unwrap_or_else(|| format!("https://runtime.sagemaker.{region}.{}", domain(region)))
+    }
+
     async fn credentials(&self) -> Result<Option<Credentials>, Error> {
-        let mut known = self.credentials.lock().await;
-        let expiry = known.iter().flatten().find_map(Credentials::expiry);
+        let (Known { credentials, asked }, now) = (&mut *self.known.lock().await, SystemTime::now());
+        let lasts = |it: &Credentials, margin| it.expiry().is_none_or(|expiry| expiry > now + margin);
+        if credentials.take_if(|it| !lasts(it, Duration::ZERO)).is_some() {
+            *asked = None;
+        }
+        let is_due = !credentials.as_ref().is_some_and(|it| lasts(it, RENEWAL_MARGIN));
         if let Some(provider) = self.config.credentials_provider()
-            && (known.is_none() || expiry.is_some_and(|expiry| expiry < SystemTime::now() + RENEWAL_MARGIN))
+            && is_due
+            && asked.is_none_or(|asked| asked.elapsed() > ASKING_PAUSE)
         {
-            *known = Some(match provider.provide_credentials().await {
-                Ok(credentials) => Some(credentials),
-                Err(CredentialsError::CredentialsNotLoaded(_)) => None,
+            match provider.provide_credentials().await {
+                Ok(fresh) => *credentials = Some(fresh),
+                Err(CredentialsError::CredentialsNotLoaded(_)) => {}
+                // The old ones serve until they expire.
+                Err(_) if credentials.is_some() => {}
                 Err(error) => {
                     return Err(Error::lasting(format!("cannot get AWS credentials: {}", root_cause(&error))));
                 }
-            });
+            }
+            *asked = Some(Instant::now());
         }
-        Ok(known.clone().flatten())
+        Ok(credentials.clone())
     }
 
-    /// A request without a body. With no credentials it goes unsigned, as public data allows.
-    async fn request(
+    /// Adds the signature's headers. Says whether there were credentials to sign with.
+    pub async fn sign(&self, request: &mut Request, service: &str) -> Result<bool, Error> {
+        self.sign_with(request, [service, self.region()], SigningSettings::default()).await
+    }
+
+    async fn sign_with(
         &self,
-        method: Method,
-        url: &str,
+        request: &mut Request,
         [service, region]: [&str; 2],
         settings: SigningSettings,
-    ) -> Result<RequestBuilder, Error> {
-        let request = self.client.request(method.clone(), url);
-        let Some(credentials) = self.credentials().await? else { return Ok(request) };
-        let signed = || -> Result<_, Box<dyn std::error::Error>> {
+    ) -> Result<bool, Error> {
+        let Some(credentials) = self.credentials().await? else { return Ok(false) };
+        let add_headers = || -> Result<_, Box<dyn std::error::Error>> {
             let identity = credentials.into();
             let parameters =
                 SigningParams::builder().identity(&identity).name(service).region(region).time(SystemTime::now());
-            let signable = SignableRequest::new(method.as_str(), url, std::iter::empty(), SignableBody::empty())?;
+            let headers =
+                request.headers().iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));
+            let body = SignableBody::Bytes(request.body().and_then(Body::as_bytes).unwrap_or_default());
+            let signable = SignableRequest::new(request.method().as_str(), request.url().as_str(), headers, body)?;
             let (instructions, _) = sign(signable, &parameters.settings(settings).build()?.into())?.into_parts();
-            Ok(instructions.headers().fold(request, |request, (name, value)| request.header(name, value)))
+            for (name, value) in instructions.headers() {
+                request.headers_mut().insert(HeaderName::try_from(name)?, value.try_into()?);
+            }
+            Ok(true)
         };
-        signed().map_err(|error| Error::lasting(format!("cannot sign a request for {url}: {}", root_cause(&*error))))
+        add_headers()
+            .map_err(|error| Error::lasting(format!("cannot sign a request to {service}: {}", root_cause(&*error))))
     }
+}
+
+fn domain(region: &str) -> &'static str {
+    if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" }
 }

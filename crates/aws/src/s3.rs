@@ -8,7 +8,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{CONTENT_LENGTH, ETAG, IF_MATCH, RANGE};
 use reqwest::{Method, RequestBuilder, Response, StatusCode};
 
-use crate::{Aws, Error, root_cause};
+use crate::{Aws, Error, domain, root_cause};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~').remove(b'/');
 
@@ -45,8 +45,7 @@ impl Bucket {
         if !is_name(name) {
             return Err(Error::lasting(format!("`{name}` is not the name of a bucket; write s3://bucket/prefix")));
         }
-        let own = std::env::var("AWS_ENDPOINT_URL_S3").ok().filter(|url| !url.is_empty());
-        let endpoint = own.or(aws.config.endpoint_url().map(str::to_owned));
+        let endpoint = aws.own_endpoint("S3");
         Ok(Self { aws, name: name.to_owned(), endpoint, region: OnceLock::new() })
     }
 
@@ -68,11 +67,11 @@ impl Bucket {
         settings.percent_encoding_mode = PercentEncodingMode::Single;
         settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
         settings.payload_checksum_kind = PayloadChecksumKind::XAmzSha256;
-        let request = self.aws.request(method, &self.url(key), ["s3", self.region()], settings).await?;
-        adjust(request)
-            .send()
-            .await
-            .map_err(|error| Error::transient(format!("cannot reach {}: {}", self.url(key), root_cause(&error))))
+        let unreachable = |error| Error::transient(format!("cannot reach {}: {}", self.url(key), root_cause(&error)));
+        let mut request = adjust(self.aws.client.request(method, self.url(key))).build().map_err(unreachable)?;
+        // With no credentials it goes unsigned, as public data allows.
+        self.aws.sign_with(&mut request, ["s3", self.region()], settings).await?;
+        self.aws.client.execute(request).await.map_err(unreachable)
     }
 
     fn refusal(&self, key: &str, status: StatusCode) -> Error {
@@ -126,9 +125,9 @@ impl Bucket {
 
 fn url(endpoint: Option<&str>, region: &str, bucket: &str, key: &str) -> String {
     let key = utf8_percent_encode(key, ESCAPED);
-    let host = format!("s3.{region}.amazonaws.com{}", if region.starts_with("cn-") { ".cn" } else { "" });
+    let host = format!("s3.{region}.{}", domain(region));
     match endpoint {
-        Some(endpoint) => format!("{}/{bucket}/{key}", endpoint.trim_end_matches('/')),
+        Some(endpoint) => format!("{endpoint}/{bucket}/{key}"),
         // The certificate covers one more label, no more.
         None if bucket.contains(|c: char| "._".contains(c) || c.is_ascii_uppercase()) => {
             format!("https://{host}/{bucket}/{key}")

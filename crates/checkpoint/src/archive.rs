@@ -1,13 +1,15 @@
-//! A `model.tar.gz`, unpacked into the cache once.
+//! A `model.tar.gz`, or the ZIP file that TorchServe calls `.mar`, unpacked into the cache once.
 
 use std::fs::{self, File};
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufReader, Read, Seek};
 use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
 use tar::{Archive, EntryType};
+use zip::ZipArchive;
 
 use crate::fetching::{lock, name_for, progress_bar};
+use crate::package::SIGNS;
 use crate::source::{only_gguf, stays_inside};
 use crate::{Error, HubSettings};
 
@@ -26,9 +28,15 @@ pub(crate) fn unpack(path: &Path, settings: &HubSettings) -> Result<PathBuf, Err
     let _lock = lock(&home)?;
     if !folder.exists() {
         let bar = progress_bar("Unpacking", about.len(), settings.show_progress);
-        let input = MultiGzDecoder::new(BufReader::with_capacity(1 << 20, bar.wrap_read(file)));
+        let (input, max_bytes) = (
+            BufReader::with_capacity(1 << 20, bar.wrap_read(file)),
+            about.len().saturating_mul(MAX_GROWTH).saturating_add(1 << 30),
+        );
         _ = fs::remove_dir_all(&partial);
-        let extracted = extract(input, about.len().saturating_mul(MAX_GROWTH).saturating_add(1 << 30), &partial);
+        let extracted = fs::create_dir(&partial).and_then(|()| match path.extension() {
+            Some(ending) if ending.eq_ignore_ascii_case("mar") => extract_zip(input, max_bytes, &partial),
+            _ => extract_tar(MultiGzDecoder::new(input), max_bytes, &partial),
+        });
         bar.finish_and_clear();
         if let Err(error) = extracted {
             _ = fs::remove_dir_all(&partial);
@@ -40,27 +48,64 @@ pub(crate) fn unpack(path: &Path, settings: &HubSettings) -> Result<PathBuf, Err
     Ok(model_folder(folder))
 }
 
-fn extract(input: impl Read, max_bytes: u64, folder: &Path) -> io::Result<()> {
+enum Kind {
+    File,
+    Folder,
+    Special,
+}
+
+fn write_entry(folder: &Path, index: usize, name: &str, kind: Kind, content: impl Read) -> io::Result<()> {
+    let refusal = |problem: &str| Err(io::Error::other(format!("`{}` {problem}", name.escape_debug())));
+    match kind {
+        _ if index == MAX_ENTRIES => refusal(&format!("is past the limit of {MAX_ENTRIES} entries")),
+        _ if !stays_inside(name) => refusal("would leave the model's folder"),
+        Kind::Special => refusal("is a link or another special file; pack the files themselves, as `tar -czhf` does"),
+        Kind::Folder => Ok(()),
+        Kind::File => {
+            let path = folder.join(name);
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            let mut file = File::create(path)?;
+            io::copy(&mut BufReader::with_capacity(1 << 20, content), &mut file)?;
+            file.sync_all()
+        }
+    }
+}
+
+fn too_large(max_bytes: u64) -> io::Error {
+    io::Error::other(format!("it grows past the limit of {max_bytes} bytes"))
+}
+
+fn extract_zip(input: impl Read + Seek, max_bytes: u64, folder: &Path) -> io::Result<()> {
+    let (mut archive, mut room) = (ZipArchive::new(input)?, max_bytes);
+    for index in 0..archive.len() {
+        let entry = archive.by_index(index)?;
+        let name = String::from_utf8_lossy(entry.name_raw()).into_owned();
+        let kind = if entry.is_symlink() {
+            Kind::Special
+        } else if entry.is_dir() {
+            Kind::Folder
+        } else {
+            Kind::File
+        };
+        let mut content = entry.take(room);
+        write_entry(folder, index, &name, kind, &mut content)?;
+        room = Some(content.limit()).filter(|&left| left > 0).ok_or_else(|| too_large(max_bytes))?;
+    }
+    Ok(())
+}
+
+fn extract_tar(input: impl Read, max_bytes: u64, folder: &Path) -> io::Result<()> {
     let mut archive = Archive::new(input.take(max_bytes));
-    fs::create_dir(folder)?;
     let mut write_entries = || {
         for (index, entry) in archive.entries()?.enumerate() {
-            let mut entry = entry?;
+            let entry = entry?;
             let name = entry.path()?.to_string_lossy().into_owned();
-            let refusal = |problem: &str| Err(io::Error::other(format!("`{}` {problem}", name.escape_debug())));
-            match entry.header().entry_type() {
-                _ if index == MAX_ENTRIES => return refusal(&format!("is past the limit of {MAX_ENTRIES} entries")),
-                _ if !stays_inside(&name) => return refusal("would leave the model's folder"),
-                EntryType::Regular => {
-                    let path = folder.join(&name);
-                    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-                    let mut file = File::create(path)?;
-                    io::copy(&mut BufReader::with_capacity(1 << 20, &mut entry), &mut file)?;
-                    file.sync_all()?;
-                }
-                EntryType::Directory | EntryType::XGlobalHeader => {}
-                _ => return refusal("is a link or another special file; pack the files themselves, with `tar -czhf`"),
-            }
+            let kind = match entry.header().entry_type() {
+                EntryType::Regular => Kind::File,
+                EntryType::Directory | EntryType::XGlobalHeader => Kind::Folder,
+                _ => Kind::Special,
+            };
+            write_entry(folder, index, &name, kind, entry)?;
         }
         Ok(())
     };
@@ -68,16 +113,14 @@ fn extract(input: impl Read, max_bytes: u64, folder: &Path) -> io::Result<()> {
     // The checksum is at the very end.
     let mut rest = archive.into_inner();
     let checked = written.and_then(|()| io::copy(&mut rest, &mut io::sink()).map(drop));
-    if rest.limit() == 0 {
-        Err(io::Error::other(format!("it grows past the limit of {max_bytes} bytes")))
-    } else {
-        checked
-    }
+    if rest.limit() == 0 { Err(too_large(max_bytes)) } else { checked }
 }
 
 /// People pack a model's files, or their folder.
-fn model_folder(folder: PathBuf) -> PathBuf {
-    let has_model = |folder: &Path| folder.join("config.json").exists() || only_gguf(folder).is_some();
+pub(crate) fn model_folder(folder: PathBuf) -> PathBuf {
+    let has_model = |folder: &Path| {
+        ["config.json"].iter().chain(&SIGNS).any(|name| folder.join(name).exists()) || only_gguf(folder).is_some()
+    };
     let inner =
         folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| has_model(path));
     match <[_; 1]>::try_from(Vec::from_iter(inner)) {

@@ -8,6 +8,7 @@ mod gguf;
 mod hub;
 mod mirror;
 mod names;
+mod package;
 mod source;
 mod spec;
 mod tensors;
@@ -19,6 +20,7 @@ use std::path::PathBuf;
 pub use config::read_text;
 pub use hub::HubSettings;
 pub use names::{MlpNames, Qkv, TensorNames, unzipped};
+pub use package::Package;
 pub use source::Source;
 pub use spec::{Activation, Biases, Classifier, LayerSpec, Mixture, ModelSpec, NormKind, Residual, Rope, Window};
 pub use tensors::blocks::{Block, Quant};
@@ -39,6 +41,9 @@ pub enum Error {
     Missing(String),
     #[error("{0}")]
     Hub(String),
+    /// One that was meant for another server, and cannot be honoured.
+    #[error("{0}")]
+    Setting(String),
 }
 
 impl Error {

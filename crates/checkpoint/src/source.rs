@@ -27,7 +27,7 @@ fn has_ending(name: &str, ending: &str) -> bool {
 }
 
 fn is_archive(name: &str) -> bool {
-    has_ending(name, ".tar.gz") || has_ending(name, ".tgz")
+    [".tar.gz", ".tgz", ".mar"].iter().any(|ending| has_ending(name, ending))
 }
 
 impl Place {
@@ -55,7 +55,7 @@ impl Place {
         } else if path.exists() {
             Err(Error::bad_file(
                 path,
-                "name a .gguf or .tar.gz file, or the folder that holds config.json and the weights",
+                "name a .gguf, .tar.gz or .mar file, or the folder that holds config.json and the weights",
             ))
         } else if Repo::is_valid_id(id) && !(is_file && in_repo.is_none()) && stays_inside(first_file) {
             let repo = Repo::open(id, revision.unwrap_or("main"), first_file, settings.clone())?;
@@ -70,17 +70,56 @@ impl Place {
 
 impl Source {
     pub fn open(model: &str, revision: Option<&str>, settings: HubSettings) -> Result<Self, Error> {
-        let (place, file) = Place::of(model, revision, &settings)?;
-        let mut source = Self { name: model.to_owned(), place, gguf: None };
-        if let Some(name) = file.filter(|name| is_archive(name)) {
-            source.place = Place::Folder(archive::unpack(&source.require(name)?, &settings)?);
-        }
-        let gguf = match (file.filter(|name| !is_archive(name)), &source.place) {
+        let (mut source, file) = Self::unpacked(model, revision, &settings)?;
+        let gguf = match (file, &source.place) {
             (None, Place::Folder(folder)) => only_gguf(folder),
             (named, _) => named.map(str::to_owned),
         };
         source.gguf = gguf.map(|name| Gguf::open(&name, |name| source.require(name))).transpose()?;
         Ok(source)
+    }
+
+    /// Also returns the name of the GGUF file, if `model` names one.
+    fn unpacked<'a>(
+        model: &'a str,
+        revision: Option<&str>,
+        settings: &HubSettings,
+    ) -> Result<(Self, Option<&'a str>), Error> {
+        let (place, mut file) = Place::of(model, revision, settings)?;
+        let mut source = Self { name: model.to_owned(), place, gguf: None };
+        if let Some(name) = file.take_if(|name| is_archive(name)) {
+            source.place = Place::Folder(archive::unpack(&source.require(name)?, settings)?);
+        }
+        Ok((source, file))
+    }
+
+    /// The files of a folder, an archive or a prefix in S3, where a server's settings may lie beside a model.
+    pub(crate) fn of_package(model: &str, settings: &HubSettings) -> Result<Option<Self>, Error> {
+        let is_in_s3 = model.get(.."s3://".len()).is_some_and(|scheme| scheme.eq_ignore_ascii_case("s3://"));
+        if has_ending(model, ".gguf") || !(is_in_s3 || Path::new(model).exists()) {
+            return Ok(None);
+        }
+        let (mut source, _) = Self::unpacked(model, None, settings)?;
+        if let Place::Folder(folder) = source.place {
+            source.place = Place::Folder(archive::model_folder(folder));
+        }
+        Ok(Some(source))
+    }
+
+    /// The MODEL that lies at this path within it, if one does.
+    pub(crate) fn model_at(&self, relative: &str) -> Result<Option<String>, Error> {
+        Ok(match &self.place {
+            Place::Folder(folder) => {
+                let path = PathBuf::from_iter(folder.join(relative).components());
+                let is_model = path.is_file() || path.join("config.json").exists() || only_gguf(&path).is_some();
+                is_model.then(|| path.to_string_lossy().into_owned())
+            }
+            _ => {
+                let relative = relative.trim_start_matches("./").trim_matches(['/', '.']);
+                let config = Path::new(relative).join("config.json");
+                self.file(&config.to_string_lossy())?.map(|_| format!("{}/{relative}", self.name.trim_end_matches('/')))
+            }
+        })
     }
 
     /// Reads only the config, so that an unsupported model is refused before its weights are fetched.
@@ -157,7 +196,7 @@ impl Source {
     }
 
     /// A text file's contents, and the path to blame for them.
-    fn read(&self, name: &str) -> Result<Option<(PathBuf, String)>, Error> {
+    pub(crate) fn read(&self, name: &str) -> Result<Option<(PathBuf, String)>, Error> {
         match &self.gguf {
             Some(gguf) => Ok(gguf.file(name)?.map(|value| (gguf.path(), value.to_string()))),
             None => self.file(name)?.map(|path| read_text(&path).map(|text| (path, text))).transpose(),

@@ -114,10 +114,12 @@ fn model_type(config: &Config) -> String {
 
 /// `config.json`, and the tokenizer's settings from wherever they are.
 fn configs(source: &Source) -> Result<(Config, Config), Error> {
-    let config = source.config()?;
-    let mut settings = source
-        .optional_config("tokenizer_config.json")?
-        .unwrap_or_else(|| Config::new(source.name().into(), Default::default()));
+    let read = |name| {
+        source
+            .optional_config(name)
+            .map(|file| file.unwrap_or_else(|| Config::new(source.name().into(), Default::default())))
+    };
+    let (config, mut settings) = (read("config.json")?, read("tokenizer_config.json")?);
     if let Some(tokens) = source.optional_config("special_tokens_map.json")? {
         // As in transformers, the older file wins unless the newer one describes the added tokens.
         settings = match settings.value("added_tokens_decoder") {

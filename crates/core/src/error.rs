@@ -4,6 +4,7 @@
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    code: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,11 +22,21 @@ pub enum ErrorKind {
     Unavailable,
     /// Generation began and went wrong.
     Failed,
+    /// There are no credentials for a remote endpoint, or it does not accept them.
+    Denied,
+    TimedOut,
+    /// A remote endpoint's reply was cut off or damaged.
+    Broken,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), code: None }
+    }
+
+    #[must_use]
+    pub fn with_code(self, code: impl Into<String>) -> Self {
+        Self { code: Some(code.into()), ..self }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -38,5 +49,10 @@ impl Error {
 
     pub fn message(&self) -> &str {
         &self.message
+    }
+
+    /// The name of a remote failure: AWS's, such as `ModelStreamError`, or ours, such as `truncated`.
+    pub fn code(&self) -> Option<&str> {
+        self.code.as_deref()
     }
 }

@@ -17,9 +17,11 @@ pub struct Start {
     pub prompt: String,
     /// The prompt token by token, if the request asked for an echo. The first has no log-probability.
     pub prompt_pieces: Vec<Piece>,
+    /// The production variant that answers, on SageMaker.
+    pub variant: Option<String>,
 }
 
-/// One token, and the text that became certain with it.
+/// One token, and the text that became certain with it. From a remote endpoint it is one record, of any number of tokens.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Piece {
     /// Whole characters only. It is empty for a special token, and lags while a character or a
@@ -29,7 +31,7 @@ pub struct Piece {
     pub reasoning: String,
     pub tool_calls: Vec<ToolCall>,
     pub token: Token,
-    /// [`End`] follows at once. Some dialects send the two in one record.
+    /// [`End`] is known to follow at once. Some dialects send the two in one record.
     pub is_last: bool,
 }
 
@@ -82,18 +84,21 @@ pub struct End {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FinishReason {
     EndToken,
-    /// The stop string that matched.
+    /// The stop string that matched, which is empty if a remote endpoint did not name it.
     Stop(String),
     Length,
+    /// A remote endpoint's own word, or none.
+    Other(Option<String>),
 }
 
+/// A count is `None` if a remote endpoint did not state it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
-    pub prompt_tokens: usize,
+    pub prompt_tokens: Option<usize>,
     /// Prompt tokens that the prefix cache supplied.
     pub cached_tokens: usize,
     /// An end token counts.
-    pub completion_tokens: usize,
+    pub completion_tokens: Option<usize>,
     /// Completion tokens that speculation guessed, each of which saved a step.
     pub guessed_tokens: usize,
 }

@@ -6,16 +6,19 @@ mod error;
 mod event;
 mod request;
 mod sampling;
+mod stop;
 
 pub use error::{Error, ErrorKind};
 pub use event::{Answer, Candidate, End, Event, FinishReason, Label, Piece, Start, Token, ToolCall, Usage};
 pub use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 pub use request::{
-    ChatOptions, Constraint, MAX_STOP_BYTES, MAX_STOP_STRINGS, MAX_TOOLS, MAX_TOP_LOGPROBS, Message, NextTurn, Prompt,
-    Request, ToolChoice,
+    ChatOptions, Constraint, Implied, MAX_STOP_BYTES, MAX_STOP_STRINGS, MAX_TOOLS, MAX_TOP_LOGPROBS, Message, NextTurn,
+    Prompt, Request, ToolChoice,
 };
 pub use sampling::Sampling;
+#[doc(hidden)]
+pub use stop::StopFilter;
 
 /// A `Start`, any number of `Piece`s and an `End`; an error cuts it short. Dropping it cancels the work.
 pub type EventStream = BoxStream<'static, Result<Event, Error>>;
@@ -29,15 +32,29 @@ pub trait Generate: Send + Sync {
 
     /// The present load, or why no request can be served. It never waits for work in progress.
     fn health(&self) -> Result<Stats, Error>;
+
+    /// The tokens that `text` has as a prompt.
+    fn tokenize(&self, _text: String) -> BoxFuture<'_, Result<Vec<TokenSpan>, Error>> {
+        Box::pin(async { Err(Error::invalid("there is no tokenizer here; start the server with --tokenizer")) })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TokenSpan {
+    pub id: u32,
+    /// Its bytes in the text. A token that the tokenizer added has none.
+    pub bytes: std::ops::Range<usize>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct ModelInfo {
     pub id: String,
-    /// The most tokens that a prompt and its answer may have together.
-    pub context: usize,
+    /// The most tokens that a prompt and its answer may have together, if that is known.
+    pub context: Option<usize>,
     /// The most requests that it takes at once, running or waiting, if that is known.
     pub max_requests: Option<usize>,
+    /// How many of those run at once.
+    pub max_batch: Option<usize>,
     pub has_chat_template: bool,
     /// It answers with [`Label`]s, and its text is the likeliest one.
     pub is_classifier: bool,

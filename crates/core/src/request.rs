@@ -13,6 +13,8 @@ pub struct Request {
     pub prompt: Prompt,
     /// `None` is all the room that the context has left.
     pub max_tokens: Option<usize>,
+    /// The most tokens that the prompt and the answer may have together.
+    pub max_length: Option<usize>,
     /// The request is refused unless the context has room for this many tokens after the prompt.
     /// Past that, an answer simply ends where the context does.
     pub required_room: usize,
@@ -38,6 +40,16 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Asks for the prompt in [`Start`](crate::Start), scored if `logprobs` is set.
     pub echo: bool,
+    pub implied: Implied,
+}
+
+/// Settings that are a dialect's defaults, not the caller's wish. A remote endpoint that cannot take them goes without.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Implied {
+    pub max_tokens: bool,
+    pub temperature: bool,
+    pub logprobs: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -140,6 +152,7 @@ impl Request {
         Self {
             prompt,
             max_tokens: None,
+            max_length: None,
             required_room: 0,
             min_tokens: 0,
             truncate: None,
@@ -154,6 +167,7 @@ impl Request {
             show_special_tokens: false,
             logprobs: None,
             echo: false,
+            implied: Implied::default(),
         }
     }
 

@@ -39,8 +39,13 @@ impl Limits {
             format!(
                 "{len} prompt tokens and {asked} new ones are more than the context of {context}; ask for at most {room}"
             )
+        } else if let Some(most) = request.max_length.filter(|&most| most < least) {
+            format!(
+                "the prompt has {len} tokens, and `max_length`, which counts them, is {most}; raise it, or give `max_new_tokens`"
+            )
         } else {
-            return Ok(len.saturating_add(request.max_tokens.unwrap_or(usize::MAX)).min(self.max_len()));
+            let most = self.max_len().min(request.max_length.unwrap_or(usize::MAX));
+            return Ok(len.saturating_add(request.max_tokens.unwrap_or(usize::MAX)).min(most));
         };
         Err(Error::invalid(problem))
     }

@@ -4,13 +4,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use tailrace_core::{Candidate, End, Error, Event, EventStream, FinishReason, Piece, Request, Start, Token, Usage};
+use tailrace_core::{
+    Candidate, End, Error, Event, EventStream, FinishReason, Piece, Request, Start, StopFilter, Token, Usage,
+};
 
 use crate::admission::Place;
 use crate::reply::Splitter;
 use crate::scheduler::{Ending, Score, Update, Updates};
 use crate::step_loop::stopped;
-use crate::text::{Characters, Encoded, StopFilter, Text};
+use crate::text::{Characters, Encoded, Text};
 
 pub(crate) struct Narrator {
     text: Arc<Text>,
@@ -22,6 +24,7 @@ pub(crate) struct Narrator {
     stops: StopFilter,
     splitter: Splitter,
     usage: Usage,
+    num_told: usize,
     ready: VecDeque<Result<Event, Error>>,
     is_over: bool,
 }
@@ -32,7 +35,8 @@ impl Narrator {
             characters: text.characters_after(&prompt.ids),
             stops: StopFilter::new(std::mem::take(&mut request.stop), request.keep_stop),
             splitter: Splitter::new(prompt.reasoning, prompt.call_form, &request.chat),
-            usage: Usage { prompt_tokens: prompt.ids.len(), ..Usage::default() },
+            usage: Usage { prompt_tokens: Some(prompt.ids.len()), ..Usage::default() },
+            num_told: 0,
             ready: VecDeque::new(),
             is_over: false,
             text,
@@ -104,13 +108,13 @@ impl Narrator {
         if ending.is_some() {
             fresh += self.characters.finish();
         }
-        let may_stop = self.usage.completion_tokens >= self.request.min_tokens;
+        let may_stop = self.num_told >= self.request.min_tokens;
         let (text, stop) = if may_stop { self.stops.push(&fresh, ending.is_some()) } else { (fresh, None) };
         let reason = stop.map(FinishReason::Stop).or(ending.map(|ending| match ending {
             Ending::EndToken => FinishReason::EndToken,
             Ending::Length => FinishReason::Length,
         }));
-        self.usage.completion_tokens += 1;
+        self.num_told += 1;
         let mut piece = Piece { token, is_last: reason.is_some(), ..Piece::default() };
         self.splitter.push(&text, piece.is_last, &mut piece);
         self.ready.push_back(Ok(Event::Piece(piece)));
@@ -136,7 +140,8 @@ impl Narrator {
     }
 
     fn end(&mut self, reason: FinishReason) {
-        self.close(Ok(Event::End(End { reason, usage: self.usage, labels: Vec::new() })));
+        let usage = Usage { completion_tokens: Some(self.num_told), ..self.usage };
+        self.close(Ok(Event::End(End { reason, usage, labels: Vec::new() })));
     }
 
     /// Closing the channel is what tells the scheduler of a stop string.

@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 use futures_util::{FutureExt, StreamExt, stream};
 use tailrace_core::{
     BoxFuture, End, Error, ErrorKind, Event, EventStream, FinishReason, Generate, Label, ModelInfo, Piece, Prompt,
-    Request, Start, Stats, Usage,
+    Request, Start, Stats, TokenSpan, Usage,
 };
 use tailrace_model::{BLOCK_TOKENS, Backend, Batch, Output, TextFiles, Want};
 use tokenizers::Tokenizer;
@@ -14,8 +14,8 @@ use tokio::sync::oneshot;
 
 use crate::admission::{Limits, Place, Places};
 use crate::step_loop::stopped;
-use crate::text::{read_tokenizer, tokenize};
-use crate::{Options, off_thread};
+use crate::text::{read_tokenizer, token_spans, tokenize};
+use crate::{Cores, Options, off_thread};
 
 /// Of text for each token of the context. No real text comes near it.
 const MAX_BYTES_PER_TOKEN: usize = 128;
@@ -47,10 +47,12 @@ impl Classifier {
     ) -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
         let (capacity, (jobs, queue)) = (backend.capacity(), mpsc::channel());
         let (context, max_requests) = (capacity.context, capacity.max_batch.saturating_add(options.max_queue));
+        let cores = options.cores.clone();
         Ok(Self {
             info: ModelInfo {
                 id: id.to_owned(),
-                context,
+                context: Some(context),
+                max_batch: Some(capacity.max_batch),
                 max_requests: Some(max_requests),
                 has_chat_template: false,
                 is_classifier: true,
@@ -61,14 +63,19 @@ impl Classifier {
             places: Places::new(max_requests),
             max_batch: capacity.max_batch,
             jobs,
-            thread: thread::Builder::new().name("engine".to_owned()).spawn(move || run(backend, &head, &queue))?,
+            thread: thread::Builder::new()
+                .name("engine".to_owned())
+                .spawn(move || run(backend, &cores, &head, &queue))?,
         })
     }
 
     async fn admit(&self, request: Request) -> Result<EventStream, Error> {
         let (place, tokenizer, limits) = (self.places.take()?, Arc::clone(&self.tokenizer), self.limits);
         let ids = off_thread(move || encode(&tokenizer, request, limits)).await?;
-        let (usage, (reply, labels)) = (Usage { prompt_tokens: ids.len(), ..Usage::default() }, oneshot::channel());
+        let (usage, (reply, labels)) = (
+            Usage { prompt_tokens: Some(ids.len()), completion_tokens: Some(0), ..Usage::default() },
+            oneshot::channel(),
+        );
         self.jobs.send(Job { ids, reply, place }).map_err(|_| stopped())?;
         let events = labels.map(move |labels| match labels {
             Ok(Some(labels)) => tell(labels, usage).map(Ok).into(),
@@ -120,7 +127,7 @@ fn tell(labels: Vec<Label>, usage: Usage) -> [Event; 3] {
     ]
 }
 
-fn run(mut backend: Box<dyn Backend>, head: &tailrace_model::Classifier, queue: &mpsc::Receiver<Job>) {
+fn run(mut backend: Box<dyn Backend>, cores: &Cores, head: &tailrace_model::Classifier, queue: &mpsc::Receiver<Job>) {
     let capacity = backend.capacity();
     let (mut batch, blocks) = (Batch::new(capacity), Vec::from_iter(0..capacity.kv_blocks as u32));
     let mut left_over = None;
@@ -145,7 +152,7 @@ fn run(mut backend: Box<dyn Backend>, head: &tailrace_model::Classifier, queue: 
             continue;
         }
         let mut jobs = jobs.into_iter();
-        backend.step(&batch, &mut |_, output| {
+        let mut answer = |_, output: Output<'_>| {
             let Some(Job { reply, place, .. }) = jobs.next() else { return };
             place.release();
             let Output::Logits(logits) = output else { return drop(reply.send(None)) };
@@ -154,7 +161,8 @@ fn run(mut backend: Box<dyn Backend>, head: &tailrace_model::Classifier, queue: 
             };
             let label = |(name, &logit): (&String, &f32)| Label { name: name.clone(), probability: probability(logit) };
             _ = reply.send(Some(head.labels.iter().zip(logits.values).map(label).collect()));
-        });
+        };
+        cores.in_turn(|| backend.step(&batch, &mut answer));
     }
 }
 
@@ -174,5 +182,10 @@ impl Generate for Classifier {
         } else {
             Ok(Stats { running, waiting: taken.saturating_sub(running), ..Stats::default() })
         }
+    }
+
+    fn tokenize(&self, text: String) -> BoxFuture<'_, Result<Vec<TokenSpan>, Error>> {
+        let tokenizer = Arc::clone(&self.tokenizer);
+        off_thread(move || token_spans(&tokenizer, &text)).boxed()
     }
 }

@@ -6,12 +6,14 @@
 mod admission;
 mod answer;
 mod classifier;
+mod cores;
 mod grammar;
 mod reply;
 mod sampler;
 mod scheduler;
 mod speculation;
 mod step_loop;
+mod templated;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]
@@ -22,10 +24,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use classifier::Classifier;
+pub use cores::Cores;
 use futures_util::FutureExt;
 pub use speculation::Speculation;
-use tailrace_core::{BoxFuture, Error, ErrorKind, EventStream, Generate, ModelInfo, Request, Stats};
+use tailrace_core::{BoxFuture, Error, ErrorKind, EventStream, Generate, ModelInfo, Request, Stats, TokenSpan};
 use tailrace_model::{BLOCK_TOKENS, Backend};
+pub use templated::Templated;
 pub use text::{Text, TextError};
 use tokio::sync::Semaphore;
 
@@ -45,11 +49,12 @@ pub struct Options {
     pub prefix_cache: bool,
     /// How long a client may leave its tokens unread before its request is dropped.
     pub stall_limit: Duration,
+    pub cores: Cores,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { max_queue: 256, prefix_cache: true, stall_limit: Duration::from_secs(30) }
+        Self { max_queue: 256, prefix_cache: true, stall_limit: Duration::from_secs(30), cores: Cores::default() }
     }
 }
 
@@ -121,7 +126,8 @@ impl Engine {
         Ok(Self {
             info: ModelInfo {
                 id: id.to_owned(),
-                context: limits.max_len(),
+                context: Some(limits.max_len()),
+                max_batch: Some(capacity.max_batch),
                 max_requests: Some(max_requests),
                 has_chat_template: text.template_error().is_none(),
                 is_classifier: false,
@@ -129,7 +135,7 @@ impl Engine {
             },
             reception: Arc::new(Reception { text: Arc::new(text), limits, grammars: OnceLock::new() }),
             places: Places::new(max_requests),
-            step_loop: StepLoop::spawn(Stepper::new(backend, speculation, options))?,
+            step_loop: StepLoop::spawn(Stepper::new(backend, speculation, options), options.cores.clone())?,
         })
     }
 
@@ -155,5 +161,10 @@ impl Generate for Engine {
         let stats = self.step_loop.stats()?;
         // Requests that arrived during this step are not in the scheduler yet.
         Ok(Stats { waiting: stats.waiting.max(self.places.taken().saturating_sub(stats.running)), ..stats })
+    }
+
+    fn tokenize(&self, prompt: String) -> BoxFuture<'_, Result<Vec<TokenSpan>, Error>> {
+        let text = Arc::clone(&self.reception.text);
+        off_thread(move || text.token_spans(&prompt)).boxed()
     }
 }

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use tailrace_core::{Error, ErrorKind, Stats};
 use tailrace_model::{Backend, Batch};
 
-use crate::Options;
 use crate::scheduler::{Scheduler, Sequence};
 use crate::speculation::{Speculation, Speculator};
+use crate::{Cores, Options};
 
 /// How often to look whether a stalled client has begun to read again.
 const STALL_POLL: Duration = Duration::from_millis(5);
@@ -60,12 +60,12 @@ impl Stepper {
     }
 }
 
-fn run(mut stepper: Stepper, arrivals: &Receiver<Sequence>, stats: &Mutex<Stats>) {
+fn run(mut stepper: Stepper, cores: &Cores, arrivals: &Receiver<Sequence>, stats: &Mutex<Stats>) {
     loop {
         arrivals.try_iter().for_each(|sequence| stepper.scheduler.add(sequence));
         stepper.scheduler.plan(Instant::now());
         *stats.lock().unwrap_or_else(PoisonError::into_inner) = stepper.scheduler.stats();
-        if stepper.step(&Instant::now) {
+        if cores.in_turn(|| stepper.step(&Instant::now)) {
             continue;
         }
         let scheduler = &mut stepper.scheduler;
@@ -83,12 +83,12 @@ fn run(mut stepper: Stepper, arrivals: &Receiver<Sequence>, stats: &Mutex<Stats>
 }
 
 impl StepLoop {
-    pub fn spawn(stepper: Stepper) -> std::io::Result<Self> {
+    pub fn spawn(stepper: Stepper, cores: Cores) -> std::io::Result<Self> {
         let (arrivals, receiver) = mpsc::channel();
         let stats = Arc::new(Mutex::new(stepper.scheduler.stats()));
         let shared = Arc::clone(&stats);
         let thread =
-            thread::Builder::new().name("engine".to_owned()).spawn(move || run(stepper, &receiver, &shared))?;
+            thread::Builder::new().name("engine".to_owned()).spawn(move || run(stepper, &cores, &receiver, &shared))?;
         Ok(Self { arrivals, stats, thread })
     }
 

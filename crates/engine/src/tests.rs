@@ -70,7 +70,7 @@ async fn pieces(script: &str, adjust: impl FnOnce(&mut Request)) -> (String, Fin
         adjust(request);
     };
     let answer = ask(&engine, Prompt::Text("in".to_owned()), adjust).await.unwrap();
-    assert_eq!(answer.end.usage.completion_tokens, answer.pieces.len());
+    assert_eq!(answer.end.usage.completion_tokens, Some(answer.pieces.len()));
     assert_eq!(answer.pieces.iter().position(|piece| piece.is_last), Some(answer.pieces.len() - 1));
     (answer.pieces.iter().map(|piece| piece.text.as_str()).collect::<Vec<_>>().join("|"), answer.end.reason)
 }
@@ -122,7 +122,7 @@ async fn truncating_keeps_the_end_of_any_length_of_prompt() {
     let last_two =
         |request: &mut Request| (request.truncate, request.echo, request.max_tokens) = (Some(2), true, Some(0));
     let answer = ask(&engine, Prompt::Text("in ".repeat(1 << 20) + "i"), last_two).await.unwrap();
-    assert_eq!((answer.start.prompt.as_str(), answer.end.usage.prompt_tokens), ("in i", 2));
+    assert_eq!((answer.start.prompt.as_str(), answer.end.usage.prompt_tokens), ("in i", Some(2)));
 }
 
 #[tokio::test]

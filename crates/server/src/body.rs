@@ -2,7 +2,7 @@
 
 use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
-use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
@@ -40,6 +40,11 @@ pub(crate) fn content_type(headers: &HeaderMap) -> Option<&str> {
 pub(crate) fn whole(reply: Reply) -> Response {
     let status = StatusCode::from_u16(reply.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     let mut response = (status, [(CONTENT_TYPE, reply.content_type)], reply.body).into_response();
+    let headers = reply
+        .headers
+        .into_iter()
+        .filter_map(|(name, value)| Some((HeaderName::from_static(name), value.try_into().ok()?)));
+    response.headers_mut().extend(headers);
     if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
         response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
     }
@@ -51,6 +56,13 @@ pub(crate) fn streamed(
     content_type: &'static str,
     chunks: impl Stream<Item = Result<Bytes, Error>> + Send + 'static,
 ) -> Response {
+    // hyper drops what it has not sent yet when it meets an error, and sends it when it has to wait.
+    let chunks = chunks.then(async |chunk| {
+        if chunk.is_err() {
+            tokio::task::yield_now().await;
+        }
+        chunk
+    });
     let no_buffering = [("x-accel-buffering", "no")];
     ([(CONTENT_TYPE, content_type), (CACHE_CONTROL, "no-cache")], no_buffering, Body::from_stream(chunks))
         .into_response()

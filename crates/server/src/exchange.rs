@@ -1,14 +1,23 @@
 //! One call, from admission to its last record. Dropping it, as a closed connection does, cancels the work.
 
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use futures_util::{Stream, StreamExt, stream};
-use tailrace_core::{Answer, Error, EventStream, Generate};
-use tailrace_wire::{Call, Dialect, Reply, Writer};
+use tailrace_core::{Answer, Error, ErrorKind, EventStream};
+use tailrace_wire::{Body, Dialect, Reply, Writer};
+
+use crate::Served;
 
 pub(crate) struct Exchange {
+    pub streams: bool,
     choices: Vec<EventStream>,
     writer: Box<dyn Writer>,
+    timeout: Option<Duration>,
+    arrived: Instant,
+    admitted: Instant,
 }
 
 pub(crate) enum Output {
@@ -20,47 +29,94 @@ pub(crate) enum Output {
     },
 }
 
+/// With the dialect to report it in.
+pub(crate) type Refusal = (Dialect, Error);
+
 impl Exchange {
-    /// Admits all of the call's requests, or none. The error is the reply to send.
-    pub async fn begin(model: &dyn Generate, call: Call) -> Result<Self, Reply> {
-        let dialect = call.writer.dialect();
-        // Unlike a full queue, this would not go away with a retry.
-        if let Some(limit) = model.model().max_requests.filter(|&limit| call.requests.len() > limit) {
-            let message = format!("this server takes {limit} prompts at once; send fewer, or raise --max-queue");
-            return Err(dialect.error(&Error::invalid(message)));
-        }
-        let choices = try_join_all(call.requests.into_iter().map(|request| model.generate(request))).await;
-        Ok(Self { choices: choices.map_err(|error| dialect.error(&error))?, writer: call.writer })
+    /// Admits all of the body's requests, or none.
+    pub async fn begin(served: &Served, body: Body, always_stream: bool) -> Result<Self, Refusal> {
+        let (model, arrived) = (&served.model, Instant::now());
+        let admit = async {
+            let call = body.read(served.context(always_stream))?;
+            drop(body);
+            let dialect = call.writer.dialect();
+            // Unlike a full queue, this would not go away with a retry.
+            if let Some(limit) = model.model().max_requests.filter(|&limit| call.requests.len() > limit) {
+                let message = format!("this server takes {limit} prompts at once; send fewer, or raise --max-queue");
+                return Err((dialect, Error::invalid(message)));
+            }
+            let choices = try_join_all(call.requests.into_iter().map(|request| model.generate(request))).await;
+            let watch = |events| served.metrics.watch(events, arrived);
+            let choices = choices.map_err(|error| (dialect, error))?.into_iter().map(watch).collect();
+            let (timeout, admitted) = (served.response_timeout, Instant::now());
+            Ok(Self { streams: call.stream, choices, writer: call.writer, timeout, arrived, admitted })
+        };
+        admit.await.inspect_err(|(_, error)| served.metrics.count_unadmitted(error))
     }
 
     pub fn dialect(&self) -> Dialect {
         self.writer.dialect()
     }
 
-    pub async fn whole(mut self) -> Result<Reply, Reply> {
-        match try_join_all(self.choices.into_iter().map(Answer::collect)).await {
-            Ok(answers) => Ok(self.writer.whole(answers)),
-            Err(error) => Err(self.writer.dialect().error(&error)),
+    pub fn stream_content_type(&self) -> &'static str {
+        self.writer.stream_content_type()
+    }
+
+    pub async fn whole(mut self) -> Result<Reply, Refusal> {
+        let (dialect, first_event) = (self.dialect(), Arc::new(OnceLock::new()));
+        let collect = |events: EventStream| {
+            let first_event = Arc::clone(&first_event);
+            Answer::collect(events.inspect(move |_| _ = first_event.get_or_init(Instant::now)).boxed())
+        };
+        let answers = within(self.timeout, try_join_all(self.choices.into_iter().map(collect))).await;
+        let answers = answers.flatten().map_err(|error| (dialect, error))?;
+        let tokens = answers.first().and_then(|answer| answer.end.usage.completion_tokens);
+        let mut reply = self.writer.whole(answers);
+        if let Some(&first_event) = first_event.get().filter(|_| dialect == Dialect::Tgi) {
+            reply.headers.extend(tgi_timings([self.arrived, self.admitted, first_event, Instant::now()], tokens));
         }
+        Ok(reply)
     }
 
     pub fn stream(self) -> impl Stream<Item = Output> + Send + 'static {
         let numbered =
             self.choices.into_iter().enumerate().map(|(index, events)| events.map(move |event| (index, event)));
-        let start = Some((stream::select_all(numbered), self.writer));
-        let batches = stream::unfold(start, async |state| {
+        let (start, timeout) = (Some((stream::select_all(numbered), self.writer)), self.timeout);
+        let batches = stream::unfold(start, move |state| async move {
             let (mut events, mut writer) = state?;
-            let (records, failure, rest) = match events.next().await {
-                Some((index, Ok(event))) => (writer.event(index, event), None, Some((events, writer))),
-                Some((_, Err(error))) => {
+            let (records, failure, rest) = match within(timeout, events.next()).await {
+                Ok(Some((index, Ok(event)))) => (writer.event(index, event), None, Some((events, writer))),
+                Ok(Some((_, Err(error)))) | Err(error) => {
                     let told = writer.failure(&error);
                     let failure = Output::Failure { error, is_told: told.is_some() };
                     (told.unwrap_or_default(), Some(failure), None)
                 }
-                None => (writer.end(), None, None),
+                Ok(None) => (writer.end(), None, None),
             };
             Some((stream::iter(records.into_iter().map(Output::Record).chain(failure)), rest))
         });
         batches.flatten()
     }
+}
+
+async fn within<T>(limit: Option<Duration>, work: impl Future<Output = T>) -> Result<T, Error> {
+    let Some(limit) = limit else { return Ok(work.await) };
+    let late = |_| {
+        Error::new(ErrorKind::TimedOut, format!("the model did not answer within its response timeout of {limit:?}"))
+    };
+    tokio::time::timeout(limit, work).await.map_err(late)
+}
+
+/// The queue's time includes reading the prompt.
+fn tgi_timings([arrived, admitted, first, ended]: [Instant; 4], tokens: Option<usize>) -> Vec<(&'static str, String)> {
+    let per_token = tokens.map(|tokens| ("x-time-per-token", (ended - first).div_f64(tokens.max(1) as f64)));
+    let spans = [
+        ("x-total-time", ended - arrived),
+        ("x-validation-time", admitted - arrived),
+        ("x-queue-time", first - admitted),
+        ("x-inference-time", ended - first),
+    ];
+    let others =
+        [("x-compute-type", "tailrace".to_owned()), ("x-compute-time", (ended - arrived).as_secs_f64().to_string())];
+    spans.into_iter().chain(per_token).map(|(name, time)| (name, time.as_millis().to_string())).chain(others).collect()
 }

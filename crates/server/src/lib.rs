@@ -1,57 +1,49 @@
-//! The HTTP routes, over any [`Generate`]. The service needs no socket; [`Server::serve`] gives it one.
+//! The HTTP routes, over any [`Generate`](tailrace_core::Generate). The service needs no socket; [`Server::serve`] gives it one.
 
 mod body;
 mod exchange;
+mod metrics;
+mod models;
 mod routes;
-mod runtime;
 
 use std::sync::{Arc, OnceLock};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use axum::Router;
-use axum::routing::{get, post};
 use axum::serve::ListenerExt;
-use tailrace_core::{Error, ErrorKind, Generate};
-use tailrace_wire::Context;
+pub use models::{Archive, Served};
+use tailrace_core::{Error, ErrorKind};
 use tokio::net::TcpListener;
+
+use crate::models::Models;
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// The model's and the endpoint's name. With `None`, any name is accepted.
-    pub name: Option<String>,
     pub max_body_bytes: usize,
 }
 
-/// It answers from the start, and says that it is not ready until it is given its model.
+/// It answers from the start, and says that it is not ready until it is given its models.
 #[derive(Clone)]
 pub struct Server {
     options: Arc<Options>,
-    model: Arc<OnceLock<Arc<dyn Generate>>>,
+    models: Arc<OnceLock<Models>>,
     started: u64,
 }
 
 impl Server {
     pub fn new(options: Options) -> Self {
-        Self { options: Arc::new(options), model: Arc::default(), started: unix_time() }
+        Self { options: Arc::new(options), models: Arc::default(), started: unix_time() }
     }
 
-    pub fn set_model(&self, model: Arc<dyn Generate>) {
-        self.model.get_or_init(|| model);
+    /// The first one answers the requests that name none.
+    pub fn set_models(&self, models: Vec<Served>) -> Result<(), Error> {
+        let models = Models::new(models)?;
+        self.models.get_or_init(|| models);
+        Ok(())
     }
 
     pub fn router(&self) -> Router {
-        Router::new()
-            .route("/ping", get(routes::ping).post(routes::ping))
-            .route("/invocations", post(routes::invocations))
-            .route("/endpoints/{name}/invocations", post(runtime::invoke))
-            .route("/endpoints/{name}/invocations-response-stream", post(runtime::invoke_with_response_stream))
-            .route("/health", get(routes::health))
-            .route("/v1/models", get(routes::models))
-            .route("/v1/models/{*name}", get(routes::model))
-            .route("/v1/chat/completions", post(routes::chat))
-            .route("/v1/completions", post(routes::completions))
-            .fallback(routes::not_found)
-            .with_state(self.clone())
+        routes::all().with_state(self.clone())
     }
 
     /// Serves until `shutdown`, then until the open requests are done.
@@ -65,23 +57,8 @@ impl Server {
         axum::serve(listener, self.router()).with_graceful_shutdown(shutdown).await
     }
 
-    fn model(&self) -> Result<&dyn Generate, Error> {
-        self.model
-            .get()
-            .map(Arc::as_ref)
-            .ok_or_else(|| Error::new(ErrorKind::Unavailable, "the model is still loading"))
-    }
-
-    fn name<'a>(&'a self, model: &'a dyn Generate) -> &'a str {
-        self.options.name.as_deref().unwrap_or(&model.model().id)
-    }
-
-    fn answers_to(&self, name: &str) -> bool {
-        self.options.name.as_ref().is_none_or(|own| own == name)
-    }
-
-    fn context<'a>(&'a self, model: &'a dyn Generate, always_stream: bool) -> Context<'a> {
-        Context { model: self.name(model), now: unix_time(), always_stream, classifies: model.model().is_classifier }
+    fn models(&self) -> Result<&Models, Error> {
+        self.models.get().ok_or_else(|| Error::new(ErrorKind::Unavailable, "the model is still loading"))
     }
 }
 

@@ -8,7 +8,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use tailrace_core::{
     BoxFuture, Error, ErrorKind, Event, EventStream, Generate, ModelInfo, Piece, Request, Start, Stats,
 };
-use tailrace_server::{Options, Server};
+use tailrace_server::{Options, Served, Server};
 use tower::ServiceExt;
 
 struct BreaksOff(ModelInfo);
@@ -34,7 +34,7 @@ impl Generate for BreaksOff {
 }
 
 fn loading() -> Server {
-    Server::new(Options { name: None, max_body_bytes: 100 })
+    Server::new(Options { max_body_bytes: 100 })
 }
 
 /// The status, and the body unless the connection would have been broken.
@@ -56,7 +56,7 @@ async fn nothing_is_healthy_before_the_model_is_loaded() {
     {
         assert_eq!(send(&server, method, path, "Hi").await.0, 503, "{path}");
     }
-    server.set_model(Arc::new(BreaksOff(ModelInfo::default())));
+    server.set_models(vec![Served::new(Arc::new(BreaksOff(ModelInfo::default())))]).unwrap();
     for (method, path) in [("GET", "/ping"), ("POST", "/ping"), ("GET", "/health")] {
         assert_eq!(send(&server, method, path, "").await.0, 200, "{path}");
     }
@@ -65,7 +65,7 @@ async fn nothing_is_healthy_before_the_model_is_loaded() {
 #[tokio::test]
 async fn a_broken_answer_never_looks_like_a_short_one() {
     let server = loading();
-    server.set_model(Arc::new(BreaksOff(ModelInfo::default())));
+    server.set_models(vec![Served::new(Arc::new(BreaksOff(ModelInfo::default())))]).unwrap();
     for (path, body, status, expected) in [
         ("/v1/completions", r#"{"prompt": "a"}"#, 500, &["snapped"][..]),
         (
@@ -90,4 +90,31 @@ async fn a_broken_answer_never_looks_like_a_short_one() {
         assert!(actual == status && in_order.is_some(), "{path} {body}: {actual} {reply}");
     }
     assert_eq!(send(&server, "POST", "/invocations", "raw text has no way to say it").await, (200, None));
+}
+
+struct Stalls(ModelInfo);
+
+impl Generate for Stalls {
+    fn generate(&self, _: Request) -> BoxFuture<'_, Result<EventStream, Error>> {
+        std::future::ready(Ok(stream::pending().boxed())).boxed()
+    }
+
+    fn model(&self) -> &ModelInfo {
+        &self.0
+    }
+
+    fn health(&self) -> Result<Stats, Error> {
+        Ok(Stats::default())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_response_timeout_ends_the_wait() {
+    let (server, mut served) = (loading(), Served::new(Arc::new(Stalls(ModelInfo::default()))));
+    served.response_timeout = Some(std::time::Duration::from_secs(120));
+    server.set_models(vec![served]).unwrap();
+    for (path, status) in [("/generate", 504), ("/generate_stream", 200)] {
+        let (actual, reply) = send(&server, "POST", path, r#"{"inputs": "a"}"#).await;
+        assert!(actual == status && reply.unwrap().contains("timeout of 120s"), "{path}");
+    }
 }

@@ -1,11 +1,12 @@
 //! Several answers to one prompt: `n` and `best_of`.
 
 use serde_json::Value;
-use tailrace_core::{Answer, Error, Request};
+use tailrace_core::{Answer, Constraint, Error, Prompt, Request};
 
 use crate::fields::Fields;
 
-pub(crate) const MAX_ANSWERS: usize = 128;
+/// To one request.
+pub const MAX_ANSWERS: usize = 128;
 /// Each answer gets a copy of its request.
 const MAX_COPIED_BYTES: usize = 64 << 20;
 /// What a parsed JSON value takes, however short its text.
@@ -22,10 +23,19 @@ fn parsed_bytes(value: &Value) -> usize {
 }
 
 /// Call this before the body's settings are copied for each of `prompts`, and then all for each of their `answers`.
-pub(crate) fn check_copies(body: Fields<'_>, prompts: usize, answers: usize) -> Result<(), Error> {
-    let copies = |key: &str| if ["prompt", "inputs"].contains(&key) { answers } else { prompts * answers };
+pub(crate) fn check_copies(body: Fields<'_>, shared: &Request, prompts: usize, answers: usize) -> Result<(), Error> {
+    let copies = |key: &str| {
+        if ["prompt", "inputs", "text_inputs", "text"].contains(&key) { answers } else { prompts * answers }
+    };
+    // It may have come as a string.
+    let schema = if let Some(Constraint::JsonSchema(schema)) = &shared.constraint { parsed_bytes(schema) } else { 0 };
     if prompts * answers > 1
-        && body.entries().map(|(key, value)| copies(key) * parsed_bytes(value)).sum::<usize>() > MAX_COPIED_BYTES
+        && body
+            .entries()
+            .map(|(key, value)| copies(key) * parsed_bytes(value))
+            .sum::<usize>()
+            .max(schema * prompts * answers)
+            > MAX_COPIED_BYTES
     {
         let limit = MAX_COPIED_BYTES >> 20;
         return Err(Error::invalid(format!(
@@ -33,6 +43,18 @@ pub(crate) fn check_copies(body: Fields<'_>, prompts: usize, answers: usize) -> 
         )));
     }
     Ok(())
+}
+
+/// `shared`, for each of the prompts.
+pub(crate) fn for_each(body: Fields<'_>, shared: &Request, prompts: Vec<Prompt>) -> Result<Vec<Request>, Error> {
+    shared.validate()?;
+    check_copies(body, shared, prompts.len(), 1)?;
+    let with_prompt = |prompt| {
+        let mut request = shared.clone();
+        request.prompt = prompt;
+        request
+    };
+    Ok(prompts.into_iter().map(with_prompt).collect())
 }
 
 /// For each prompt.
@@ -69,10 +91,11 @@ impl Choices {
                 "greedy answers would all be the same; with `n` or `best_of`, sample at a temperature above 0",
             ));
         }
-        check_copies(body, requests.len(), self.tried)?;
+        requests.first().map_or(Ok(()), |first| check_copies(body, first, requests.len(), self.tried))?;
         let copy = |(index, mut request): (usize, Request)| {
             // Each answer has a seed of its own, with which it can be had again.
             request.sampling.seed = request.sampling.seed.map(|seed| seed ^ ((index % self.tried) as u64) << 40);
+            request.implied.logprobs &= self.tried == self.kept;
             request.logprobs = request.logprobs.or((self.tried > self.kept).then_some(0));
             request
         };

@@ -1,49 +1,113 @@
-//! Tells a request's dialect from its body, for the routes that take them all.
+//! Tells a request's dialect from its route and its body.
 
 use serde_json::Value;
 use tailrace_core::Error;
 
 use crate::fields::{Fields, body_text, broken_json, malformed};
-use crate::{Call, Context, Dialect, labels, openai, text, tgi};
+use crate::tgi::Wrapping;
+use crate::{Call, Context, Dialect, jumpstart, labels, lmi, openai, ray, text, tgi};
 
-const SHAPES: [&str; 3] = ["inputs", "messages", "prompt"];
+const SHAPES: [&str; 5] = ["inputs", "messages", "prompt", "text_inputs", "instances"];
 
-/// Reads the body of an invocation. An error comes with the dialect to report it in.
-pub fn read_invocation(
-    content_type: Option<&str>,
-    body: &[u8],
-    context: Context<'_>,
-) -> Result<Call, (Dialect, Error)> {
-    let unknown = |error| (Dialect::Tgi, error);
-    let body = body_text(body).map_err(unknown)?;
-    let media_type = content_type.unwrap_or_default().split(';').next().unwrap_or_default().trim();
-    let is_labelled_text =
-        ["text/plain", "application/x-text"].iter().any(|known| known.eq_ignore_ascii_case(media_type));
-    let classify =
-        |inputs: &Value, parameters| labels::read(inputs, parameters).map_err(|error| (Dialect::Labels, error));
-    let plain = |prompt: &str| if context.classifies { classify(&prompt.into(), None) } else { Ok(text::read(prompt)) };
-    let value = match serde_json::from_str(body) {
-        Ok(Value::String(prompt)) => return plain(&prompt),
-        Ok(value @ (Value::Object(_) | Value::Array(_))) if !is_labelled_text => value,
-        // Broken JSON must not become a prompt.
-        Err(error) if !is_labelled_text && is_meant_as_json(body) => return Err(unknown(broken_json(error))),
-        _ => return plain(body),
-    };
-    let fields = Fields::of("body", &value).ok();
-    let present: Vec<_> =
-        SHAPES.into_iter().filter(|key| fields.is_some_and(|fields| fields.value(key).is_some())).collect();
-    match (fields, &present[..]) {
-        (None, _) if context.classifies => classify(&value, None),
-        (Some(fields), ["inputs"]) if context.classifies => {
-            classify(&value["inputs"], Some(fields.object("parameters").map_err(unknown)?))
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Route {
+    /// Any body will do.
+    Invocations,
+    Chat,
+    Completions,
+    Generate,
+    GenerateStream,
+}
+
+/// A request's body, parsed far enough to choose a model for it.
+pub struct Body {
+    route: Route,
+    /// Plain text is a string.
+    value: Value,
+}
+
+impl Body {
+    pub fn parse(route: Route, content_type: Option<&str>, bytes: &[u8]) -> Result<Self, Error> {
+        let text = body_text(bytes)?;
+        let media_type = content_type.unwrap_or_default().split(';').next().unwrap_or_default().trim();
+        let is_labelled_text =
+            ["text/plain", "application/x-text"].iter().any(|known| known.eq_ignore_ascii_case(media_type));
+        let value = match serde_json::from_str(text) {
+            parsed if route != Route::Invocations => parsed.map_err(broken_json)?,
+            Ok(prompt @ Value::String(_)) => prompt,
+            Ok(value @ (Value::Object(_) | Value::Array(_))) if !is_labelled_text => value,
+            // Broken JSON must not become a prompt.
+            Err(error) if !is_labelled_text && is_meant_as_json(text) => return Err(broken_json(error)),
+            _ => text.into(),
+        };
+        Ok(Self { route, value })
+    }
+
+    /// The model that it names.
+    pub fn model(&self) -> Option<&str> {
+        self.value["model"].as_str()
+    }
+
+    /// The `inputs` of TGI's `/tokenize`.
+    pub fn inputs(&self) -> Result<&str, Error> {
+        tgi::inputs(Fields::of("body", &self.value)?)
+    }
+
+    /// An error comes with the dialect to report it in.
+    pub fn read(&self, mut context: Context<'_>) -> Result<Call, (Dialect, Error)> {
+        context.always_stream |= self.route == Route::GenerateStream;
+        let (value, fields) = (&self.value, || Fields::of("body", &self.value));
+        let (dialect, call) = match self.route {
+            Route::Invocations => invocation(value, context),
+            Route::Chat => (Dialect::OpenAi, fields().and_then(|body| openai::chat(body, context))),
+            Route::Completions => (Dialect::OpenAi, fields().and_then(|body| openai::completion(body, context))),
+            Route::Generate | Route::GenerateStream => {
+                (Dialect::Tgi, fields().and_then(|body| tgi::read(body, Wrapping::Bare, context)))
+            }
+        };
+        call.map_err(|error| (dialect, error))
+    }
+}
+
+fn invocation(value: &Value, context: Context<'_>) -> (Dialect, Result<Call, Error>) {
+    let profile = context.profile.dialect;
+    let refuse = |message: String| (profile, Err(malformed(message)));
+    let shapes = || format!("`{}`", SHAPES.join("`, `"));
+    let body = match (Fields::of("body", value), value) {
+        (Ok(body), _) => body,
+        _ if context.classifies => return (Dialect::Labels, labels::read(value, None)),
+        (_, Value::String(prompt)) => return (Dialect::Text, Ok(text::read(prompt, context))),
+        (_, Value::Array(rows)) if rows.first().is_some_and(|row| row.get("text").is_some()) => {
+            return (Dialect::Text, ray::read(rows));
         }
-        (Some(fields), ["inputs"]) => tgi::read(fields, context).map_err(|error| (Dialect::Tgi, error)),
-        (Some(fields), ["messages"]) => openai::chat(fields, context).map_err(|error| (Dialect::OpenAi, error)),
-        (Some(fields), ["prompt"]) => openai::completion(fields, context).map_err(|error| (Dialect::OpenAi, error)),
-        (_, []) => Err(unknown(malformed(
-            "the body must be plain text, or a JSON object with `inputs`, `messages` or `prompt`".into(),
-        ))),
-        _ => Err(unknown(malformed(format!("the body has `{}`; send only one of them", present.join("` and `"))))),
+        _ => {
+            return refuse(format!(
+                "the body must be plain text, a list of objects with `text`, or an object with one of {}",
+                shapes()
+            ));
+        }
+    };
+    let inputs = &value["inputs"];
+    match Vec::from_iter(SHAPES.into_iter().filter(|key| body.value(key).is_some()))[..] {
+        ["messages"] => (Dialect::OpenAi, openai::chat(body, context)),
+        ["prompt"] => (Dialect::OpenAi, openai::completion(body, context)),
+        ["text_inputs"] => (Dialect::JumpStart, jumpstart::read_text_inputs(body)),
+        ["instances"] => (Dialect::Text, text::read_instance(body, context)),
+        ["inputs"] if context.classifies => {
+            (Dialect::Labels, body.object("parameters").and_then(|parameters| labels::read(inputs, Some(parameters))))
+        }
+        ["inputs"] => match profile {
+            _ if inputs[0].is_array() => (Dialect::JumpStart, jumpstart::read_dialogs(body)),
+            Dialect::JumpStart => (profile, jumpstart::read(body)),
+            _ if inputs.is_array() || profile == Dialect::LmiOutputs => {
+                (Dialect::LmiOutputs, lmi::read_batch(body, context))
+            }
+            Dialect::Lmi => (profile, lmi::read(body, context)),
+            _ => (Dialect::Tgi, tgi::read(body, Wrapping::InArray, context)),
+        },
+        [] => refuse(format!("the body must be plain text, or a JSON object with one of {}", shapes())),
+        ref several => refuse(format!("the body has `{}`; send only one of them", several.join("` and `"))),
     }
 }
 

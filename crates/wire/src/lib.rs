@@ -1,29 +1,46 @@
 //! What goes over the wire: dialects, and the SageMaker envelope around them. There is no I/O here.
 //!
 //! ```text
-//! bytes -> dialect -> Request -> Generate -> Events -> dialect -> bytes -> (event-stream frames)
+//! server: bytes -> Body -> Request -> Generate -> Events -> Writer -> bytes -> (frames)
+//! client: Request -> Outgoing -> bytes ... (frames) -> bytes -> Decoder -> Pieces
 //! ```
 
 mod choices;
 mod constraint;
+mod decode;
 mod detect;
+mod dialect;
+mod document;
 mod fields;
+mod jumpstart;
 mod labels;
+mod lmi;
 pub mod openai;
+mod outgoing;
+mod python;
+mod ray;
 pub mod sagemaker;
 mod text;
 mod tgi;
+mod tokens;
 
 use bytes::Bytes;
-pub use detect::read_invocation;
+pub use choices::MAX_ANSWERS;
+pub use decode::{DecodeError, Decoder, Outcome};
+pub use detect::{Body, Route};
+pub use dialect::{Dialect, kind_of_status};
+pub use lmi::LmiFormat;
+pub use outgoing::Outgoing;
 use serde_json::Value;
-use tailrace_core::{Answer, Error, ErrorKind, Event, Request};
+use tailrace_core::{Answer, Error, Event, Request};
 
 const JSON: &str = "application/json";
+const JSON_LINES: &str = "application/jsonlines";
 const SERVER_SENT_EVENTS: &str = "text/event-stream";
 
 /// What a reply needs that its request does not say.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct Context<'a> {
     pub model: &'a str,
     /// Seconds since 1970.
@@ -32,14 +49,27 @@ pub struct Context<'a> {
     pub always_stream: bool,
     /// The model answers with labels.
     pub classifies: bool,
+    pub profile: Profile,
+}
+
+/// Which container an endpoint stands in for, where a body cannot tell.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Profile {
+    pub dialect: Dialect,
+    /// For plain text, which has no way to say it.
+    pub new_tokens: Option<usize>,
+    /// LMI's `output_formatter`, which overrides a request's `stream`.
+    pub lmi_format: Option<LmiFormat>,
+    /// LMI's `tgi_compat`.
+    pub lmi_is_tgi_compatible: bool,
 }
 
 /// A request body, understood.
+#[non_exhaustive]
 pub struct Call {
     /// One for each choice of the reply.
     pub requests: Vec<Request>,
-    /// The model that the body names.
-    pub model: Option<String>,
     pub stream: bool,
     pub writer: Box<dyn Writer>,
 }
@@ -47,6 +77,8 @@ pub struct Call {
 /// Writes the reply to one call. Every element that it returns for a stream is one whole record.
 pub trait Writer: Send {
     fn dialect(&self) -> Dialect;
+
+    fn stream_content_type(&self) -> &'static str;
 
     /// The unstreamed reply.
     fn whole(&mut self, answers: Vec<Answer>) -> Reply;
@@ -62,55 +94,23 @@ pub trait Writer: Send {
     fn failure(&mut self, error: &Error) -> Option<Vec<Bytes>>;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Dialect {
-    OpenAi,
-    Tgi,
-    Text,
-    Labels,
-}
-
-impl Dialect {
-    pub fn stream_content_type(self) -> &'static str {
-        match self {
-            Self::OpenAi | Self::Tgi => SERVER_SENT_EVENTS,
-            Self::Text => text::CONTENT_TYPE,
-            Self::Labels => JSON,
-        }
-    }
-
-    /// The reply to a request that failed before its first byte was sent.
-    pub fn error(self, error: &Error) -> Reply {
-        let status = match error.kind() {
-            ErrorKind::Invalid if self == Self::Tgi => 422,
-            ErrorKind::Failed if self == Self::Tgi => 424,
-            ErrorKind::Malformed | ErrorKind::Invalid => 400,
-            ErrorKind::NotFound => 404,
-            ErrorKind::TooLarge => 413,
-            ErrorKind::Overloaded => 429,
-            ErrorKind::Unavailable => 503,
-            _ => 500,
-        };
-        let body = match self {
-            Self::OpenAi => openai::error_body(error, status),
-            Self::Tgi | Self::Text | Self::Labels => tgi::error_body(error),
-        };
-        Reply::json(status, &body)
-    }
-}
-
 /// A whole HTTP reply.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Reply {
     pub status: u16,
     pub content_type: &'static str,
+    pub headers: Vec<(&'static str, String)>,
     pub body: Bytes,
 }
 
 impl Reply {
+    pub fn new(status: u16, content_type: &'static str, body: impl Into<Bytes>) -> Self {
+        Self { status, content_type, headers: Vec::new(), body: body.into() }
+    }
+
     pub fn json(status: u16, body: &Value) -> Self {
-        Self { status, content_type: JSON, body: body.to_string().into() }
+        Self::new(status, JSON, body.to_string())
     }
 }
 

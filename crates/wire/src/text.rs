@@ -1,41 +1,79 @@
-//! Plain text, as hand-written TorchServe handlers speak it: a bare prompt in; the prompt and its continuation out.
+//! Plain text, as hand-written handlers speak it: raw, or in the objects of TorchServe's later streamer.
 
 use bytes::Bytes;
+use serde_json::{Map, Value, json};
 use tailrace_core::{Answer, Error, Event, Prompt, Request};
 
-use crate::{Call, Dialect, Reply, Writer};
+use crate::fields::{Fields, wrong};
+use crate::{Call, Context, Dialect, JSON, Reply, Writer, openai, tgi};
 
 pub(crate) const CONTENT_TYPE: &str = "text/plain; charset=utf-8";
 const NEW_TOKENS: usize = 100;
 /// Text without spaces, such as Chinese or a URL, is sent once this much of it has gathered.
 const LONGEST_WORD_BYTES: usize = 48;
 
-/// It always streams, because a container is not told which call its client made.
-pub(crate) fn read(prompt: &str) -> Call {
+/// A bare prompt, which the reply repeats. It always streams, because a container is not told which call its client made.
+pub(crate) fn read(prompt: &str, Context { profile, .. }: Context<'_>) -> Call {
     let prompt = prompt.trim().to_owned();
     let mut request = Request::new(Prompt::Text(prompt.clone()));
-    request.max_tokens = Some(NEW_TOKENS);
-    Call { requests: vec![request], model: None, stream: true, writer: Box::new(TextWriter { unsent: prompt }) }
+    request.max_tokens = profile.new_tokens.or(Some(NEW_TOKENS));
+    (request.implied.max_tokens, request.implied.temperature) = (true, true);
+    let writer = TextWriter { unsent: prompt, in_objects: profile.dialect == Dialect::TorchServe };
+    Call { requests: vec![request], stream: true, writer: Box::new(writer) }
+}
+
+/// `{"instances": [{"messages", "configuration"}]}`, answered with the raw text of the next message.
+pub(crate) fn read_instance(body: Fields<'_>, Context { profile, .. }: Context<'_>) -> Result<Call, Error> {
+    let [instance] = body.list("instances")? else {
+        return Err(wrong("instances", "a list of one instance", body.value("instances").unwrap_or_default()));
+    };
+    let configuration = Fields::of("instances[]", instance)?.object("configuration")?;
+    let respelled =
+        Value::Object(Map::from_iter(configuration.entries().map(|(key, value)| (snake_case(key), value.clone()))));
+    let given = Fields::of("configuration", &respelled)?;
+    let mut request = tgi::parameters(given, Prompt::Chat(openai::messages("messages", &instance["messages"])?))?;
+    request.implied.max_tokens = request.max_tokens.is_none();
+    request.max_tokens = request.max_tokens.or(profile.new_tokens);
+    if !given.flag("do_sample")?.unwrap_or(request.sampling.temperature.is_some()) {
+        tgi::make_greedy(&mut request, given);
+    }
+    let writer = TextWriter { unsent: String::new(), in_objects: false };
+    Ok(Call { requests: vec![request], stream: true, writer: Box::new(writer) })
+}
+
+fn snake_case(key: &str) -> String {
+    let spelled =
+        key.chars().flat_map(|c| c.is_ascii_uppercase().then_some('_').into_iter().chain([c.to_ascii_lowercase()]));
+    String::from_iter(spelled).trim_start_matches('_').to_owned()
 }
 
 struct TextWriter {
     unsent: String,
+    in_objects: bool,
 }
 
 impl TextWriter {
     fn take(&mut self, len: usize) -> Vec<Bytes> {
-        if len == 0 { Vec::new() } else { vec![self.unsent.drain(..len).collect::<String>().into()] }
+        match String::from_iter(self.unsent.drain(..len)) {
+            text if text.is_empty() => Vec::new(),
+            text if self.in_objects => vec![format!("{:#}", json!({"text": text})).into()],
+            text => vec![text.into()],
+        }
     }
 }
 
 impl Writer for TextWriter {
     fn dialect(&self) -> Dialect {
-        Dialect::Text
+        if self.in_objects { Dialect::TorchServe } else { Dialect::Text }
+    }
+
+    fn stream_content_type(&self) -> &'static str {
+        if self.in_objects { JSON } else { CONTENT_TYPE }
     }
 
     fn whole(&mut self, answers: Vec<Answer>) -> Reply {
         self.unsent.extend(answers.iter().map(Answer::text));
-        Reply { status: 200, content_type: CONTENT_TYPE, body: std::mem::take(&mut self.unsent).into() }
+        Reply::new(200, self.stream_content_type(), self.take(self.unsent.len()).concat())
     }
 
     /// Parts end after whitespace, since common parsers replace a part's last byte with a space.

@@ -1,11 +1,19 @@
 use serde_json::{Value, json};
-use tailrace_core::{End, Event, FinishReason, Piece, Prompt, Request, Start, Token, Usage};
-use tailrace_wire::{Call, Context, Dialect, read_invocation, sagemaker};
+use tailrace_core::{End, Error, Event, FinishReason, Piece, Prompt, Request, Start, Token, Usage};
+use tailrace_wire::{Body, Call, Context, Dialect, Route};
 
-const CONTEXT: Context = Context { model: "m", now: 7, always_stream: false, classifies: false };
+fn read_invocation(content_type: Option<&str>, body: &[u8], context: Context<'_>) -> Result<Call, (Dialect, Error)> {
+    Body::parse(Route::Invocations, content_type, body).map_err(|error| (Dialect::Tgi, error))?.read(context)
+}
+
+fn read_as(dialect: &str, body: &str) -> Call {
+    let mut context = Context::default();
+    context.profile.dialect = dialect.parse().unwrap();
+    read_invocation(Some("application/json"), body.as_bytes(), context).unwrap_or_else(|(_, error)| panic!("{error}"))
+}
 
 fn read(body: &str) -> Call {
-    read_invocation(Some("application/json"), body.as_bytes(), CONTEXT).unwrap_or_else(|(_, error)| panic!("{error}"))
+    read_as("tgi", body)
 }
 
 fn request(body: Value) -> Request {
@@ -19,7 +27,7 @@ fn records(mut call: Call, texts: &[&str]) -> Vec<String> {
             Token { id: 5, bytes: text.as_bytes().into(), special: text.is_empty(), logprob: Some(-0.5), top: vec![] };
         Event::Piece(Piece { text: text.to_string(), token, is_last: index + 1 == texts.len(), ..Piece::default() })
     };
-    let usage = Usage { prompt_tokens: 3, completion_tokens: texts.len(), ..Usage::default() };
+    let usage = Usage { prompt_tokens: Some(3), completion_tokens: Some(texts.len()), ..Usage::default() };
     let end = Event::End(End { reason: FinishReason::EndToken, usage, labels: Vec::new() });
     let events = [Event::Start(Start::default())].into_iter().chain(texts.iter().enumerate().map(piece)).chain([end]);
     let mut records: Vec<_> = events.flat_map(|event| call.writer.event(0, event)).collect();
@@ -40,7 +48,7 @@ fn plain_text_is_told_from_json() {
         ("application/x-text", "{broken", "{broken"),
         ("application/x-text", r#""quoted""#, "quoted"),
     ] {
-        let call = read_invocation(Some(content_type), body.as_bytes(), CONTEXT).ok().unwrap();
+        let call = read_invocation(Some(content_type), body.as_bytes(), Context::default()).ok().unwrap();
         assert_eq!((call.writer.dialect(), call.stream), (Dialect::Text, true));
         assert_eq!(
             (&call.requests[0].prompt, call.requests[0].max_tokens),
@@ -60,7 +68,7 @@ fn a_bad_body_is_refused_with_its_cause() {
         (r#"[ {"text""#, 400, "not valid JSON"),
         (&deep, 400, "recursion limit"),
         (&copied, 400, "ask for fewer answers"),
-        ("[1]", 400, "`inputs`, `messages` or `prompt`"),
+        ("[1]", 400, "`inputs`, `messages`, `prompt`"),
         (r#"{"inputs": "x", "prompt": "y"}"#, 400, "`inputs` and `prompt`"),
         (r#"{"inputs": ""}"#, 422, "Input validation error: `inputs` cannot be empty"),
         (r#"{"inputs": "x", "parameters": {"max_new_tokens": 0}}"#, 422, "`max_new_tokens` must be"),
@@ -95,11 +103,11 @@ fn a_bad_body_is_refused_with_its_cause() {
         (r#"{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}"#, 400, "only text"),
         (r#"{"messages": [{"role": "user", "content": "x"}], "top_logprobs": 2}"#, 400, "needs `logprobs: true`"),
     ] {
-        let (dialect, error) = read_invocation(None, body.as_bytes(), CONTEXT).err().expect(body);
+        let (dialect, error) = read_invocation(None, body.as_bytes(), Context::default()).err().expect(body);
         let reply = dialect.error(&error);
         assert!(reply.status == status && String::from_utf8_lossy(&reply.body).contains(cause), "{reply:?}");
     }
-    assert!(read_invocation(None, b"caf\xe9", CONTEXT).err().unwrap().1.message().contains("not UTF-8"));
+    assert!(read_invocation(None, b"caf\xe9", Context::default()).err().unwrap().1.message().contains("not UTF-8"));
 }
 
 #[test]
@@ -139,7 +147,8 @@ fn offsets_count_the_echoed_text_and_not_the_space_that_a_tokenizer_adds() {
         token: Token { bytes: b" in".into(), ..Token::default() },
         ..Piece::default()
     };
-    let start = Start { prompt: "in in".to_owned(), prompt_pieces: vec![piece("in"), piece(" in")], seed: None };
+    let start =
+        Start { prompt: "in in".to_owned(), prompt_pieces: vec![piece("in"), piece(" in")], ..Start::default() };
     let record = read(r#"{"prompt": "in in", "echo": true, "logprobs": 0}"#).writer.event(0, Event::Start(start));
     assert!(String::from_utf8_lossy(&record[0]).contains(r#""text_offset":[0,2]"#));
 }
@@ -167,11 +176,62 @@ fn tgi_sends_the_last_token_and_the_end_in_one_record() {
 }
 
 #[test]
-fn a_part_is_framed_as_aws_frames_it() {
-    let expected = concat!(
-        "0000006d00000059163785c50b3a6576656e742d7479706507000b5061796c6f6164506172740d3a636f6e74656e742d74797065",
-        "0700186170706c69636174696f6e2f6f637465742d73747265616d0d3a6d6573736167652d747970650700056576656e7454686520",
-        "6704a786",
+fn each_profile_writes_as_its_container_does() {
+    let inputs = r#"{"inputs": "Oh", "parameters": {"details": true}, "stream": true}"#;
+    let lmi = concat!(
+        r#"{"token": {"id": 5, "text": " é", "log_prob": -0.5}}"#,
+        "\n",
+        r#"{"token": {"id": 5, "text": "", "log_prob": -0.5, "special_token": true}, "generated_text": " é", "#,
+        r#""details": {"finish_reason": "eos_token", "generated_tokens": 2, "inputs": "Oh"}}"#,
+        "\n",
     );
-    assert_eq!(sagemaker::part(b"The ").iter().map(|byte| format!("{byte:02x}")).collect::<String>(), expected);
+    for (dialect, body, expected) in [
+        ("lmi", inputs, lmi),
+        ("lmi-outputs", r#"{"inputs": "Oh"}"#, "{\"outputs\": [\" é\"]}\n{\"outputs\": [\"\"]}\n"),
+        ("jumpstart", inputs, "[{\"generation\":\" é\"}]\n"),
+        (
+            "tgi",
+            r#"{"inputs": [[{"role": "user", "content": "Oh"}]]}"#,
+            "[{\"generation\":{\"role\":\"assistant\",\"content\":\" é\"}}]\n",
+        ),
+        ("tgi", r#"{"text_inputs": "Oh", "max_length": 9}"#, "{\"generated_texts\":[\" é\"]}\n"),
+        ("tgi", r#"[{"text": ["Oh"]}]"#, "[{\"responses\":\"Oh é\"}]\n"),
+        ("tgi", r#"{"version": "1", "instances": [{"messages": [{"role": "user", "content": "Oh"}]}]}"#, " é"),
+        ("torchserve", "Oh", "{\n  \"text\": \"Oh \"\n}{\n  \"text\": \"é\"\n}"),
+    ] {
+        assert_eq!(records(read_as(dialect, body), &[" é", ""]).concat(), expected);
+    }
+}
+
+#[test]
+fn each_profile_has_its_containers_defaults() {
+    for (dialect, body, max_tokens, temperature, keeps_stop) in [
+        ("tgi", r#"{"inputs": "x", "parameters": {"do_sample": false, "temperature": 0.5}}"#, None, Some(0.5), true),
+        (
+            "lmi",
+            r#"{"inputs": "x", "parameters": {"do_sample": false, "temperature": 0.5}}"#,
+            Some(30),
+            Some(0.0),
+            false,
+        ),
+        ("lmi", r#"{"inputs": "x", "parameters": {"temperature": 0.5}}"#, Some(30), Some(0.5), false),
+        ("lmi", r#"{"inputs": "x"}"#, Some(30), Some(0.0), false),
+        ("jumpstart", r#"{"inputs": "x", "parameters": {}}"#, None, None, false),
+        ("tgi", r#"[{"text": "x"}]"#, Some(100), Some(0.9), false),
+        (
+            "tgi",
+            r#"{"instances": [{"messages": [{"role": "user", "content": "x"}], "configuration": {"maxTokens": 7, "temperature": 1}}]}"#,
+            Some(7),
+            Some(1.0),
+            false,
+        ),
+    ] {
+        let request = read_as(dialect, body).requests.remove(0);
+        assert_eq!(
+            (request.max_tokens, request.sampling.temperature, request.keep_stop),
+            (max_tokens, temperature, keeps_stop),
+            "{body}"
+        );
+    }
+    assert_eq!(request(json!([{"text": "x"}])).max_length, Some(100));
 }

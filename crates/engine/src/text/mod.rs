@@ -3,12 +3,10 @@
 mod characters;
 mod python;
 mod spelling;
-mod stop;
 mod template;
 
 pub(crate) use characters::Characters;
-pub(crate) use stop::StopFilter;
-use tailrace_core::{Error, Message, NextTurn, Prompt, Request, ToolChoice};
+use tailrace_core::{ChatOptions, Error, Message, NextTurn, Prompt, Request, TokenSpan, ToolChoice};
 use tailrace_model::{SamplingDefaults, TextFiles};
 use tokenizers::Tokenizer;
 
@@ -18,6 +16,9 @@ use crate::reply::{CallForm, Reasoning, THINK};
 
 /// Tokenising a text from its middle gets only its first few tokens wrong.
 const CUT_MARGIN_TOKENS: usize = 64;
+
+/// Keeping offsets takes a tokenizer about 100 bytes for each one of text.
+const MAX_SPANNED_BYTES: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 #[error("tokenizer.json: {0}")]
@@ -52,6 +53,17 @@ pub(crate) fn read_tokenizer(file: &str) -> Result<Tokenizer, TextError> {
 pub(crate) fn tokenize(tokenizer: &Tokenizer, text: &str, add_special_tokens: bool) -> Result<Vec<u32>, Error> {
     let encoding = tokenizer.encode_fast(text, add_special_tokens);
     Ok(encoding.map_err(|error| Error::invalid(format!("the prompt cannot be tokenised: {error}")))?.get_ids().to_vec())
+}
+
+pub(crate) fn token_spans(tokenizer: &Tokenizer, text: &str) -> Result<Vec<TokenSpan>, Error> {
+    if text.len() > MAX_SPANNED_BYTES {
+        return Err(Error::invalid(format!("at most {MAX_SPANNED_BYTES} bytes can be tokenised; got {}", text.len())));
+    }
+    let encoding = tokenizer
+        .encode(text, true)
+        .map_err(|error| Error::invalid(format!("the text cannot be tokenised: {error}")))?;
+    let span = |(&id, &(start, end))| TokenSpan { id, bytes: start..end };
+    Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(span).collect())
 }
 
 impl Text {
@@ -93,6 +105,17 @@ impl Text {
 
     pub(crate) fn end_ids(&self) -> &[u32] {
         &self.end_ids
+    }
+
+    pub(crate) fn token_spans(&self, text: &str) -> Result<Vec<TokenSpan>, Error> {
+        token_spans(&self.tokenizer, text)
+    }
+
+    /// A chat as a prompt for someone else's tokenizer, which will add its own BOS.
+    pub(crate) fn chat_as_text(&self, messages: &[Message], chat: &ChatOptions) -> Result<String, Error> {
+        let text = self.template.as_ref().map_err(Error::clone)?.render(messages, chat)?;
+        let added = tokenize(&self.tokenizer, "", true)?.first().and_then(|&id| self.tokenizer.id_to_token(id));
+        Ok(text.strip_prefix(&added.unwrap_or_default()).unwrap_or(&text).to_owned())
     }
 
     pub(crate) fn encode(&self, request: &Request, max_tokens: usize) -> Result<Encoded, Error> {

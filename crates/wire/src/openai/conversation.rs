@@ -5,10 +5,22 @@ use tailrace_core::{ChatOptions, Error, Message, NextTurn, ToolChoice};
 
 use crate::fields::{Fields, wrong};
 
-pub(super) fn messages(body: Fields<'_>) -> Result<Vec<Message>, Error> {
-    let listed = body.value("messages").unwrap_or(&Value::Null);
+pub(crate) fn messages(key: &str, listed: &Value) -> Result<Vec<Message>, Error> {
     let messages = listed.as_array().filter(|messages| !messages.is_empty());
-    messages.ok_or_else(|| wrong("messages", "a list of at least one message", listed))?.iter().map(message).collect()
+    messages.ok_or_else(|| wrong(key, "a list of at least one message", listed))?.iter().map(message).collect()
+}
+
+pub(crate) fn write_messages(messages: &[Message]) -> Value {
+    let write = |Message { role, content, extra, .. }: &Message| {
+        let mut message = json!({"role": role, "content": content});
+        extra.iter().for_each(|(key, value)| message[key] = value.clone());
+        let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+        for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+            *arguments = arguments.to_string().into();
+        }
+        message
+    };
+    messages.iter().map(write).collect()
 }
 
 pub(super) fn options(body: Fields<'_>) -> Result<ChatOptions, Error> {

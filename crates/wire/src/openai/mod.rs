@@ -1,28 +1,16 @@
 //! OpenAI's chat and completions API, with vLLM's common extensions.
 
+mod client;
 mod conversation;
 mod logprobs;
 mod read;
 mod write;
 
+pub(crate) use client::{read_record, write_request};
+pub(crate) use conversation::{messages, write_messages};
 pub(crate) use read::{chat, completion};
 use serde_json::{Value, json};
 use tailrace_core::{Error, ModelInfo};
-
-use crate::fields::{Fields, body_text, broken_json};
-use crate::{Call, Context};
-
-pub fn read_chat(body: &[u8], context: Context<'_>) -> Result<Call, Error> {
-    chat(Fields::of("body", &parse(body)?)?, context)
-}
-
-pub fn read_completion(body: &[u8], context: Context<'_>) -> Result<Call, Error> {
-    completion(Fields::of("body", &parse(body)?)?, context)
-}
-
-fn parse(body: &[u8]) -> Result<Value, Error> {
-    serde_json::from_str(body_text(body)?).map_err(broken_json)
-}
 
 /// An entry of `/v1/models`.
 pub fn model_card(name: &str, model: &ModelInfo, created: u64) -> Value {

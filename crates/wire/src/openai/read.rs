@@ -3,7 +3,7 @@ use tailrace_core::{Error, MAX_TOP_LOGPROBS, Prompt, Request, ToolChoice};
 
 use super::conversation;
 use super::write::{Kind, OpenAiWriter, Wishes};
-use crate::choices::{Choices, MAX_ANSWERS, check_copies};
+use crate::choices::{Choices, MAX_ANSWERS, for_each};
 use crate::fields::{Fields, Neutral, wrong};
 use crate::{Call, Context, constraint};
 
@@ -20,7 +20,8 @@ const UNSUPPORTED: [(&str, Neutral); 6] = [
 ];
 
 pub(crate) fn chat(body: Fields<'_>, context: Context<'_>) -> Result<Call, Error> {
-    let mut request = common(body, Prompt::Chat(conversation::messages(body)?))?;
+    let mut request =
+        common(body, Prompt::Chat(conversation::messages("messages", body.value("messages").unwrap_or_default())?))?;
     request.chat = conversation::options(body)?;
     request.max_tokens = body.count("max_completion_tokens", 1)?.or(body.count("max_tokens", 1)?);
     request.required_room = request.max_tokens.unwrap_or(0);
@@ -39,23 +40,18 @@ pub(crate) fn completion(body: Fields<'_>, context: Context<'_>) -> Result<Call,
     // With an echo, no new tokens is a way to score a text.
     let max_tokens = body.count("max_tokens", usize::from(!shared.echo))?;
     shared.max_tokens = max_tokens.or(Some(COMPLETION_TOKENS));
+    shared.implied.max_tokens = max_tokens.is_none();
     shared.required_room = max_tokens.unwrap_or(0);
     if body.value("logprobs") != Some(&Value::Bool(false)) {
         shared.logprobs = body.count("logprobs", 0)?;
     }
-    shared.validate()?;
-    let with_prompt = |prompt| {
-        let mut request = shared.clone();
-        request.prompt = prompt;
-        request
-    };
-    let prompts = prompts(body.value("prompt").unwrap_or(&Value::Null))?;
-    check_copies(body, prompts.len(), 1)?;
-    call(Kind::Completion, body, prompts.into_iter().map(with_prompt).collect(), context)
+    let requests = for_each(body, &shared, prompts(body.value("prompt").unwrap_or_default())?)?;
+    call(Kind::Completion, body, requests, context)
 }
 
 fn common(body: Fields<'_>, prompt: Prompt) -> Result<Request, Error> {
     body.refuse_unsupported(&UNSUPPORTED)?;
+    body.string("model")?;
     let mut request = body.request(prompt)?;
     if let Some(got) = request.sampling.temperature.filter(|temperature| !(0.0..=MAX_TEMPERATURE).contains(temperature))
     {
@@ -80,7 +76,7 @@ fn call(kind: Kind, body: Fields<'_>, requests: Vec<Request>, context: Context<'
     };
     let requests = wishes.choices.spread(body, requests)?;
     let writer = Box::new(OpenAiWriter::new(kind, requests.len(), wishes, context));
-    Ok(Call { requests, model: body.string("model")?.map(str::to_owned), stream, writer })
+    Ok(Call { requests, stream, writer })
 }
 
 fn prompts(value: &Value) -> Result<Vec<Prompt>, Error> {

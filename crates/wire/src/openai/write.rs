@@ -4,7 +4,7 @@ use tailrace_core::{Answer, Error, Event, FinishReason, Piece, ToolCall, Usage};
 
 use super::logprobs;
 use crate::choices::Choices;
-use crate::{Context, Dialect, Reply, Writer, data_record};
+use crate::{Context, Dialect, Reply, SERVER_SENT_EVENTS, Writer, data_record};
 
 const DONE: &str = "[DONE]";
 
@@ -113,28 +113,32 @@ impl OpenAiWriter {
         choice["finish_reason"] = match reason {
             None => Value::Null,
             Some(FinishReason::Length) => "length".into(),
+            Some(FinishReason::Other(Some(word))) if word == "content_filter" => word.as_str().into(),
             Some(_) => if progress.has_calls && !self.wishes.named_call { "tool_calls" } else { "stop" }.into(),
         };
-        if let Some(FinishReason::Stop(matched)) = reason {
+        if let Some(FinishReason::Stop(matched)) = reason
+            && !matched.is_empty()
+        {
             choice["stop_reason"] = matched.as_str().into();
         }
         choice
     }
 
-    /// A prompt counts once, however many answers it has.
+    /// A prompt counts once, however many answers it has. What a remote endpoint has not stated is null.
     fn with_usage(&self, mut envelope: Value) -> Value {
-        let total = |step, count: fn(&Usage) -> usize| {
-            self.progress.iter().step_by(step).map(|it| count(&it.usage)).sum::<usize>()
+        let total = |step, count: fn(&Usage) -> Option<usize>| {
+            self.progress.iter().step_by(step).try_fold(0usize, |sum, it| sum.checked_add(count(&it.usage)?))
         };
+        let tried = self.wishes.choices.tried;
         let (prompt, completion) =
-            (total(self.wishes.choices.tried, |usage| usage.prompt_tokens), total(1, |usage| usage.completion_tokens));
-        envelope["usage"] = json!({
+            (total(tried, |usage| usage.prompt_tokens), total(1, |usage| usage.completion_tokens));
+        envelope["usage"] = json!(prompt.or(completion).map(|_| json!({
             "prompt_tokens": prompt,
             "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": total(self.wishes.choices.tried, |usage| usage.cached_tokens)},
-            "completion_tokens_details": {"accepted_prediction_tokens": total(1, |usage| usage.guessed_tokens)},
-        });
+            "total_tokens": prompt.zip(completion).map(|(prompt, completion)| prompt.saturating_add(completion)),
+            "prompt_tokens_details": {"cached_tokens": total(tried, |usage| Some(usage.cached_tokens))},
+            "completion_tokens_details": {"accepted_prediction_tokens": total(1, |usage| Some(usage.guessed_tokens))},
+        })));
         envelope
     }
 }
@@ -142,6 +146,10 @@ impl OpenAiWriter {
 impl Writer for OpenAiWriter {
     fn dialect(&self) -> Dialect {
         Dialect::OpenAi
+    }
+
+    fn stream_content_type(&self) -> &'static str {
+        SERVER_SENT_EVENTS
     }
 
     fn whole(&mut self, mut answers: Vec<Answer>) -> Reply {

@@ -6,9 +6,9 @@ use axum::http::{HeaderMap, HeaderValue};
 use axum::response::Response;
 use futures_util::StreamExt;
 use tailrace_wire::sagemaker::{self, RuntimeError};
-use tailrace_wire::{Reply, read_invocation};
+use tailrace_wire::{Reply, Route};
 
-use crate::exchange::{Exchange, Output};
+use crate::exchange::{Exchange, Output, Refusal};
 use crate::{Server, body};
 
 const DEFAULT_VARIANT: HeaderValue = HeaderValue::from_static("AllTraffic");
@@ -19,7 +19,7 @@ enum Operation {
     InvokeWithResponseStream,
 }
 
-pub(crate) async fn invoke(
+pub(super) async fn invoke(
     State(server): State<Server>,
     Path(name): Path<String>,
     headers: HeaderMap,
@@ -28,7 +28,7 @@ pub(crate) async fn invoke(
     finish(run(Operation::Invoke, &server, &name, &headers, body).await, &headers)
 }
 
-pub(crate) async fn invoke_with_response_stream(
+pub(super) async fn invoke_with_response_stream(
     State(server): State<Server>,
     Path(name): Path<String>,
     headers: HeaderMap,
@@ -48,19 +48,19 @@ async fn run(
         .await
         .map_err(|error| RuntimeError::validation(error.message()))?;
     check_headers(headers)?;
-    if !server.answers_to(endpoint) {
-        return Err(RuntimeError::no_such_endpoint(endpoint));
-    }
-    let model = server.model().map_err(|error| RuntimeError::unavailable(error.message()))?;
-    let model_error = |reply: Reply| RuntimeError::from_container(endpoint, &reply);
-    let context = server.context(model, operation == Operation::InvokeWithResponseStream);
-    let call = read_invocation(body::content_type(headers), &bytes, context);
-    let call = call.map_err(|(dialect, error)| model_error(dialect.error(&error)))?;
-    let streams = call.stream;
-    let exchange = Exchange::begin(model, call).await.map_err(model_error)?;
+    let models = server.models().map_err(|error| RuntimeError::unavailable(error.message()))?;
+    let model_error = |(dialect, error): Refusal| RuntimeError::from_container(endpoint, &dialect.error(&error));
+    let body = tailrace_wire::Body::parse(Route::Invocations, body::content_type(headers), &bytes);
+    let routed = models.routed(headers, body.as_ref().ok().and_then(tailrace_wire::Body::model));
+    let routed = routed.map_err(|error| RuntimeError::validation(error.message()))?;
+    let served =
+        routed.or(models.choose(Some(endpoint)).ok()).ok_or_else(|| RuntimeError::no_such_endpoint(endpoint))?;
+    let body = body.map_err(|error| model_error((served.profile.dialect, error)))?;
+    let exchange =
+        Exchange::begin(served, body, operation == Operation::InvokeWithResponseStream).await.map_err(model_error)?;
     match operation {
         Operation::InvokeWithResponseStream => Ok(framed(exchange)),
-        Operation::Invoke if streams => gathered(exchange).await.map(body::whole).map_err(model_error),
+        Operation::Invoke if exchange.streams => gathered(exchange).await.map(body::whole).map_err(model_error),
         Operation::Invoke => exchange.whole().await.map(body::whole).map_err(model_error),
     }
 }
@@ -77,7 +77,7 @@ fn check_headers(headers: &HeaderMap) -> Result<(), RuntimeError> {
 }
 
 fn framed(exchange: Exchange) -> Response {
-    let content_type = HeaderValue::from_static(exchange.dialect().stream_content_type());
+    let content_type = HeaderValue::from_static(exchange.stream_content_type());
     let frames = exchange.stream().map(|output| match output {
         Output::Record(record) => Ok(sagemaker::part(&record)),
         Output::Failure { error, .. } => Ok(sagemaker::stream_error(error.message())),
@@ -88,16 +88,16 @@ fn framed(exchange: Exchange) -> Response {
 }
 
 /// InvokeEndpoint waits for the end of a container's stream, and returns it as one body.
-async fn gathered(exchange: Exchange) -> Result<Reply, Reply> {
-    let (dialect, mut bytes) = (exchange.dialect(), Vec::new());
+async fn gathered(exchange: Exchange) -> Result<Reply, Refusal> {
+    let (dialect, content_type, mut bytes) = (exchange.dialect(), exchange.stream_content_type(), Vec::new());
     let mut outputs = std::pin::pin!(exchange.stream());
     while let Some(output) = outputs.next().await {
         match output {
             Output::Record(record) => bytes.extend_from_slice(&record),
-            Output::Failure { error, .. } => return Err(dialect.error(&error)),
+            Output::Failure { error, .. } => return Err((dialect, error)),
         }
     }
-    Ok(Reply { status: 200, content_type: dialect.stream_content_type(), body: bytes.into() })
+    Ok(Reply::new(200, content_type, bytes))
 }
 
 fn finish(result: Result<Response, RuntimeError>, request_headers: &HeaderMap) -> Response {

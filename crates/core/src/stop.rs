@@ -1,5 +1,5 @@
 /// Finds stop strings in a stream of text, and holds back whatever may yet become one.
-pub(crate) struct StopFilter {
+pub struct StopFilter {
     stops: Vec<String>,
     keep_match: bool,
     /// The longest end of the text so far that begins a stop string.
@@ -27,7 +27,7 @@ impl StopFilter {
             self.window.char_indices().map(|(start, _)| start).find(begins_a_stop).unwrap_or(self.window.len());
         let end = if self.keep_match || is_last { self.window.len() } else { undecided };
         let ready = self.window[sent..end].to_owned();
-        self.window.drain(..undecided);
+        self.window.drain(..if is_last { end } else { undecided });
         (ready, None)
     }
 }
@@ -56,6 +56,7 @@ mod tests {
                 text += &ready;
                 stop
             });
+            assert!(stop.is_some() || filter.push("", true).0.is_empty());
             assert_eq!((text.as_str(), stop), expected.unwrap_or((&whole, None)), "{tokens:?} {stops:?}");
         }
     }

@@ -1,0 +1,162 @@
+//! A model as it was packed for another server: TorchServe's, LMI's or TGI's. Their settings are read, and their code never runs.
+
+mod entries;
+mod meaning;
+
+use std::path::Path;
+use std::time::Duration;
+
+use self::entries::Entry;
+use crate::hub::Repo;
+use crate::{Error, HubSettings, Source};
+
+const MANIFEST: &str = "MAR-INF/MANIFEST.json";
+const PROPERTIES: &str = "serving.properties";
+/// Any of these makes a folder a package.
+pub(crate) const SIGNS: [&str; 6] =
+    [MANIFEST, PROPERTIES, "model-config.yaml", "model-config.yml", "model_config.yaml", "model_config.yml"];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Package {
+    /// The MODEL to load. For a plain model it is the name that was given, and all else is unset.
+    pub model: String,
+    pub names: Vec<String>,
+    /// If it is TorchServe's.
+    pub version: Option<String>,
+    pub revision: Option<String>,
+    pub weights: Option<&'static str>,
+    pub context: Option<usize>,
+    pub max_batch: Option<usize>,
+    pub max_queue: Option<usize>,
+    pub prefix_cache: Option<bool>,
+    /// For a request in plain text.
+    pub new_tokens: Option<usize>,
+    pub response_timeout: Option<Duration>,
+    pub dialect: Option<&'static str>,
+    /// `json`, `jsonlines` or `sse`.
+    pub lmi_format: Option<&'static str>,
+    pub lmi_is_tgi_compatible: bool,
+    /// What became of each setting, a line each.
+    pub notes: Vec<String>,
+}
+
+impl Package {
+    /// `variables` are a container's environment. They override the files, and may name the model.
+    pub fn open(model: Option<&str>, variables: &[(String, String)], hub: &HubSettings) -> Result<Self, Error> {
+        let (folder, config_file) = model.map(split_config_file).transpose()?.unzip();
+        let source = folder.map(|folder| Source::of_package(folder, hub)).transpose()?.flatten();
+        let (mut package, mut entries) = (Self::default(), Vec::new());
+        if let Some(source) = &source {
+            source.folder_with(&SIGNS)?;
+            package.read_files(source, config_file.flatten(), &mut entries)?;
+        }
+        entries.extend(entries::of_environment(variables));
+        let places = meaning::apply(&entries, &mut package)?;
+        package.model = find_model(folder, source.as_ref(), &places)?;
+        let is_used =
+            |place: &&Place<'_>| package.model.contains(entries::text(&place.entry.value).trim_matches(['.', '/']));
+        let passed_over = places.iter().filter(|place| !is_used(place));
+        package.notes.extend(
+            passed_over.map(|place| place.entry.describe(format!("is not used: the model is {}", package.model))),
+        );
+        Ok(package)
+    }
+
+    fn read_files(
+        &mut self,
+        source: &Source,
+        mut config_file: Option<String>,
+        entries: &mut Vec<Entry>,
+    ) -> Result<(), Error> {
+        if let Some(model) =
+            source.optional_config(MANIFEST)?.map(|manifest| manifest.section("model")).transpose()?.flatten()
+        {
+            self.names.extend(model.optional::<String>("modelName")?);
+            self.version = Some(model.value("modelVersion").map_or("1.0".to_owned(), entries::text));
+            config_file = config_file.or(model.optional("configFile")?);
+        }
+        let found = match config_file {
+            Some(name) => Some(source.read(&name)?.ok_or_else(|| source.lacks(&name))?),
+            None => SIGNS[2..].iter().find_map(|name| source.read(name).transpose()).transpose()?,
+        };
+        if let Some((path, text)) = found {
+            entries.extend(entries::of_yaml(&path, &text)?);
+            self.version.get_or_insert_with(|| "1.0".to_owned());
+        }
+        if self.version.is_some() {
+            self.notes.push(
+                "TorchServe: a Python handler is not run; Tailrace loads the checkpoint and answers by itself"
+                    .to_owned(),
+            );
+        }
+        if let Some((path, text)) = source.read(PROPERTIES)? {
+            entries.extend(entries::of_properties(&path, &text)?);
+        }
+        Ok(())
+    }
+}
+
+/// A settings file stands for its folder.
+fn split_config_file(model: &str) -> Result<(&str, Option<String>), Error> {
+    let (path, (folder, name)) = (Path::new(model), model.rsplit_once('/').unwrap_or((".", model)));
+    match path.extension().filter(|_| path.is_file()).map(|ending| ending.to_string_lossy().to_lowercase()).as_deref() {
+        Some("yaml" | "yml") => Ok((folder, Some(name.to_owned()))),
+        Some("properties") if name == PROPERTIES => Ok((folder, None)),
+        Some("properties") => Err(Error::bad_file(
+            path,
+            "this sets up a TorchServe process, and is no model; name the folders or archives in its `model_store`, \
+            with --host and --port for its `inference_address`",
+        )),
+        _ => Ok((model, None)),
+    }
+}
+
+/// A setting that says where the model is.
+struct Place<'a> {
+    entry: &'a Entry,
+    kind: PlaceKind,
+}
+
+/// In the order in which they are tried. The package's own folder comes before the last.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum PlaceKind {
+    /// In the package, or else any MODEL.
+    Id,
+    Checkpoint,
+    Path,
+    Fallback,
+}
+
+fn find_model(given: Option<&str>, source: Option<&Source>, places: &[Place<'_>]) -> Result<String, Error> {
+    let within = |relative: &str| {
+        source.filter(|_| !relative.contains("://")).map_or(Ok(None), |source| source.model_at(relative))
+    };
+    let named = |kind| places.iter().rfind(|place| place.kind == kind).map(|place| entries::text(&place.entry.value));
+    if let Some(id) = named(PlaceKind::Id) {
+        return Ok(within(&id)?.unwrap_or(id));
+    }
+    for relative in [PlaceKind::Checkpoint, PlaceKind::Path].into_iter().filter_map(named).chain([String::new()]) {
+        if let Some(model) = within(&relative)? {
+            // A plain model keeps the name that it was given, unless it lies one folder further in.
+            let is_itself = relative.is_empty()
+                && given.is_some_and(|given| !Path::new(given).is_dir() || Path::new(given) == Path::new(&model));
+            return Ok(given.filter(|_| is_itself).map_or(model, str::to_owned));
+        }
+    }
+    let missing = places.iter().filter(|place| place.kind < PlaceKind::Fallback).min_by_key(|place| place.kind);
+    match (missing, named(PlaceKind::Fallback)) {
+        // vLLM's handler takes a hub id there.
+        (Some(Place { entry, kind: PlaceKind::Path }), _) if Repo::is_valid_id(&entries::text(&entry.value)) && entries::text(&entry.value).contains('/') => {
+            Ok(entries::text(&entry.value))
+        }
+        (Some(Place { entry, .. }), _) => Err(entry.error(format!(
+            "is `{}`, and {} has no config.json there; put the checkpoint in that folder",
+            entries::text(&entry.value),
+            given.unwrap_or("the package")
+        ))),
+        (_, Some(fallback)) if source.is_some() || given.is_none() => Ok(fallback),
+        _ => given.map(str::to_owned).ok_or_else(|| {
+            Error::Missing("name a model, as in `tailrace serve HuggingFaceTB/SmolLM2-360M-Instruct`; /opt/ml/model has none and HF_MODEL_ID is not set".to_owned())
+        }),
+    }
+}

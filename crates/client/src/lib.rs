@@ -1,0 +1,174 @@
+//! A remote endpoint as a [`Generate`]: `http(s)://...` or `sagemaker://name`, in any dialect.
+
+mod answer;
+mod refusal;
+mod target;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use reqwest::Response;
+use reqwest::redirect::Policy;
+use tailrace_aws::{install_tls, root_cause};
+use tailrace_core::{BoxFuture, Error, ErrorKind, EventStream, Generate, ModelInfo, Prompt, Request, Stats};
+pub use tailrace_wire::Dialect;
+use tailrace_wire::Outgoing;
+
+use crate::answer::Listener;
+use crate::target::Target;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Options {
+    /// Of requests. Without one it follows from the URL and the prompt, and a reply may be in any.
+    pub dialect: Option<Dialect>,
+    /// Whether to ask for a stream, where the dialect has one.
+    pub stream: bool,
+    /// The `model` of an OpenAI request.
+    pub model: Option<String>,
+    /// A bearer token, for a URL.
+    pub api_key: Option<String>,
+    pub region: Option<String>,
+    pub role_arn: Option<String>,
+    pub variant: Option<String>,
+    pub inference_component: Option<String>,
+    pub custom_attributes: Option<String>,
+    pub connect_timeout: Duration,
+    /// For the reply's head, and then for each of its parts.
+    pub idle_timeout: Duration,
+    /// Further attempts, which are made only before the reply has begun.
+    pub retries: u32,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            dialect: None,
+            stream: true,
+            model: None,
+            api_key: None,
+            region: None,
+            role_arn: None,
+            variant: None,
+            inference_component: None,
+            custom_attributes: None,
+            connect_timeout: Duration::from_secs(10),
+            idle_timeout: Duration::from_secs(120),
+            retries: 2,
+        }
+    }
+}
+
+impl std::fmt::Debug for Options {
+    /// Without the key.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Options").field("dialect", &self.dialect).field("stream", &self.stream).finish_non_exhaustive()
+    }
+}
+
+pub struct Client {
+    info: ModelInfo,
+    target: Target,
+    options: Options,
+    http: reqwest::Client,
+    /// Each open answer holds a clone.
+    in_use: Arc<()>,
+}
+
+impl Client {
+    pub fn is_remote(target: &str) -> bool {
+        target::scheme(target).is_some()
+    }
+
+    /// Nothing is sent, and no credentials are looked for, before the first request.
+    pub fn new(target: &str, options: Options) -> Result<Self, Error> {
+        let target = Target::parse(target, &options)?;
+        install_tls();
+        let http = reqwest::Client::builder().user_agent(concat!("tailrace/", env!("CARGO_PKG_VERSION")));
+        let http = http.redirect(Policy::none()).connect_timeout(options.connect_timeout).build();
+        let info = ModelInfo {
+            id: target.to_string(),
+            has_chat_template: true,
+            is_classifier: options.dialect == Some(Dialect::Labels),
+            device: "remote".to_owned(),
+            ..ModelInfo::default()
+        };
+        let http = http
+            .map_err(|error| Error::new(ErrorKind::Failed, format!("cannot set up HTTPS: {}", root_cause(&error))))?;
+        Ok(Self { info, target, options, http, in_use: Arc::default() })
+    }
+
+    /// Whether the endpoint is known to lay out chats by itself.
+    pub fn takes_messages(&self) -> bool {
+        self.options.dialect.or(self.target.dialect()) == Some(Dialect::OpenAi) && !self.target.is_for_prompts()
+    }
+
+    async fn call(&self, mut request: Request) -> Result<EventStream, Error> {
+        request.validate()?;
+        let is_chat = matches!(request.prompt, Prompt::Chat(_));
+        let dialect = match self.options.dialect.or(self.target.dialect()) {
+            Some(known) => known,
+            // TGI, LMI and vLLM all take `messages`.
+            None if is_chat => Dialect::OpenAi,
+            None => as_tgi_and_lmi_read_it(&mut request)?,
+        };
+        let outgoing = Outgoing::new(dialect, &request, self.options.model.as_deref(), self.options.stream)?;
+        let (in_use, mut attempts) = (Arc::clone(&self.in_use), 0);
+        let response = loop {
+            match self.attempt(dialect, is_chat, &outgoing).await {
+                Err(error) if attempts < self.options.retries && refusal::may_pass(&error) => {
+                    let longest = FIRST_PAUSE.saturating_mul(1 << attempts.min(16)).min(LONGEST_PAUSE);
+                    tokio::time::sleep(longest.mul_f64(fastrand::f64())).await;
+                    attempts += 1;
+                }
+                result => break result?,
+            }
+        };
+        Ok(Listener::new(response, dialect, request, outgoing, &self.options, in_use).into_stream())
+    }
+
+    async fn attempt(&self, dialect: Dialect, is_chat: bool, outgoing: &Outgoing) -> Result<Response, Error> {
+        let request = self.target.request(&self.http, dialect, is_chat, outgoing).await?;
+        let (limit, origin) = (self.options.idle_timeout, request.url().origin().ascii_serialization());
+        let exchange = async {
+            let response = self.http.execute(request).await.map_err(|error| {
+                Error::new(ErrorKind::Unavailable, format!("cannot reach {origin}: {}", root_cause(&error)))
+                    .with_code("unreachable")
+            })?;
+            if response.status().is_success() { Ok(response) } else { Err(refusal::read(response, &self.target).await) }
+        };
+        tokio::time::timeout(limit, exchange).await.map_err(|_| answer::idle(limit))?
+    }
+}
+
+/// Both take `inputs`, and each passes over the parameters that only the other has.
+fn as_tgi_and_lmi_read_it(request: &mut Request) -> Result<Dialect, Error> {
+    if request.max_tokens.is_none() {
+        request.max_tokens = Some(Outgoing::PLENTY_OF_TOKENS);
+    }
+    let unsure = |error| Error::invalid(format!("without --dialect, a prompt must suit both TGI and LMI, and {error}"));
+    [Dialect::Lmi, Dialect::Tgi]
+        .into_iter()
+        .try_for_each(|dialect| Outgoing::new(dialect, request, None, true).map(drop))
+        .map_err(unsure)?;
+    Ok(Dialect::Tgi)
+}
+
+impl Generate for Client {
+    fn generate(&self, request: Request) -> BoxFuture<'_, Result<EventStream, Error>> {
+        self.call(request).boxed()
+    }
+
+    fn model(&self) -> &ModelInfo {
+        &self.info
+    }
+
+    /// The endpoint is not asked.
+    fn health(&self) -> Result<Stats, Error> {
+        Ok(Stats { running: Arc::strong_count(&self.in_use) - 1, ..Stats::default() })
+    }
+}

@@ -1,0 +1,192 @@
+//! Where a request goes, and with which headers.
+
+use std::fmt;
+
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use reqwest::{Client, Request, Url};
+use tailrace_aws::{Aws, root_cause};
+use tailrace_core::{Error, ErrorKind};
+use tailrace_wire::{Dialect, Outgoing};
+use tokio::sync::OnceCell;
+
+use crate::Options;
+
+const OPENAI_ROUTES: [&str; 2] = ["/chat/completions", "/completions"];
+const TGI_ROUTES: [&str; 2] = ["/generate_stream", "/generate"];
+
+pub(crate) struct Target {
+    place: Place,
+    /// For every request, streamed or not.
+    headers: HeaderMap,
+}
+
+enum Place {
+    Url(Url),
+    SageMaker { name: String, region: Option<String>, role_arn: Option<String>, aws: Box<OnceCell<Aws>> },
+}
+
+/// And what follows it.
+pub(crate) fn scheme(target: &str) -> Option<(&'static str, &str)> {
+    let (given, rest) = target.trim().split_once("://")?;
+    ["http", "https", "sagemaker"]
+        .into_iter()
+        .find(|known| known.eq_ignore_ascii_case(given))
+        .map(|known| (known, rest))
+}
+
+impl Target {
+    pub fn parse(target: &str, options: &Options) -> Result<Self, Error> {
+        let place = match scheme(target) {
+            Some(("sagemaker", name)) => {
+                let name = name.trim_end_matches('/').to_owned();
+                if !(1..=63).contains(&name.len())
+                    || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+                {
+                    return Err(Error::invalid(format!(
+                        "`{name}` is not an endpoint's name, which has 1 to 63 letters, digits and hyphens"
+                    )));
+                }
+                Place::SageMaker {
+                    name,
+                    region: options.region.clone(),
+                    role_arn: options.role_arn.clone(),
+                    aws: Box::default(),
+                }
+            }
+            _ => Place::Url(
+                target.parse().map_err(|error| Error::invalid(format!("the target is not a valid URL: {error}")))?,
+            ),
+        };
+        let bearer = options
+            .api_key
+            .as_ref()
+            .filter(|_| matches!(place, Place::Url(_)))
+            .map(|key| format!("Bearer {}", key.trim()));
+        let wanted = [
+            ("--variant", HeaderName::from_static("x-amzn-sagemaker-target-variant"), &options.variant),
+            (
+                "--inference-component",
+                HeaderName::from_static("x-amzn-sagemaker-inference-component"),
+                &options.inference_component,
+            ),
+            (
+                "--custom-attributes",
+                HeaderName::from_static("x-amzn-sagemaker-custom-attributes"),
+                &options.custom_attributes,
+            ),
+            ("--remote-key", AUTHORIZATION, &bearer),
+        ];
+        let mut headers = HeaderMap::new();
+        for (flag, name, text) in
+            wanted.into_iter().filter_map(|(flag, name, text)| Some((flag, name, text.as_deref()?)))
+        {
+            let value = HeaderValue::try_from(text).ok().filter(|_| text.is_ascii());
+            headers.insert(name, value.ok_or_else(|| Error::invalid(format!("{flag} must be one line of ASCII")))?);
+        }
+        Ok(Self { place, headers })
+    }
+
+    /// What the URL says.
+    pub fn dialect(&self) -> Option<Dialect> {
+        let Place::Url(url) = &self.place else { return None };
+        match url.path().trim_end_matches('/') {
+            path if path.is_empty() || path.ends_with("/v1") || path.ends_with(OPENAI_ROUTES[1]) => {
+                Some(Dialect::OpenAi)
+            }
+            path if TGI_ROUTES.iter().any(|route| path.ends_with(route)) => Some(Dialect::Tgi),
+            _ => None,
+        }
+    }
+
+    pub fn is_for_prompts(&self) -> bool {
+        matches!(&self.place, Place::Url(url) if url.path().ends_with(OPENAI_ROUTES[1]) && !url.path().ends_with(OPENAI_ROUTES[0]))
+    }
+
+    /// Where AWS would look for the endpoint, once that is known.
+    pub fn region(&self) -> Option<&str> {
+        if let Place::SageMaker { aws, .. } = &self.place { aws.get().map(Aws::region) } else { None }
+    }
+
+    pub async fn request(
+        &self,
+        http: &Client,
+        dialect: Dialect,
+        is_chat: bool,
+        outgoing: &Outgoing,
+    ) -> Result<Request, Error> {
+        let build = |url: &str, accept: &'static str| {
+            let request = http.post(url).headers(self.headers.clone()).header(CONTENT_TYPE, outgoing.content_type);
+            let request = outgoing.accept.into_iter().fold(request, |request, wanted| request.header(accept, wanted));
+            request
+                .body(outgoing.body.clone())
+                .build()
+                .map_err(|error| Error::invalid(format!("cannot call {self}: {}", root_cause(&error))))
+        };
+        let (name, region, role_arn, aws) = match &self.place {
+            Place::Url(url) => return build(route(url, dialect, is_chat, outgoing.is_streamed).as_str(), "accept"),
+            Place::SageMaker { name, region, role_arn, aws } => (name, region.as_deref(), role_arn.as_deref(), aws),
+        };
+        let denied = |error: tailrace_aws::Error| Error::new(ErrorKind::Denied, error.to_string());
+        let aws = aws.get_or_try_init(|| Aws::new(region, role_arn)).await.map_err(denied)?;
+        let (operation, accept) = if outgoing.is_streamed {
+            ("invocations-response-stream", "x-amzn-sagemaker-accept")
+        } else {
+            ("invocations", "accept")
+        };
+        let mut request = build(&format!("{}/endpoints/{name}/{operation}", aws.sagemaker_runtime_url()), accept)?;
+        match aws.sign(&mut request, "sagemaker").await.map_err(denied)? {
+            true => Ok(request),
+            false => Err(Error::new(
+                ErrorKind::Denied,
+                "found no AWS credentials; set AWS_PROFILE or AWS_ACCESS_KEY_ID, or run `aws sso login`",
+            )),
+        }
+    }
+}
+
+/// A bare host gets the dialect's own route, and of two sibling routes the request picks one. Any other URL stays.
+fn route(url: &Url, dialect: Dialect, is_chat: bool, is_streamed: bool) -> Url {
+    let (path, mut url) = (url.path().trim_end_matches('/'), url.clone());
+    let (siblings, is_first) =
+        if dialect == Dialect::OpenAi { (OPENAI_ROUTES, is_chat) } else { (TGI_ROUTES, is_streamed) };
+    let stem = match dialect {
+        Dialect::OpenAi if path.is_empty() => Some("/v1"),
+        Dialect::OpenAi if path.ends_with("/v1") => Some(path),
+        Dialect::Tgi if path.is_empty() => Some(""),
+        Dialect::OpenAi | Dialect::Tgi => siblings.iter().find_map(|route| path.strip_suffix(route)),
+        _ => None,
+    };
+    match stem {
+        Some(stem) => url.set_path(&format!("{stem}{}", siblings[usize::from(!is_first)])),
+        None if path.is_empty() => url.set_path("/invocations"),
+        None => {}
+    }
+    url
+}
+
+impl fmt::Display for Target {
+    /// Without a password or a query, which may be secret.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.place {
+            Place::Url(url) => write!(f, "{}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/')),
+            Place::SageMaker { name, .. } => write!(f, "sagemaker://{name}"),
+        }
+    }
+}
+
+#[test]
+fn the_route_follows_the_dialect_and_the_request() {
+    for (given, dialect, is_chat, is_streamed, expected) in [
+        ("", Dialect::OpenAi, true, true, "/v1/chat/completions"),
+        ("/api/v1/", Dialect::OpenAi, false, true, "/api/v1/completions"),
+        ("/v1/chat/completions?a=1", Dialect::OpenAi, false, true, "/v1/completions?a=1"),
+        ("/invocations", Dialect::OpenAi, true, true, "/invocations"),
+        ("", Dialect::Tgi, false, false, "/generate"),
+        ("/generate", Dialect::Tgi, false, true, "/generate_stream"),
+        ("/", Dialect::Lmi, false, true, "/invocations"),
+        ("/predictions/m", Dialect::Text, false, true, "/predictions/m"),
+    ] {
+        let url = route(&format!("http://host{given}").parse().unwrap(), dialect, is_chat, is_streamed);
+        assert_eq!(url.as_str(), format!("http://host{expected}"));
+    }
+}

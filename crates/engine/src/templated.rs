@@ -1,0 +1,57 @@
+//! Lends a tokenizer and a chat template to a remote endpoint.
+
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use tailrace_core::{BoxFuture, Error, EventStream, Generate, ModelInfo, NextTurn, Prompt, Request, Stats, TokenSpan};
+
+use crate::{Text, off_thread};
+
+pub struct Templated {
+    text: Arc<Text>,
+    remote: Box<dyn Generate>,
+    lays_out_chats: bool,
+}
+
+impl Templated {
+    /// Unless it `lays_out_chats`, they go on as they are.
+    pub fn new(text: Text, remote: Box<dyn Generate>, lays_out_chats: bool) -> Self {
+        Self { text: Arc::new(text), remote, lays_out_chats }
+    }
+}
+
+fn as_prompt(text: &Text, mut request: Request) -> Result<Request, Error> {
+    if let Prompt::Chat(messages) = &request.prompt {
+        request.prompt = Prompt::Text(text.chat_as_text(messages, &request.chat)?);
+        // The template has honoured these. Tools stay, to be refused: their calls would come back as text.
+        request.chat.next_turn = NextTurn::default();
+        request.chat.variables.clear();
+    }
+    Ok(request)
+}
+
+impl Generate for Templated {
+    fn generate(&self, mut request: Request) -> BoxFuture<'_, Result<EventStream, Error>> {
+        let text = Arc::clone(&self.text);
+        async move {
+            if self.lays_out_chats {
+                request = off_thread(move || as_prompt(&text, request)).await?;
+            }
+            self.remote.generate(request).await
+        }
+        .boxed()
+    }
+
+    fn model(&self) -> &ModelInfo {
+        self.remote.model()
+    }
+
+    fn health(&self) -> Result<Stats, Error> {
+        self.remote.health()
+    }
+
+    fn tokenize(&self, prompt: String) -> BoxFuture<'_, Result<Vec<TokenSpan>, Error>> {
+        let text = Arc::clone(&self.text);
+        off_thread(move || text.token_spans(&prompt)).boxed()
+    }
+}

@@ -1,0 +1,47 @@
+//! What SageMaker and a monitor ask of a container.
+
+use axum::extract::{Request, State};
+use axum::response::Response;
+use serde_json::json;
+use tailrace_wire::{Dialect, Reply, Route};
+
+use super::{answer, describe, receive, refuse};
+use crate::models::Models;
+use crate::{Server, body, metrics};
+
+pub(super) async fn ping(State(server): State<Server>) -> Response {
+    describe(Dialect::Tgi, server.models().and_then(Models::health).map(|_| json!({"status": "Healthy"})))
+}
+
+pub(super) async fn health(State(server): State<Server>) -> Response {
+    let load = server.models().and_then(Models::health).map(|stats| {
+        json!({
+            "running": stats.running,
+            "waiting": stats.waiting,
+            "kv_blocks_used": stats.kv_blocks_used,
+            "kv_blocks_total": stats.kv_blocks_total,
+        })
+    });
+    describe(Dialect::OpenAi, load)
+}
+
+pub(super) async fn metrics(State(server): State<Server>) -> Response {
+    body::whole(Reply::new(200, metrics::CONTENT_TYPE, metrics::write(server.models().map_or(&[], Models::all))))
+}
+
+pub(super) async fn invocations(State(server): State<Server>, request: Request) -> Response {
+    // SageMaker does not promise this header, so it is only ever a reason to stream.
+    let headers = request.headers().clone();
+    let api = headers.get("x-amzn-sagemaker-forwarded-api");
+    let is_streaming_call = api.is_some_and(|api| api == "InvokeEndpointWithResponseStream");
+    let mut query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
+    let named = query.find(|(key, _)| key == "model_name").map(|(_, name)| name.into_owned());
+    let respond = async {
+        let unread = |error| (server.models().map_or(Dialect::Tgi, |models| models.first().profile.dialect), error);
+        let (models, body) = receive(&server, Route::Invocations, request).await.map_err(unread)?;
+        let routed = models.routed(&headers, body.model().filter(|_| named.is_none())).transpose();
+        answer(routed.unwrap_or_else(|| models.choose(named.as_deref())).map_err(unread)?, body, is_streaming_call)
+            .await
+    };
+    respond.await.unwrap_or_else(refuse)
+}

@@ -1,0 +1,80 @@
+//! SageMaker JumpStart's first Llama 2 containers, and its older text models. None of them streams.
+
+use serde_json::{Value, json};
+use tailrace_core::{Answer, Error, Prompt, Request};
+
+use crate::choices::{Choices, MAX_ANSWERS, for_each};
+use crate::decode::{Json, Outcome, Progress};
+use crate::fields::{Fields, texts, wrong};
+use crate::outgoing::Settings;
+use crate::{Call, Dialect, document, openai, tgi};
+
+/// They sample unless they are told not to.
+fn requests(body: Fields<'_>, given: Fields<'_>, prompts: Vec<Prompt>) -> Result<Vec<Request>, Error> {
+    let mut shared = tgi::parameters(given, Prompt::Tokens(Vec::new()))?;
+    if given.flag("do_sample")? == Some(false) {
+        tgi::make_greedy(&mut shared, given);
+    }
+    for_each(body, &shared, prompts)
+}
+
+pub(crate) fn read(body: Fields<'_>) -> Result<Call, Error> {
+    let (prompts, given) = (texts("inputs", body.value("inputs").unwrap_or_default())?, body.object("parameters")?);
+    let echoes = if given.is_set("return_full_text")? { prompts.clone() } else { vec![String::new(); prompts.len()] };
+    let requests = requests(body, given, prompts.into_iter().map(Prompt::Text).collect())?;
+    Ok(document::call(Dialect::JumpStart, requests, move |answers| {
+        echoes
+            .iter()
+            .zip(answers)
+            .map(|(echo, answer)| json!({"generation": format!("{echo}{}", answer.text())}))
+            .collect()
+    }))
+}
+
+pub(crate) fn read_dialogs(body: Fields<'_>) -> Result<Call, Error> {
+    let dialogs = body.list("inputs")?;
+    if dialogs.len() > MAX_ANSWERS {
+        return Err(wrong("inputs", &format!("at most {MAX_ANSWERS} dialogs"), &dialogs.len().into()));
+    }
+    let prompts = dialogs.iter().map(|dialog| openai::messages("inputs[]", dialog).map(Prompt::Chat));
+    let requests = requests(body, body.object("parameters")?, prompts.collect::<Result<_, _>>()?)?;
+    let generation = |answer: &Answer| json!({"generation": {"role": "assistant", "content": answer.text()}});
+    Ok(document::call(Dialect::JumpStart, requests, move |answers| answers.iter().map(generation).collect()))
+}
+
+/// Flan-T5's form, in which `max_length` bounds the answer alone.
+pub(crate) fn read_text_inputs(body: Fields<'_>) -> Result<Call, Error> {
+    let prompts = texts("text_inputs", body.value("text_inputs").unwrap_or_default())?;
+    let mut shared = tgi::parameters(body, Prompt::Tokens(Vec::new()))?;
+    shared.max_tokens = shared.max_tokens.or(body.count("max_length", 1)?);
+    if !body.is_set("do_sample")? {
+        tgi::make_greedy(&mut shared, body);
+    }
+    let choices = Choices::new(body.count("num_return_sequences", 1)?.unwrap_or(1), None, false)?;
+    let requests = choices.spread(body, for_each(body, &shared, prompts.into_iter().map(Prompt::Text).collect())?)?;
+    Ok(document::call(
+        Dialect::JumpStart,
+        requests,
+        |answers| json!({"generated_texts": Vec::from_iter(answers.iter().map(Answer::text))}),
+    ))
+}
+
+pub(crate) fn write_request(request: &Request, settings: &mut Settings) -> Result<Value, Error> {
+    let inputs = match &request.prompt {
+        Prompt::Chat(messages) => json!([openai::write_messages(messages)]),
+        _ => settings.text_prompt(request)?.into(),
+    };
+    let mut parameters = settings.sampled_or_greedy(request);
+    settings.drop_neutral();
+    settings.spell(&mut parameters, &["temperature", "top_p"]);
+    settings.rename(&mut parameters, "max_tokens", "max_new_tokens");
+    parameters["return_full_text"] = false.into();
+    Ok(json!({"inputs": inputs, "parameters": parameters}))
+}
+
+/// What Bedrock says beside each `generation`.
+pub(crate) fn read_counts(record: Json<'_>, outcome: &mut Outcome) -> Progress {
+    let [prompt, generated, reason] = record.pick(["prompt_token_count", "generation_token_count", "stop_reason"]);
+    outcome.note_counts(prompt, generated);
+    if outcome.note_reason(reason) { Progress::MayEnd } else { Progress::Open }
+}

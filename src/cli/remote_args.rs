@@ -1,0 +1,87 @@
+use std::time::Duration;
+
+use clap::builder::BoolishValueParser;
+use tailrace::{Dialect, Options};
+
+/// The flags of every command that may call a remote endpoint.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Remote endpoint")]
+pub struct RemoteArgs {
+    /// tgi, lmi, lmi-outputs, jumpstart, openai, torchserve, text or labels. It is what a remote endpoint takes; for a
+    /// model that is served, it settles what a request's body cannot
+    #[arg(long, env = "TAILRACE_DIALECT")]
+    dialect: Option<Dialect>,
+
+    /// A model whose chat template lays out chats, for an endpoint that takes only a prompt
+    #[arg(long, env = "TAILRACE_TOKENIZER", value_name = "MODEL")]
+    tokenizer: Option<String>,
+
+    /// AWS region [default: as for the AWS CLI, or us-east-1]
+    #[arg(long, env = "TAILRACE_REGION")]
+    region: Option<String>,
+
+    /// An IAM role to assume
+    #[arg(long, env = "TAILRACE_ROLE_ARN", value_name = "ARN")]
+    role_arn: Option<String>,
+
+    /// The production variant to call
+    #[arg(long, alias = "target-variant", env = "TAILRACE_VARIANT", value_name = "NAME")]
+    variant: Option<String>,
+
+    /// The inference component to call
+    #[arg(long, env = "TAILRACE_INFERENCE_COMPONENT", value_name = "NAME")]
+    inference_component: Option<String>,
+
+    /// For the container, such as accept_eula=true
+    #[arg(long, env = "TAILRACE_CUSTOM_ATTRIBUTES", value_name = "TEXT")]
+    custom_attributes: Option<String>,
+
+    /// The `model` of OpenAI requests [default: none is named]
+    #[arg(long, env = "TAILRACE_REMOTE_MODEL", value_name = "NAME")]
+    remote_model: Option<String>,
+
+    /// A bearer token for a URL
+    #[arg(long, env = "TAILRACE_REMOTE_KEY", value_name = "KEY", hide_env_values = true)]
+    remote_key: Option<String>,
+
+    /// Ask for whole replies; on SageMaker, call InvokeEndpoint
+    #[arg(long, env = "TAILRACE_NO_STREAM", value_parser = BoolishValueParser::new())]
+    no_stream: bool,
+
+    /// [default: 10]
+    #[arg(long, env = "TAILRACE_CONNECT_TIMEOUT", value_name = "SECONDS", value_parser = seconds)]
+    connect_timeout: Option<Duration>,
+
+    /// The longest wait for a reply's next bytes [default: 120]
+    #[arg(long, env = "TAILRACE_IDLE_TIMEOUT", value_name = "SECONDS", value_parser = seconds)]
+    idle_timeout: Option<Duration>,
+
+    /// Further attempts, made only before a reply has begun [default: 2]
+    #[arg(long, env = "TAILRACE_RETRIES", value_name = "N")]
+    retries: Option<u32>,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.trim().trim_end_matches('s').parse().ok().filter(|seconds| (0.001..=1e6).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.001 to a million")
+}
+
+impl RemoteArgs {
+    pub fn add_to(self, mut options: Options) -> Options {
+        options.tokenizer = self.tokenizer;
+        let remote = &mut options.remote;
+        remote.dialect = self.dialect;
+        remote.stream = !self.no_stream;
+        remote.model = self.remote_model;
+        remote.api_key = self.remote_key;
+        remote.region = self.region;
+        remote.role_arn = self.role_arn;
+        remote.variant = self.variant;
+        remote.inference_component = self.inference_component;
+        remote.custom_attributes = self.custom_attributes;
+        remote.connect_timeout = self.connect_timeout.unwrap_or(remote.connect_timeout);
+        remote.idle_timeout = self.idle_timeout.unwrap_or(remote.idle_timeout);
+        remote.retries = self.retries.unwrap_or(remote.retries);
+        options
+    }
+}
