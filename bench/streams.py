@@ -10,18 +10,19 @@ import struct
 import subprocess
 import time
 import zlib
-from urllib.parse import urlsplit
 
 from botocore.eventstream import EventStreamBuffer
 from servers import ROOT, TAILRACE, WORK, serving
 
 EVENTS, READ_BYTES = 20_000, 1024
 STREAMS, TOKENS, GAP = 256, 200, 0.05
-HEADERS = b"\x0b:event-type\x07\0\x0bPayloadPart\x0d:content-type\x07\0\x18application/octet-stream\x0d:message-type\x07\0\x05event"
+HEADERS = b"\x0b:event-type\x07\0\x0bPayloadPart\x0d:content-type\x07\0\x18application/octet-stream"
+HEADERS += b"\x0d:message-type\x07\0\x05event"
 CHUNK = '{"id":"chatcmpl-8f2c","object":"chat.completion.chunk","created":1700000000,"model":"m","choices":[%s]}'
 RECORDS = {
     "OpenAI": CHUNK % '{"index":0,"delta":{"content":" word"},"logprobs":null,"finish_reason":null}',
-    "TGI": '{"index":7,"token":{"id":559,"text":" word","logprob":-0.5312,"special":false},"generated_text":null,"details":null}',
+    "TGI": '{"index":7,"token":{"id":559,"text":" word","logprob":-0.5312,"special":false},'
+    '"generated_text":null,"details":null}',
 }
 ENDS = {"OpenAI": CHUNK % '{"delta":{},"finish_reason":"stop"}', "TGI": '{"generated_text":""}'}
 
@@ -100,7 +101,7 @@ async def time_gateway() -> None:
     os.environ.update(AWS_ENDPOINT_URL=f"http://127.0.0.1:{far_port}", AWS_REGION="us-east-1")
     print(f"| {STREAMS} streams | Median, ms | 99th percentile |\n|---|--:|--:|")
     with serving([TAILRACE, "serve", "sagemaker://any"]) as server:
-        for name, port in [("Direct", far_port), ("Through the gateway", urlsplit(server.url).port)]:
+        for name, port in [("Direct", far_port), ("Through the gateway", int(server.url.rsplit(":", 1)[1]))]:
             streams = await asyncio.gather(*(delays(port, index) for index in range(STREAMS)))
             cuts = statistics.quantiles([delay for stream in streams for delay in stream], n=100)
             print(f"| {name} | {cuts[49]:.2f} | {cuts[98]:.2f} |")

@@ -18,6 +18,7 @@ def arguments(provider, stream):
         "messages": [{"role": "user", "content": question}],
         "max_tokens": 12,
         "top_k": 1,
+        "return_full_text": False,
         "stream": stream,
         "sagemaker_base_url": f"{url}/endpoints/any/invocations{'-response-stream' * stream}",
     }

@@ -16,7 +16,11 @@ COMPLETION, CHAT = reference()["completion"], reference()["chat"]
 PROMPT, QUESTION = COMPLETION["prompt"], CHAT["messages"][0]["content"]
 CLIENTS = ROOT / "tests/clients"
 NODE = ["node", "--require", CLIENTS / "loopback.cjs"]
-GUARDED_PYTHON = [sys.executable, "-c", "import loopback, runpy, sys; runpy.run_path(sys.argv.pop(1), None, '__main__')"]
+GUARDED_PYTHON = [
+    sys.executable,
+    "-c",
+    "import loopback, runpy, sys; runpy.run_path(sys.argv.pop(1), None, '__main__')",
+]
 EXAMPLES = {
     "python": [*GUARDED_PYTHON, ROOT / "examples/stream.py", "any"],
     "javascript": [*NODE, ROOT / "examples/stream.mjs", "any"],
@@ -43,7 +47,8 @@ def assert_all_are_the_completion(texts):
 @pytest.mark.parametrize("venv", ["litellm", "litellm-1.83"])
 def test_litellm(server, venv):
     texts = call(server.url, venv, "call_litellm.py", server.url, PROMPT)
-    assert_all_are_the_completion(texts["sagemaker"])
+    # It trims the start of a stream.
+    assert_all_are_the_completion([" " + text.lstrip() for text in texts["sagemaker"]])
     expected = server.openai().chat.completions.create(
         model="any", messages=[{"role": "user", "content": PROMPT}], max_tokens=12, temperature=0
     )
@@ -68,7 +73,7 @@ def test_the_javascript_sdk_unstreamed(server):
 
 
 def test_inference_client(server):
-    client = InferenceClient(server.url, token=False)
+    client = InferenceClient(server.url, token="unused")
     whole = client.text_generation(PROMPT, max_new_tokens=12, details=True)
     streamed = list(client.text_generation(PROMPT, max_new_tokens=12, details=True, stream=True))
     assert_all_are_the_completion([whole.generated_text, "".join(it.token.text for it in streamed)])

@@ -42,7 +42,12 @@ def test_tgis_routes(server):
 
     tokens = ask(server, "/tokenize", {"inputs": PROMPT})
     assert [token["id"] for token in tokens] == COMPLETION["prompt_ids"]
-    assert ask(server, "/tokenize", {"inputs": "é now"})[-1] | {"id": 0} == {"id": 0, "text": " now", "start": 2, "stop": 6}
+    assert ask(server, "/tokenize", {"inputs": "é now"})[-1] | {"id": 0} == {
+        "id": 0,
+        "text": " now",
+        "start": 2,
+        "stop": 6,
+    }
     assert ask(server, "/info", None, "GET")["model_id"] == MODEL
     status, error = server.call("POST", "/generate", {"inputs": ""})
     assert (status, json.loads(error)["error_type"]) == (422, "validation")
@@ -80,9 +85,14 @@ def test_a_torchserve_folder(tmp_path):
         reply = server.send("PUT", "/predictions/mill/2.0", PROMPT).getresponse()
         assert reply.chunked and reply.read().decode() == PROMPT + nine.text
         form = f'--x\r\nContent-Disposition: form-data; name="data"\r\n\r\n{PROMPT}\r\n--x--\r\n'
-        for body, kind in [(form, "multipart/form-data; boundary=x"), ("data=" + PROMPT.replace(" ", "+"), "application/x-www-form-urlencoded")]:
+        for body, kind in [
+            (form, "multipart/form-data; boundary=x"),
+            ("data=" + PROMPT.replace(" ", "+"), "application/x-www-form-urlencoded"),
+        ]:
             assert server.call("POST", "/predictions/mill", body, {"Content-Type": kind}) == (200, PROMPT + nine.text)
-        chat = ask(server, "/predictions/mill/2.0/v1/chat/completions", {"messages": CHAT["messages"], "temperature": 0})
+        chat = ask(
+            server, "/predictions/mill/2.0/v1/chat/completions", {"messages": CHAT["messages"], "temperature": 0}
+        )
         assert chat["choices"][0]["message"]["content"] == CHAT["text"]
 
         assert [model["modelName"] for model in ask(server, "/models", None, "GET")["models"]] == ["mill"]
@@ -115,13 +125,18 @@ def test_torchserve_archives(tmp_path, monkeypatch):
         ({"HF_MODEL_ID": MODEL, "MAX_TOTAL_TOKENS": "512", "SM_NUM_GPUS": "4"}, '[{"generated_text":"Today'),
         ({"OPTION_MODEL_ID": MODEL, "OPTION_MAX_MODEL_LEN": "512"}, '{"generated_text": " going'),
         ({"HF_MODEL_ID": MODEL, "OPTION_N_POSITIONS": "512", "OPTION_OUTPUT_FORMATTER": "sse"}, 'data: {"token": {'),
-        ({"HF_MODEL_ID": MODEL, "OPTION_N_POSITIONS": "512", "OPTION_TGI_COMPAT": "true"}, '[{"generated_text": " going'),
+        (
+            {"HF_MODEL_ID": MODEL, "OPTION_N_POSITIONS": "512", "OPTION_TGI_COMPAT": "true"},
+            '[{"generated_text": " going',
+        ),
     ],
 )
 def test_a_container_reads_the_variables_of_other_images(variables, reply):
     with Server(env=variables) as server:
         assert ask(server, "/info", None, "GET")["max_total_tokens"] == 512
-        assert server.call("POST", "/invocations", {"inputs": PROMPT, "parameters": {"max_new_tokens": 2}})[1].startswith(reply)
+        assert server.call("POST", "/invocations", {"inputs": PROMPT, "parameters": {"max_new_tokens": 2}})[
+            1
+        ].startswith(reply)
 
 
 def test_several_models_are_chosen_by_model_endpoint_or_path(tmp_path):
@@ -153,9 +168,13 @@ def test_metrics_add_up(tmp_path):
         for _ in range(2):
             ask(server, "/v1/completions", {"prompt": "0" * 20, "max_tokens": 5, "ignore_eos": True})
         assert server.call("POST", "/v1/completions", {"prompt": ""})[0] == 400
-        samples = [it for family in text_string_to_metric_families(server.call("GET", "/metrics")[1]) for it in family.samples]
+        samples = [
+            it for family in text_string_to_metric_families(server.call("GET", "/metrics")[1]) for it in family.samples
+        ]
     assert {sample.labels["model"] for sample in samples} == {'a"b'}
-    values = {(it.name.removeprefix("tailrace_"), it.labels.get("outcome") or it.labels.get("le")): it.value for it in samples}
+    values = {
+        (it.name.removeprefix("tailrace_"), it.labels.get("outcome") or it.labels.get("le")): it.value for it in samples
+    }
     expected = {
         ("requests_total", "completed"): 2,
         ("requests_total", "refused"): 1,

@@ -27,7 +27,9 @@ def test_each_dialect_gives_the_models_text_on_every_route(dialect):
     limit = [] if dialect in ("torchserve", "text") else ["--max-tokens", 100]
     with Server(MODEL, "--dialect", dialect) as server:
         for target, *flags in [["sagemaker://any"], ["sagemaker://any", "--no-stream"], [server.url]]:
-            result = tailrace("run", target, PROMPT, "--dialect", dialect, *limit, *flags, env={"AWS_ENDPOINT_URL": server.url})
+            result = tailrace(
+                "run", target, PROMPT, "--dialect", dialect, *limit, *flags, env={"AWS_ENDPOINT_URL": server.url}
+            )
             assert (result.returncode, result.stdout) == (0, COMPLETION["text"] + "\n"), result
 
 
@@ -52,13 +54,26 @@ def test_streamed_and_plain_calls_are_routed_and_signed_as_botocore_would():
     with FakeSageMaker([part("hi")], DOCUMENT) as far:
         assert run(far, *routing, "--region", "eu-west-1").stdout == "hi\n"
         assert run(far, *routing, "--no-stream", "--role-arn", ROLE).stdout == "hi\n"
-    assert [call.path for call in far.calls] == ["/endpoints/mill/invocations-response-stream", "/endpoints/mill/invocations"]
+    assert [call.path for call in far.calls] == [
+        "/endpoints/mill/invocations-response-stream",
+        "/endpoints/mill/invocations",
+    ]
     signers = [(Credentials("test", "test"), "eu-west-1"), (Credentials("ASSUMED", "secret", "token"), "us-east-1")]
     for call, (credentials, region) in zip(far.calls, signers, strict=True):
-        headers = {name.lower(): value for name, value in call.headers.items() if name.lower().startswith(("x-amz", "content-type"))}
-        routed = [headers[f"x-amzn-sagemaker-{name}"] for name in ("target-variant", "inference-component", "custom-attributes")]
+        headers = {
+            name.lower(): value
+            for name, value in call.headers.items()
+            if name.lower().startswith(("x-amz", "content-type"))
+        }
+        routed = [
+            headers[f"x-amzn-sagemaker-{name}"]
+            for name in ("target-variant", "inference-component", "custom-attributes")
+        ]
         assert routed == routing[1::2]
-        request, signer = AWSRequest("POST", far.url + call.path, headers, call.body), SigV4Auth(credentials, "sagemaker", region)
+        request, signer = (
+            AWSRequest("POST", far.url + call.path, headers, call.body),
+            SigV4Auth(credentials, "sagemaker", region),
+        )
         request.context["timestamp"] = headers["x-amz-date"]
         signature = signer.signature(signer.string_to_sign(request, signer.canonical_request(request)), request)
         assert call.headers["Authorization"].endswith(f"Signature={signature}")
@@ -130,7 +145,9 @@ def test_a_gateway_gives_an_openai_front_to_an_endpoint_that_takes_only_prompts(
         chunks = client.chat.completions.create(**request, stream=True)
         assert "".join(chunk.choices[0].delta.content for chunk in chunks) == CHAT["text"]
         # TGI would keep the stop string.
-        [cut] = client.completions.create(model="any", prompt=PROMPT, temperature=0, stop=COMPLETION["text"][9:14]).choices
+        [cut] = client.completions.create(
+            model="any", prompt=PROMPT, temperature=0, stop=COMPLETION["text"][9:14]
+        ).choices
         assert (cut.text, cut.finish_reason) == (COMPLETION["text"][:9], "stop")
         with pytest.raises(openai.BadRequestError, match="logit_bias"):
             client.chat.completions.create(**request, logit_bias={"5": 1})
@@ -173,10 +190,17 @@ def test_decode_prints_what_the_vectors_expect(tmp_path):
     capture = tmp_path / "capture"
     for vector in json.loads((ROOT / "crates/wire/tests/vectors/streams.json").read_text()):
         parts = [it["text"].encode() if "text" in it else bytes.fromhex(it["hex"]) for it in vector["parts"]]
-        for body, flags in [(parts, []), (map(part, parts), []), (map(part, parts), ["--event-stream", "--dialect", vector["dialect"]])]:
+        for body, flags in [
+            (parts, []),
+            (map(part, parts), []),
+            (map(part, parts), ["--event-stream", "--dialect", vector["dialect"]]),
+        ]:
             capture.write_bytes(b"".join(body))
             result = tailrace("decode", "--json", *flags, capture)
-            assert (json.loads(result.stdout), result.returncode) == (vector["expect"], int("error" in vector["expect"]))
+            assert (json.loads(result.stdout), result.returncode) == (
+                vector["expect"],
+                int("error" in vector["expect"]),
+            )
 
 
 def test_decode_prints_the_text_before_a_failure():
