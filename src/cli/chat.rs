@@ -17,7 +17,9 @@ const ANSWER_SHARE: usize = 4;
 
 /// Each turn is `settings`, with the messages so far as its prompt.
 pub fn main(model: &dyn Generate, mut settings: Request, runtime: &Runtime) -> Result<()> {
-    if !model.model().has_chat_template {
+    if model.model().is_classifier {
+        bail!("this model classifies; give a text as PROMPT, or `-` to read it from standard input");
+    } else if !model.model().has_chat_template {
         bail!("this model has no chat template that works; give a PROMPT, or --chat-template");
     }
     settings.required_room =

@@ -74,14 +74,15 @@ def test_the_javascript_sdk_unstreamed(server):
 
 def test_inference_client(server):
     client = InferenceClient(server.url, token="unused")
-    whole = client.text_generation(PROMPT, max_new_tokens=12, details=True)
+    whole = client.text_generation(PROMPT, max_new_tokens=12, details=True, return_full_text=False)
     streamed = list(client.text_generation(PROMPT, max_new_tokens=12, details=True, stream=True))
     assert_all_are_the_completion([whole.generated_text, "".join(it.token.text for it in streamed)])
     assert [it.token.id for it in streamed] == [it.id for it in whole.details.tokens] == COMPLETION["ids"][:12]
     assert client.chat_completion(CHAT["messages"], temperature=0).choices[0].message.content == CHAT["text"]
     chunks = client.chat_completion(CHAT["messages"], temperature=0, stream=True)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == CHAT["text"]
-    assert client.get_endpoint_info()["max_total_tokens"] == 8192 and client.health_check()
+    own = InferenceClient(server.url, provider="hf-inference", token="hf_unused")
+    assert own.get_endpoint_info()["max_total_tokens"] == 8192 and own.health_check()
     with pytest.raises(ValidationError, match="top_p"):
         client.text_generation(PROMPT, top_p=7)
 

@@ -153,6 +153,7 @@ def test_several_models_are_chosen_by_model_endpoint_or_path(tmp_path):
             ("/invocations", {}, MODEL),
             ("/invocations", {"model": "tiny"}, "tiny"),
             ("/invocations?model_name=tiny", {}, "tiny"),
+            ("/v1/completions?model_name=tiny", {}, "tiny"),
             ("/predictions/tiny", {}, "tiny"),
             ("/endpoints/tiny/invocations", {}, "tiny"),
             (f"/endpoints/{MODEL.split('/')[1]}/invocations", {}, MODEL),

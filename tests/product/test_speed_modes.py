@@ -26,7 +26,7 @@ def test_no_mode_changes_a_bit_of_an_answer(weights, tmp_path):
     with Server(MODEL, "--weights", weights, "--speculate", "off", "--prefix-cache", "off", env=FASTEST) as plain:
         expected, usages = zip(*(ask(plain, request) for request in REQUESTS), strict=True)
     assert not any(usage.completion_tokens_details.accepted_prediction_tokens for usage in usages)
-    assert tailrace("compile", MODEL, "-o", tmp_path / "packed", "--weights", weights).returncode == 0
+    assert tailrace("compile", MODEL, "-o", tmp_path / "packed", "--weights", weights, env=FASTEST).returncode == 0
     with Server(tmp_path / "packed", env=FASTEST) as server:
         alone, usages = zip(*(ask(server, request) for request in REQUESTS), strict=True)
         together = ThreadPoolExecutor().map(lambda request: ask(server, request)[0], REQUESTS)

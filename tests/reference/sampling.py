@@ -25,7 +25,7 @@ CASES: list[dict[str, Any]] = [
 
 
 def distribution(model: Any, case: dict[str, Any]) -> dict[int, float]:
-    settings = {"top_k": 0} | case
+    settings: dict[str, Any] = {"top_k": 0} | case
     bias = [[[token], value] for token, value in settings.pop("logit_bias", {}).items()]
     settings |= {"sequence_bias": bias or None, "min_new_tokens": settings.pop("min_tokens", None)}
     wanted = {"max_new_tokens": 1, "do_sample": True, "output_scores": True, "return_dict_in_generate": True}

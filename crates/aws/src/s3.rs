@@ -80,9 +80,11 @@ impl Bucket {
     }
 
     pub async fn head(&self, key: &str) -> Result<Head, Error> {
+        // Another call may learn the region meanwhile.
+        let tried = self.region();
         let mut response = self.send(Method::HEAD, key, |request| request).await?;
         let named = response.headers().get("x-amz-bucket-region").and_then(|region| region.to_str().ok());
-        if let Some(region) = named.filter(|&region| is_name(region) && region != self.region()) {
+        if let Some(region) = named.filter(|&region| is_name(region) && region != tried) {
             self.region.get_or_init(|| region.to_owned());
             response = self.send(Method::HEAD, key, |request| request).await?;
         }

@@ -150,7 +150,11 @@ fn as_tgi_and_lmi_read_it(request: &mut Request) -> Result<Dialect, Error> {
     if request.max_tokens.is_none() {
         request.max_tokens = Some(Outgoing::PLENTY_OF_TOKENS);
     }
-    let unsure = |error| Error::invalid(format!("without --dialect, a prompt must suit both TGI and LMI, and {error}"));
+    let unsure = |error| {
+        Error::invalid(format!(
+            "without --dialect, a prompt must suit both TGI and LMI, and {error}, or give --dialect, such as openai"
+        ))
+    };
     [Dialect::Lmi, Dialect::Tgi]
         .into_iter()
         .try_for_each(|dialect| Outgoing::new(dialect, request, None, true).map(drop))

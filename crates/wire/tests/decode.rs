@@ -87,6 +87,7 @@ fn text_is_told_from_records_as_late_as_need_be() {
         (None, r#"[ [ { "generation""#, failed("truncated")),
         (None, r#"{"generatio"#, text(r#"{"generatio"#)),
         (None, r#"{"name": "#, text(r#"{"name": "#)),
+        (None, r#"{"ErrorCode": "NO_SUCH_ENDPOINT", "Message": "gone"}"#, failed("gone")),
         (None, "data: {", failed("truncated")),
         (None, "data: {\"a\": 1}\n\n", failed("truncated")),
         (None, "data: [1]\n", text("data: [1]\n")),

@@ -5,7 +5,7 @@ use axum::response::Response;
 use serde_json::json;
 use tailrace_wire::{Dialect, Reply, Route};
 
-use super::{answer, describe, receive, refuse};
+use super::{answer, describe, named_in, receive, refuse};
 use crate::models::Models;
 use crate::{Server, body, metrics};
 
@@ -34,8 +34,7 @@ pub(super) async fn invocations(State(server): State<Server>, request: Request) 
     let headers = request.headers().clone();
     let api = headers.get("x-amzn-sagemaker-forwarded-api");
     let is_streaming_call = api.is_some_and(|api| api == "InvokeEndpointWithResponseStream");
-    let mut query = form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes());
-    let named = query.find(|(key, _)| key == "model_name").map(|(_, name)| name.into_owned());
+    let named = named_in(request.uri());
     let respond = async {
         let unread = |error| (server.models().map_or(Dialect::Tgi, |models| models.first().profile.dialect), error);
         let (models, body) = receive(&server, Route::Invocations, request).await.map_err(unread)?;

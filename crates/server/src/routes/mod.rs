@@ -53,12 +53,19 @@ pub(crate) fn all() -> Router<Server> {
 /// A route with one dialect, whose body may name the model.
 fn generation(route: Route, dialect: Dialect) -> MethodRouter<Server> {
     post(async move |State(server): State<Server>, request: Request| {
+        let named = named_in(request.uri());
         let respond = async {
             let (models, body) = receive(&server, route, request).await.map_err(|error| (dialect, error))?;
-            answer(models.choose(body.model()).map_err(|error| (dialect, error))?, body, false).await
+            answer(models.choose(named.as_deref().or(body.model())).map_err(|error| (dialect, error))?, body, false)
+                .await
         };
         respond.await.unwrap_or_else(refuse)
     })
+}
+
+fn named_in(uri: &Uri) -> Option<String> {
+    let mut query = form_urlencoded::parse(uri.query()?.as_bytes());
+    query.find(|(key, _)| key == "model_name").map(|(_, name)| name.into_owned())
 }
 
 async fn receive(server: &Server, route: Route, request: Request) -> Result<(&Models, Body), Error> {

@@ -1,15 +1,16 @@
 use axum::extract::{Request, State};
+use axum::http::Uri;
 use axum::response::Response;
 use serde_json::{Value, json};
 use tailrace_core::{MAX_STOP_STRINGS, TokenSpan};
 use tailrace_wire::{Dialect, MAX_ANSWERS, Route};
 
-use super::{describe, receive};
+use super::{describe, named_in, receive};
 use crate::Server;
 
-pub(super) async fn info(State(server): State<Server>) -> Response {
-    let info = server.models().map(|models| {
-        let (name, model) = (models.first().name(), models.first().model.model());
+pub(super) async fn info(State(server): State<Server>, uri: Uri) -> Response {
+    let info = server.models().and_then(|models| models.choose(named_in(&uri).as_deref())).map(|served| {
+        let (name, model) = (served.name(), served.model.model());
         json!({
             "model_id": name,
             "model_sha": null,
@@ -31,6 +32,7 @@ pub(super) async fn info(State(server): State<Server>) -> Response {
 }
 
 pub(super) async fn tokenize(State(server): State<Server>, request: Request) -> Response {
+    let named = named_in(request.uri());
     let tokens = async {
         let (models, body) = receive(&server, Route::Generate, request).await?;
         let text = body.inputs()?;
@@ -38,7 +40,15 @@ pub(super) async fn tokenize(State(server): State<Server>, request: Request) -> 
             let spelled = String::from_utf8_lossy(text.as_bytes().get(bytes.clone()).unwrap_or_default());
             json!({"id": id, "text": spelled, "start": bytes.start, "stop": bytes.end})
         };
-        Ok(Value::from_iter(models.choose(body.model())?.model.tokenize(text.to_owned()).await?.into_iter().map(token)))
+        Ok(Value::from_iter(
+            models
+                .choose(named.as_deref().or(body.model()))?
+                .model
+                .tokenize(text.to_owned())
+                .await?
+                .into_iter()
+                .map(token),
+        ))
     };
     describe(Dialect::Tgi, tokens.await)
 }

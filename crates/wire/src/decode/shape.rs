@@ -97,8 +97,8 @@ impl Shape {
 
 /// The error that a record is, in any dialect.
 pub(super) fn error_in(record: Json<'_>) -> Option<DecodeError> {
-    let [error, message] = record.pick(["error", "message"]);
-    error.or(message)?;
+    let [error, message, of_sagemaker] = record.pick(["error", "message", "ErrorCode"]);
+    error.or(message).or(of_sagemaker)?;
     let string = |object: Json<'_>, key| Some(object.get(key)?.string()?.into_owned());
     let status =
         |object: Json<'_>| object.pick(["code", "http_status_code"]).into_iter().flatten().find_map(Json::number);
@@ -106,7 +106,8 @@ pub(super) fn error_in(record: Json<'_>) -> Option<DecodeError> {
         || record.get("code").is_some_and(|code| code.kind() == Kind::Number) && string(record, "type").is_some();
     let message = string(record, "error")
         .or_else(|| string(error?, "message"))
-        .or_else(|| string(record, "message").filter(|_| is_flat))?;
+        .or_else(|| string(record, "message").filter(|_| is_flat))
+        .or_else(|| of_sagemaker.and(string(record, "Message")))?;
     let kind = match string(record, "error_type").as_deref() {
         Some("validation" | "template_error" | "tool_error") => ErrorKind::Invalid,
         Some("overloaded") => ErrorKind::Overloaded,
