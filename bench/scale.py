@@ -8,7 +8,6 @@ import json
 import random
 from pathlib import Path
 
-from ceilings import measure_ceilings
 from random_models import random_checkpoint
 from servers import WORK, checkpoint, compile_model, serving, status_bytes, tailrace_command
 from transformers import GPTJConfig, LlamaConfig
@@ -21,6 +20,7 @@ SHAPES = {
     "GPT-J-6B": (GPTJConfig(), ["exact"]),
 }
 DECODE = Workload(1, 1, 8, 16)
+ROUNDS = 4
 
 
 def bytes_per_token(compiled: Path) -> int:
@@ -30,12 +30,10 @@ def bytes_per_token(compiled: Path) -> int:
     return sum(entry["bytes"] for name, entry in tensors.items() if name not in unread)
 
 
-def decode(model: Path) -> tuple[float, float, int]:
-    """Tokens a second, their share of the read ceiling, and the peak of resident memory."""
-    ceiling = measure_ceilings().read
+def decode(model: Path) -> tuple[float, int]:
+    """Tokens a second, and the peak of resident memory."""
     with serving(tailrace_command(model, "--speculate", "off")) as server:
-        rate = max(measure(server.url, DECODE, random.Random(seed)).decode for seed in range(2))
-        return rate, rate * bytes_per_token(model) / ceiling, status_bytes(server.pid, "VmHWM")
+        return measure(server.url, DECODE, random.Random(0)).decode, status_bytes(server.pid, "VmHWM")
 
 
 def main() -> None:
@@ -49,13 +47,17 @@ def main() -> None:
         config, forms = SHAPES[shape]
         with random_checkpoint(config) as folder:
             for weights in args.weights or forms:
-                with compile_model(folder, weights, WORK / "compiled") as large:
-                    rate, share, memory = decode(large.folder)
-                with compile_model(checkpoint("1.7B"), weights, WORK / "compiled") as small:
-                    _, small_share, _ = decode(small.folder)
+                with (
+                    compile_model(folder, weights, WORK / "large") as large,
+                    compile_model(checkpoint("1.7B"), weights, WORK / "small") as small,
+                ):
+                    # By turns, since the machine's speed wanders.
+                    rounds = [(decode(large.folder), decode(small.folder)) for _ in range(ROUNDS)]
+                    (rate, memory), (small_rate, _) = map(max, zip(*rounds, strict=True))
+                    share = rate * bytes_per_token(large.folder) / (small_rate * bytes_per_token(small.folder))
                 row = f"| {shape} | `{weights}` | {large.weight_bytes / 1e9:.1f} GB | {large.seconds:.0f} s |"
                 row += f" {large.peak_memory / 1e9:.1f} GB | {memory / 1e9:.1f} GB |"
-                print(f"{row} {rate:.2f} | {share / small_share:.2f} |", flush=True)
+                print(f"{row} {rate:.2f} | {share:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import subprocess
 import time
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -94,12 +94,17 @@ class Compiled(NamedTuple):
 def compile_model(model: Path, weights: str, folder: Path) -> Iterator[Compiled]:
     command: list[str | Path] = [TAILRACE, "compile", model, "--output", folder, "--weights", weights, "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-        if status or not process.stdout:
+        # What `wait4` reports includes this process's own peak.
+        peak = 0
+        while process.poll() is None:
+            with suppress(IndexError):
+                peak = status_bytes(process.pid, "VmHWM")
+            time.sleep(0.02)
+        if process.returncode or not process.stdout:
             raise SystemExit(f"{model} could not be compiled")
         result = json.load(process.stdout)
     try:
-        yield Compiled(folder, result["weight_bytes"], result["seconds"], usage.ru_maxrss << 10)
+        yield Compiled(folder, result["weight_bytes"], result["seconds"], peak)
     finally:
         shutil.rmtree(folder)
 

@@ -66,8 +66,8 @@ def tasks() -> dict[str, list[list[Request]]]:
         "editing a given text": [[chat(edit, 256)] for edit in edits],
         "sampling at temperature 1": [[chat(question, 64, temperature=1, seed=1)] for question in questions[:4]],
         "random tokens, sampled": [
-            [{"prompt": random_prompt(ids, 256), "max_tokens": 96, "temperature": 1.5, "seed": 1, "ignore_eos": True}]
-            for _ in range(3)
+            [{"prompt": random_prompt(ids, 64), "max_tokens": 48, "temperature": 1.5, "seed": 1, "ignore_eos": True}]
+            for _ in range(9)
         ],
         "16 clients at once": [[chat(f"{lead}: {text}", 32) for text in questions[4:]] for lead in LEADS],
     }

@@ -20,3 +20,25 @@ fn sentencepiece_gives_the_ids_that_its_own_tools_do() {
         Text::new(files).unwrap();
     }
 }
+
+#[test]
+fn settings_are_found_where_transformers_finds_them() {
+    let folder = tempfile::tempdir().unwrap();
+    let read_with = |name: &str, text: &str| {
+        let path = folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).and_then(|()| std::fs::write(path, text)).unwrap();
+        Source::open(folder.path().to_str().unwrap(), None, HubSettings::from_env()).unwrap().text_files()
+    };
+    read_with("tokenizer.json", "{}").unwrap();
+    read_with("special_tokens_map.json", r#"{"bos_token": "old"}"#).unwrap();
+    assert_eq!(
+        read_with("tokenizer_config.json", r#"{"bos_token": "new"}"#).unwrap().special_tokens["bos_token"],
+        "old"
+    );
+    let described = r#"{"bos_token": "new", "added_tokens_decoder": {}}"#;
+    assert_eq!(read_with("tokenizer_config.json", described).unwrap().special_tokens["bos_token"], "new");
+    assert_eq!(read_with("additional_chat_templates/tool_use.jinja", "a").unwrap().tool_template.unwrap(), "a");
+    read_with("generation_config.json", r#"{"suppress_tokens": [], "no_repeat_ngram_size": 0}"#).unwrap();
+    let error = read_with("generation_config.json", r#"{"suppress_tokens": [5]}"#).unwrap_err();
+    assert!(error.to_string().contains("`suppress_tokens`"));
+}

@@ -97,3 +97,28 @@ pub(super) fn generation_config(metadata: &Config) -> Result<Value, Error> {
         "repetition_penalty": sampling("penalty_repeat"),
     }))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The ids are those that SentencePiece's rules give.
+    #[test]
+    fn sentencepiece_keeps_leading_spaces_and_the_users_own_pieces() {
+        let ids = |architecture: &str, text: &str| {
+            let metadata = json!({
+                "general.architecture": architecture,
+                "tokenizer.ggml.model": "llama",
+                "tokenizer.ggml.tokens": ["<unk>", "▁", "a", "▁a", "   ", "<|user|>", "  "],
+                "tokenizer.ggml.token_type": [2, 1, 1, 1, 4, 3, 4],
+                "tokenizer.ggml.scores": [0, 0, 0, 0, -1000, 0, -1000],
+            });
+            let file = tokenizer(&Config::parse("".into(), &metadata.to_string()).unwrap()).unwrap().to_string();
+            file.parse::<tokenizers::Tokenizer>().unwrap().encode(text, false).unwrap().get_ids().to_vec()
+        };
+        assert_eq!(ids("llama", "a"), [3]);
+        assert_eq!(ids("llama", " a"), [6, 2]);
+        assert_eq!(ids("llama", "a   a"), [3, 4, 2]);
+        assert_eq!(ids("phi3", "<|user|>\na"), [5, 3]);
+    }
+}

@@ -43,7 +43,8 @@ impl Drawer {
         let top_p = sampling.top_p.filter(|&share| share < 1.0);
         let whole = top_p.filter(|_| top_k.is_none()).map(|top_p| {
             // All tokens below this weigh less together than top-p drops, so they need only be added up.
-            let whole = total_weight(logits, score_of);
+            let whole: f64 =
+                logits.chunks(CHUNK).map(|chunk| sum_chunk(chunk.iter().map(|&logit| exp2(score_of(logit))))).sum();
             let lightest = whole * f64::from(1.0 - top_p) / logits.len() as f64;
             least = least.max(max + lightest.log2().min(0.0) as f32 / scale);
             whole
@@ -58,9 +59,8 @@ impl Drawer {
         }
         if let Some(typical_p) = sampling.typical_p.filter(|&share| share < 1.0) {
             // A token's surprise is as far from the entropy as its score is from the mean score.
-            let weighted: f64 = self.left().map(|(score, weight)| f64::from(score * weight)).sum();
             let total = self.total();
-            let mean = (weighted / total) as f32;
+            let mean = (self.sum(|score, weight| score * weight) / total) as f32;
             self.keep_weight(f64::from(typical_p) * total, |score| (score - mean).abs());
         }
 
@@ -77,12 +77,15 @@ impl Drawer {
     }
 
     fn total(&self) -> f64 {
-        let (chunks, rest) = self.weights[..self.len].as_chunks::<8>();
-        let mut lanes = [0.0; 8];
+        self.sum(|_, weight| weight)
+    }
+
+    /// Of what `term` makes of each score and weight.
+    fn sum(&self, term: impl Fn(f32, f32) -> f32) -> f64 {
+        let chunks = self.scores[..self.len].chunks(CHUNK).zip(self.weights.chunks(CHUNK));
         chunks
-            .iter()
-            .for_each(|chunk| lanes.iter_mut().zip(chunk).for_each(|(lane, &weight)| *lane += f64::from(weight)));
-        lanes.into_iter().chain(rest.iter().map(|&weight| weight.into())).sum()
+            .map(|(scores, weights)| sum_chunk(scores.iter().zip(weights).map(|(&score, &weight)| term(score, weight))))
+            .sum()
     }
 
     fn kth_largest(&mut self, logits: &[f32], k: usize) -> f32 {
@@ -118,10 +121,13 @@ impl Drawer {
     }
 
     fn retain(&mut self, keeps: impl Fn(f32) -> bool) {
+        let (ids, scores, weights) =
+            (&mut self.ids[..self.len], &mut self.scores[..self.len], &mut self.weights[..self.len]);
         let mut len = 0;
-        for at in 0..self.len {
-            (self.ids[len], self.scores[len], self.weights[len]) = (self.ids[at], self.scores[at], self.weights[at]);
-            len += usize::from(keeps(self.scores[len]));
+        for at in 0..scores.len() {
+            let score = scores[at];
+            (ids[len], scores[len], weights[len]) = (ids[at], score, weights[at]);
+            len += usize::from(keeps(score));
         }
         self.len = len;
     }
@@ -129,6 +135,12 @@ impl Drawer {
     /// Keeps the tokens of lowest `rank`, up to the one that brings their weight to `missing`.
     /// A rank is from 0 to `-NEGLIGIBLE`. Only the bucket of ranks that has that token is sorted.
     fn keep_weight(&mut self, mut missing: f64, rank: impl Fn(f32) -> f32) {
+        // Most of a large vocabulary lies far out, and adding up is much cheaper than filling buckets.
+        let is_enough =
+            |&bound: &f32| self.sum(|score, weight| if rank(score) <= bound { weight } else { 0.0 }) > 1.001 * missing;
+        if let Some(bound) = [5.0, 7.5, 10.0].into_iter().filter(|_| self.len > 8 * BUCKETS).find(is_enough) {
+            self.retain(|score| rank(score) <= bound);
+        }
         let bucket = |score: f32| usize::from((rank(score) * (BUCKETS as f32 / -NEGLIGIBLE)) as u16).min(BUCKETS - 1);
         let left = self.scores[..self.len].iter().zip(&self.weights);
         self.buckets.fill(0.0);
@@ -157,14 +169,17 @@ impl Drawer {
     }
 }
 
-fn total_weight(logits: &[f32], score_of: impl Fn(f32) -> f32) -> f64 {
-    let of_chunk = |chunk: &[f32]| {
-        let mut weights = [0.0; CHUNK];
-        weights.iter_mut().zip(chunk).for_each(|(weight, &logit)| *weight = exp2(score_of(logit)));
-        let lanes: [f32; 8] = std::array::from_fn(|lane| weights[lane..].iter().step_by(8).sum());
-        f64::from(lanes.iter().sum::<f32>())
-    };
-    logits.chunks(CHUNK).map(of_chunk).sum()
+/// Of up to `CHUNK` terms, in an order that vectorises.
+#[inline(always)]
+fn sum_chunk(terms: impl Iterator<Item = f32>) -> f64 {
+    let (mut chunk, mut lanes) = ([0.0; CHUNK], [0.0; 8]);
+    chunk.iter_mut().zip(terms).for_each(|(slot, term)| *slot = term);
+    chunk
+        .as_chunks::<8>()
+        .0
+        .iter()
+        .for_each(|eight| lanes.iter_mut().zip(eight).for_each(|(lane, term)| *lane += term));
+    lanes.iter().sum::<f32>().into()
 }
 
 /// For `NEGLIGIBLE..=0`. Unlike the standard library's, it vectorises.

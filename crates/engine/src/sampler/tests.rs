@@ -97,3 +97,33 @@ fn penalties_count_the_tokens_that_they_should() {
     assert_eq!(adjusted(|it| it.repetition_penalty = Some(2.0)), [2.0, -8.0, 2.0, 4.0]);
     assert!(adjusted(|it| it.repetition_penalty = Some(f32::MIN_POSITIVE)).iter().all(|logit| logit.is_finite()));
 }
+
+#[test]
+fn shortcuts_keep_what_a_full_sort_of_a_large_vocabulary_keeps() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    let values = Vec::from_iter((0..60_000).map(|_| 3.0 * ((0..12).map(|_| rng.f32()).sum::<f32>() - 6.0)));
+    let total: f64 = values.iter().map(|&logit| f64::from(logit).exp()).sum();
+    let shares = Vec::from_iter(values.iter().map(|&logit| f64::from(logit).exp() / total));
+    let entropy: f64 = shares.iter().map(|share| -share * share.ln()).sum();
+    for (is_typical, wanted) in [(false, 0.5), (false, 0.9), (true, 0.5), (true, 0.9), (true, 0.99)] {
+        let (mut sampler, mut order) = (Sampler::new(values.len()), Vec::from_iter(0..values.len() as u32));
+        let rank = |id: &u32| (-shares[*id as usize].ln() - if is_typical { entropy } else { 0.0 }).abs();
+        order.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
+        let mut sum = 0.0;
+        order.retain(|&id| {
+            sum += shares[id as usize];
+            sum - shares[id as usize] < f64::from(wanted)
+        });
+        order.sort_unstable();
+        let chooser = chooser(0, |Request { sampling, .. }| {
+            sampling.temperature = Some(1.0);
+            *(if is_typical { &mut sampling.typical_p } else { &mut sampling.top_p }) = Some(wanted);
+        });
+        chooser.guess(&mut sampler, logits(&values), 0);
+        let kept = Vec::from_iter(sampler.drawer.kept().map(|(id, _)| id));
+        // In f32, the edge may fall one very light token away.
+        let is_odd = |id: &u32| kept.binary_search(id).is_ok() != order.binary_search(id).is_ok();
+        let odd = Vec::from_iter((0..values.len() as u32).filter(is_odd).map(|id| shares[id as usize]));
+        assert!(odd.len() <= 1 && odd.iter().all(|&share| share < 1e-5), "{is_typical} {wanted}: {odd:?}");
+    }
+}

@@ -8,6 +8,7 @@ const PRIOR_ROW_COST: f32 = 0.2;
 const FADING: f32 = 0.99;
 /// A guess must promise this many times its cost.
 const MARGIN: f32 = 1.1;
+const FAR_ROWS: usize = 8;
 
 #[derive(Clone, Copy)]
 struct Step {
@@ -21,6 +22,8 @@ struct Step {
 #[derive(Default)]
 pub(super) struct Costs {
     last: Option<Step>,
+    /// The latest of the steps with the fewest rows.
+    smallest: Option<Step>,
     seconds: f32,
     weight: f32,
 }
@@ -29,6 +32,7 @@ impl Costs {
     pub fn observe(&mut self, sequences: usize, rows: usize, seconds: f32) {
         (self.seconds, self.weight) = (self.seconds * FADING, self.weight * FADING);
         let last = self.last.replace(Step { sequences, rows, seconds });
+        self.smallest = self.smallest.filter(|smallest| smallest.rows < rows).or(self.last);
         if let Some(last) = last.filter(|last| last.sequences == sequences && last.rows != rows) {
             let more_rows = rows as f32 - last.rows as f32;
             // A row never costs more than the average one; beyond that, the step was interrupted.
@@ -42,7 +46,11 @@ impl Costs {
     pub fn outlook(&self, sequences: usize, step_tokens: usize) -> Option<Outlook> {
         let last = self.last?;
         let prior = last.seconds * PRIOR_ROW_COST / (1.0 + PRIOR_ROW_COST * (last.rows - 1) as f32);
-        let row_seconds = ((self.seconds + prior) / (self.weight + 1.0)).min(last.seconds / last.rows as f32);
+        // A few rows are free while a step waits for memory, so what was learnt from them flatters a large batch.
+        let far_smaller = self.smallest.filter(|smallest| smallest.rows + FAR_ROWS <= sequences.min(last.rows));
+        let least = far_smaller.map_or(0.0, |small| (last.seconds - small.seconds) / (last.rows - small.rows) as f32);
+        let row_seconds =
+            ((self.seconds + prior) / (self.weight + 1.0)).max(least).min(last.seconds / last.rows as f32);
         let seconds = last.seconds + row_seconds * (sequences as f32 - last.rows as f32);
         let spare_rows = step_tokens - sequences;
         Some(Outlook { sequences, plain_seconds: seconds, row_seconds, tokens: sequences as f32, seconds, spare_rows })
@@ -83,4 +91,14 @@ impl Outlook {
         }
         true
     }
+}
+
+#[test]
+fn rows_that_were_free_for_one_sequence_are_not_free_for_sixteen() {
+    // Memory holds a step to 70 ms, and the multipliers to 12 ms a row.
+    let (mut costs, seconds) = (Costs::default(), |rows: usize| (0.012 * rows as f32).max(0.07));
+    (0..200).map(|step| 1 + step % 5).for_each(|rows| costs.observe(1, rows, seconds(rows)));
+    assert!(costs.outlook(1, 192).unwrap().pays(0.2, 0.0));
+    costs.observe(16, 16, seconds(16));
+    assert!(!costs.outlook(16, 192).unwrap().pays(0.7, 0.0));
 }
