@@ -21,6 +21,7 @@ static std::string read(const std::string& path) {
 }
 
 // NVRTC has g++ compile the source, through the script `compile`. A file `edit.sed` beside the library damages it first.
+// The file `compilations` gets a line each time.
 
 struct Program {
     std::string source, log, cubin;

@@ -1,8 +1,10 @@
 //! Compiled kernels are kept by source, GPU and compiler version, since compiling takes seconds.
 
+use std::cell::RefCell;
+use std::collections::hash_map::{Entry, HashMap};
 use std::fs;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use tailrace_model::Error;
 use twox_hash::XxHash3_128;
@@ -10,8 +12,29 @@ use twox_hash::XxHash3_128;
 use crate::driver::Compiler;
 use crate::kernels;
 
+pub(crate) struct Cubins {
+    cache: Option<PathBuf>,
+    /// By capability, so that like GPUs share one even where there is no cache.
+    held: RefCell<HashMap<u32, Vec<u8>>>,
+}
+
+impl Cubins {
+    pub fn new(cache: Option<PathBuf>) -> Self {
+        Self { cache, held: RefCell::default() }
+    }
+
+    pub fn get(&self, compiler: &Compiler, capability: u32) -> Result<Vec<u8>, Error> {
+        let mut held = self.held.borrow_mut();
+        let cubin = match held.entry(capability) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(read_or_compile(compiler, capability, self.cache.as_deref())?),
+        };
+        Ok(cubin.clone())
+    }
+}
+
 /// A cache that is damaged or cannot be written costs only time.
-pub(crate) fn cubin(compiler: &Compiler, capability: u32, cache: Option<&Path>) -> Result<Vec<u8>, Error> {
+fn read_or_compile(compiler: &Compiler, capability: u32, cache: Option<&Path>) -> Result<Vec<u8>, Error> {
     let ([major, minor], source) = (compiler.version, XxHash3_128::oneshot(kernels::source().as_bytes()));
     let path = cache.map(|folder| folder.join(format!("{source:032x}-sm_{capability}-nvrtc{major}.{minor}")));
     if let Some(cubin) = path.as_deref().and_then(read) {

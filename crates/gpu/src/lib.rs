@@ -14,12 +14,14 @@ mod matrix;
 mod product;
 mod tape;
 
+use std::cell::Cell;
 use std::path::PathBuf;
 
 use tailrace_kernels::{Cpu, Format, Heads, Shape};
 use tailrace_model::Error;
 use tailrace_model::device::{Hardware, Memory, StepSize, check_against_cpu};
 
+use crate::cubins::Cubins;
 use crate::device::Gpu;
 pub use crate::driver::{Compiled, Compiler, Search, companions};
 use crate::driver::{Context, Driver, Failure, Ring, Stream};
@@ -30,13 +32,15 @@ const RESERVED_BYTES: usize = 1 << 30;
 /// A machine's GPUs. A model takes the first of them; `CUDA_VISIBLE_DEVICES` says which those are.
 pub struct Gpus {
     driver: Driver,
-    cache: Option<PathBuf>,
+    cubins: Cubins,
+    /// How many last passed the check together. One alone replays graphs, which several never do, so it is checked anew.
+    checked: Cell<usize>,
 }
 
 impl Gpus {
     /// `None` on a machine that has none. Compiled kernels are kept in `cache`.
     pub fn find(search: Search, cache: Option<PathBuf>) -> Result<Option<Self>, Error> {
-        Ok(Driver::open(search)?.map(|driver| Self { driver, cache }))
+        Ok(Driver::open(search)?.map(|driver| Self { driver, cubins: Cubins::new(cache), checked: Cell::new(0) }))
     }
 }
 
@@ -78,7 +82,7 @@ impl Hardware for Gpus {
         let contexts = (0..shards).map(|card| Context::open(driver, card, &failure)).collect::<Result<Vec<_>, _>>()?;
         let ring = (shards > 1).then(|| Ring::new(driver, &contexts)).transpose()?;
         let open = |rank: usize| {
-            let cubin = cubins::cubin(&compiler, cards[rank].capability, self.cache.as_deref())?;
+            let cubin = self.cubins.get(&compiler, cards[rank].capability)?;
             Stream::open(driver, &contexts[rank], &cubin, ring.clone().map(|ring| (ring, rank)))
         };
         let streams = (0..shards).map(open).collect::<Result<Vec<_>, _>>()?;
@@ -89,7 +93,10 @@ impl Hardware for Gpus {
                 .map(|(card, stream)| Gpu::new(card.name.clone(), stream.clone(), step_tokens, cpu));
             gpus.collect::<Result<Vec<_>, _>>()
         };
-        check_against_cpu(&mut gpus()?, &attention::KERNELS.map(|(dim, _)| dim))?;
+        if self.checked.get() != shards {
+            check_against_cpu(&mut gpus()?, &attention::KERNELS.map(|(dim, _)| dim))?;
+            self.checked.set(shards);
+        }
         gpus()
     }
 }

@@ -14,6 +14,7 @@ use support::{
     random_llama, run, tiny, tokens,
 };
 use tailrace_gpu::{Gpus, Search};
+use tailrace_kernels::Cpu;
 use tailrace_model::device::Hardware;
 use tailrace_model::{Backend, Batch, Error, Isa, Options, Output, Precision, Shards, Want};
 use tempfile::TempDir;
@@ -35,8 +36,17 @@ impl Machine {
         let mut install = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/emulator/install"));
         install.arg(folder.path()).arg(Path::new(env!("CARGO_TARGET_TMPDIR")).join("emulator"));
         assert!(install.args(mebibytes.iter().map(usize::to_string)).status().unwrap().success());
-        let search = Search { named: vec![folder.path().to_owned()], usual: Vec::new() };
-        Self { gpus: Gpus::find(search, Some(folder.path().join("cache"))).unwrap().unwrap(), folder }
+        Self { gpus: Self::find(folder.path(), true), folder }
+    }
+
+    /// As a new process would.
+    fn find(folder: &Path, has_cache: bool) -> Gpus {
+        let search = Search { named: vec![folder.to_owned()], usual: Vec::new() };
+        Gpus::find(search, has_cache.then(|| folder.join("cache"))).unwrap().unwrap()
+    }
+
+    fn compilations(&self) -> usize {
+        fs::read_to_string(self.file("compilations")).unwrap().lines().count()
     }
 
     fn file(&self, name: &str) -> PathBuf {
@@ -235,14 +245,28 @@ fn a_model_takes_as_many_gpus_as_it_needs_and_their_free_memory() {
 
 #[test]
 fn kernels_are_compiled_once_and_again_if_their_file_is_damaged() {
-    let (machine, cpu) = (Machine::new(&[AMPLE_MIB]), tailrace_kernels::Cpu::new(Isa::PORTABLE, 1).unwrap());
-    let compiles =
-        || machine.gpus.open(1, 128, &cpu).map(|_| fs::remove_file(machine.file("source.cu")).is_ok()).unwrap();
-    assert!(compiles() && !compiles());
+    let (machine, cpu) = (Machine::new(&[AMPLE_MIB]), Cpu::new(Isa::PORTABLE, 1).unwrap());
+    let start = || Machine::find(machine.folder.path(), true).open(1, 128, &cpu).map(|_| machine.compilations());
+    assert_eq!([start().unwrap(), start().unwrap()], [1, 1]);
     let cached = fs::read_dir(machine.file("cache")).unwrap().next().unwrap().unwrap().path();
     assert!(cached.to_str().unwrap().ends_with("-sm_90-nvrtc12.0"));
     fs::write(&cached, &fs::read(&cached).unwrap()[1..]).unwrap();
-    assert!(compiles() && !compiles());
+    assert_eq!([start().unwrap(), start().unwrap()], [2, 2]);
+}
+
+#[test]
+fn more_gpus_and_a_draft_repeat_neither_compiling_nor_checking() {
+    let (machine, cpu) = (Machine::new(&[AMPLE_MIB; 2]), Cpu::new(Isa::PORTABLE, 1).unwrap());
+    let gpus = Machine::find(machine.folder.path(), false);
+    // Only the check downloads anything.
+    let report = |shards| {
+        fs::write(machine.file("report"), "").unwrap();
+        gpus.open(shards, 128, &cpu).map(|_| fs::read_to_string(machine.file("report")).unwrap()).unwrap()
+    };
+    let (together, alone, again) = (report(2), report(1), report(1));
+    assert!(together.contains("download") && !together.contains("graph"));
+    assert!(alone.contains("graph") && again.is_empty());
+    assert_eq!(machine.compilations(), 1);
 }
 
 #[test]

@@ -13,7 +13,7 @@ use crate::kernels;
 pub struct Compiler {
     nvrtc: Nvrtc,
     /// Major and minor.
-    pub version: [c_int; 2],
+    pub(crate) version: [c_int; 2],
 }
 
 pub struct Compiled {

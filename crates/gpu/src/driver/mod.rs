@@ -28,7 +28,6 @@ pub(crate) use self::stream::{Gemm, Graph, Op, Stream};
 const LEAST_CAPABILITY: u32 = 75;
 
 /// A GPU, before it is used.
-#[derive(Clone)]
 pub(crate) struct Card {
     device: c_int,
     pub name: String,
