@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use reqwest::Response;
 use reqwest::header::CONTENT_TYPE;
-use reqwest::{Response, StatusCode};
 use serde_json::Value;
 
-use crate::{Aws, Error, root_cause};
+use crate::{Aws, Error, error_in, root_cause};
 
 /// The code with which `tailrace local` refuses what it lacks.
 pub const UNSUPPORTED: &str = "UnsupportedOperation";
@@ -30,7 +30,7 @@ pub struct Service {
     host: &'static str,
     /// What `X-Amz-Target` starts with.
     pub target: &'static str,
-    pub content_type: &'static str,
+    content_type: &'static str,
 }
 
 impl Service {
@@ -114,14 +114,17 @@ impl Aws {
         let mut request = request.body(body).build().map_err(unreachable)?;
         self.sign(&mut request, service.name).await?;
         let response = client.execute(request).await.map_err(unreachable)?;
-        let status = response.status();
-        let named = response.headers().get("x-amzn-errortype").and_then(|name| name.to_str().ok()).map(str::to_owned);
+        let (status, headers) = (response.status(), response.headers().clone());
         let (bytes, call) = (read_reply(response).await?, format!("{}:{operation}", service.name));
         match serde_json::from_slice::<Value>(&bytes) {
             Ok(output) if status.is_success() => Ok(output),
             Err(_) if status.is_success() && bytes.is_empty() => Ok(Value::Null),
             Err(_) if status.is_success() => Err(Error::lasting(format!("{url} did not answer {call} with JSON"))),
-            body => Err(refusal(&call, status, named, &body.unwrap_or_default())),
+            body => {
+                let body = body.unwrap_or_default();
+                let (name, said) = error_in(&headers, &body);
+                Err(Error::refusal(&call, status, name, said))
+            }
         }
     }
 
@@ -164,10 +167,4 @@ pub(crate) async fn read_reply(mut response: Response) -> Result<Vec<u8>, Error>
         }
     }
     Ok(bytes)
-}
-
-fn refusal(call: &str, status: StatusCode, named: Option<String>, body: &Value) -> Error {
-    // AWS may put a namespace before the name, and a URL after it.
-    let code = body["__type"].as_str().or(named.as_deref()).and_then(|name| name.split(':').next()?.rsplit('#').next());
-    Error::refusal(call, status, code, body["message"].as_str().or(body["Message"].as_str()).unwrap_or_default())
 }

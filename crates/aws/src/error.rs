@@ -1,4 +1,6 @@
 use reqwest::StatusCode;
+use reqwest::header::HeaderMap;
+use serde_json::Value;
 
 const THROTTLING: [&str; 6] =
     ["Throttling", "ThrottlingException", "TooManyRequestsException", "RequestLimitExceeded", "SlowDown", "429"];
@@ -40,7 +42,8 @@ impl Error {
             || error.is("RequestTimeout")
             || error.is_throttling();
         if error.is_expiry() {
-            error.message += " Renew the credentials, as with `aws sso login`, and run this again";
+            let cause = error.message.trim_end_matches('.');
+            error.message = format!("{cause}; renew the credentials, as with `aws sso login`, and run this again");
         }
         error
     }
@@ -65,4 +68,12 @@ impl Error {
     pub(crate) fn is_expiry(&self) -> bool {
         EXPIRY.contains(&self.code.as_str())
     }
+}
+
+/// The name and the message of the error in a JSON reply. One that is not AWS's has no name.
+pub fn error_in<'a>(headers: &'a HeaderMap, body: &'a Value) -> (Option<&'a str>, &'a str) {
+    let named = body["__type"].as_str().or_else(|| headers.get("x-amzn-errortype")?.to_str().ok());
+    // AWS may put a namespace before the name, and a URL after it.
+    let name = named.and_then(|name| name.split(':').next()?.rsplit('#').next());
+    (name, body["message"].as_str().or(body["Message"].as_str()).unwrap_or_default())
 }

@@ -19,10 +19,10 @@ use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvid
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4::SigningParams;
 pub use call::{Service, UNSUPPORTED};
-pub use error::Error;
+pub use error::{Error, error_in};
 pub use http::{install_tls, root_cause};
 pub use instances::{Accelerator, Architecture, InstanceType, UnknownType};
-pub use names::{account_of_role, check_environment, is_resource_name, split_s3_uri};
+pub use names::{ENDPOINTS_NAMESPACE, account_of_role, check_environment, is_resource_name, split_s3_uri};
 pub use prices::{PRICES_AS_OF, hourly_price};
 use reqwest::header::HeaderName;
 use reqwest::{Body, Client, Request};

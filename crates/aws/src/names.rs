@@ -1,5 +1,8 @@
 //! What AWS accepts as a name. `deploy` checks with these before it calls, and `local` when it is called.
 
+/// CloudWatch's namespace for what instances use. With `/` and an endpoint's name, it is that endpoint's log group.
+pub const ENDPOINTS_NAMESPACE: &str = "/aws/sagemaker/Endpoints";
+
 const MAX_VARIABLES: usize = 100;
 const MAX_VARIABLE_BYTES: usize = 1024;
 const MAX_ENVIRONMENT_BYTES: usize = 32 << 10;

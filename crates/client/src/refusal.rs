@@ -2,6 +2,7 @@
 
 use reqwest::Response;
 use serde_json::Value;
+use tailrace_aws::error_in;
 use tailrace_core::{Error, ErrorKind};
 use tailrace_wire::{DecodeError, Decoder, Dialect, kind_of_status};
 
@@ -47,15 +48,11 @@ pub(crate) async fn read(mut response: Response, target: &Target) -> Error {
         bytes.extend_from_slice(&chunk);
     }
     let (status, body) = (response.status().as_u16(), serde_json::from_slice::<Value>(&bytes).unwrap_or_default());
-    let named =
-        response.headers().get("x-amzn-errortype").and_then(|name| name.to_str().ok()).or(body["__type"].as_str());
-    // AWS may put a namespace before the name, and a URL after it.
-    let Some(name) = named.and_then(|name| name.split(':').next()?.rsplit('#').next()) else {
+    let (Some(name), said) = error_in(response.headers(), &body) else {
         let body = String::from_utf8_lossy(&bytes);
         return Error::new(kind_of(status, &body), format!("{target} answered {status}: {}", message_in(&body)))
             .with_code(status.to_string());
     };
-    let said = body["Message"].as_str().or(body["message"].as_str()).unwrap_or_default();
     let (kind, message) = match (name, body["OriginalStatusCode"].as_u64().and_then(|status| status.try_into().ok())) {
         (MODEL_ERROR, Some(0)) => (ErrorKind::TimedOut, message_in(said)),
         (MODEL_ERROR, Some(status)) => {

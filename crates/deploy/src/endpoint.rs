@@ -2,7 +2,7 @@
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
-use tailrace_aws::{Aws, Service, hourly_price};
+use tailrace_aws::{Aws, ENDPOINTS_NAMESPACE, Service, hourly_price};
 
 use crate::{Error, items};
 
@@ -87,7 +87,7 @@ pub(crate) fn variants(of: &Value) -> impl Iterator<Item = &Value> {
 
 /// Of the instances that began after `since`, the end of the fullest log: the others may have been stopped for its failure.
 pub(crate) async fn last_log_lines(aws: &Aws, endpoint: &str, since: f64) -> Result<Vec<String>, tailrace_aws::Error> {
-    let group = format!("/aws/sagemaker/Endpoints/{endpoint}");
+    let group = format!("{ENDPOINTS_NAMESPACE}/{endpoint}");
     let input = json!({"logGroupName": group, "orderBy": "LastEventTime", "descending": true, "limit": 50});
     let streams = aws.call(Service::LOGS, "DescribeLogStreams", &input).await?;
     let is_new = |stream: &&Value| stream["creationTime"].as_u64() >= Some((since * 1e3) as u64);

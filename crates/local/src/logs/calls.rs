@@ -1,13 +1,13 @@
 use std::ops::RangeInclusive;
 
 use serde_json::{Value, json};
+use tailrace_aws::ENDPOINTS_NAMESPACE;
 use tailrace_wire::sagemaker::ACCOUNT;
 
 use super::{Event, Store, Stream, entries};
 use crate::input::Input;
 use crate::protocol::Fault;
 
-const GROUP_PREFIX: &str = "/aws/sagemaker/Endpoints/";
 const PAGING: [&str; 2] = ["nextToken", "limit"];
 const MAX_EVENTS: u64 = 10_000;
 
@@ -32,7 +32,8 @@ fn text_or_empty<'a>(input: &Input<'a>, key: &str) -> Result<&'a str, Fault> {
 /// Those of the group that the request's prefix or list of names allows.
 fn streams(store: &Store, input: &Input<'_>) -> Result<Vec<Stream>, Fault> {
     let group = input.at(if input.at("logGroupIdentifier").is_given() { "logGroupIdentifier" } else { "logGroupName" });
-    let streams = group.text()?.split_once(GROUP_PREFIX).and_then(|(_, endpoint)| store.streams(endpoint));
+    let endpoint = group.text()?.split_once(ENDPOINTS_NAMESPACE).and_then(|(_, rest)| rest.strip_prefix('/'));
+    let streams = endpoint.and_then(|endpoint| store.streams(endpoint));
     let (prefix, names) = (text_or_empty(input, "logStreamNamePrefix")?, input.at("logStreamNames").list(0..=100)?);
     let is_wanted = |it: &Stream| {
         it.name.starts_with(prefix) && (names.is_empty() || names.iter().any(|name| *name.value == it.name))
@@ -51,7 +52,7 @@ fn shown((_, time, text): &Event) -> Value {
 
 fn describe_groups(store: &Store, region: &str, input: &Input<'_>) -> Result<Value, Fault> {
     let (prefix, part) = (text_or_empty(input, "logGroupNamePrefix")?, text_or_empty(input, "logGroupNamePattern")?);
-    let names = entries(&store.folder).map(|endpoint| format!("{GROUP_PREFIX}{endpoint}"));
+    let names = entries(&store.folder).map(|endpoint| format!("{ENDPOINTS_NAMESPACE}/{endpoint}"));
     let mut names = Vec::from_iter(names.filter(|name| name.starts_with(prefix) && name.contains(part)));
     names.sort();
     let (page, next) = input.page(PAGING, [50, 50], names)?;

@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use serde_json::{Value, json};
+use tailrace_aws::ENDPOINTS_NAMESPACE;
 
 use super::{Series, Store, Summary};
 use crate::input::Input;
@@ -13,7 +14,7 @@ const PLAIN: [&str; 5] = ["SampleCount", "Average", "Sum", "Minimum", "Maximum"]
 /// And its unit.
 fn namespace_of(metric: &str) -> (&'static str, &'static str) {
     match metric {
-        _ if metric.ends_with("Utilization") => ("/aws/sagemaker/Endpoints", "Percent"),
+        _ if metric.ends_with("Utilization") => (ENDPOINTS_NAMESPACE, "Percent"),
         _ if metric.ends_with("Latency") => ("AWS/SageMaker", "Microseconds"),
         _ => ("AWS/SageMaker", "None"),
     }
