@@ -234,11 +234,22 @@ def test_split_parameters_are_fields_of_the_call(data, tmp_path):
 
 
 def test_a_parameter_that_is_a_credential_is_sent_and_not_stored(data, tmp_path):
-    config = with_spec("parameters:", "  auth:", "    hf_token: hunter22")
-    with ScriptedServer(lambda _: Script(whole={"generated_text": "hunter22"})) as server:
+    config = with_spec("parameters:", "  auth:", "    hf_token: hunter22", "  vaults:", "  - password: hunter33")
+    with ScriptedServer(lambda _: Script(whole={"generated_text": "hunter22 hunter33"})) as server:
         bench(tmp_path / "out", *flags(data, server.url, config))
-    assert server.seen[0]["body"]["parameters"] == {"auth": {"hf_token": "hunter22"}}
-    assert not any("hunter22" in path.read_text() for path in (tmp_path / "out").iterdir())
+    sent = {"auth": {"hf_token": "hunter22"}, "vaults": [{"password": "hunter33"}]}
+    assert server.seen[0]["body"]["parameters"] == sent
+    assert not any("hunter" in path.read_text() for path in (tmp_path / "out").iterdir())
+
+
+def test_a_config_is_resumed_with_a_new_credential_and_not_with_another_body(data, tmp_path):
+    def resume(container, key):
+        config = with_spec(f"container_type: {container}", "parameters:", f"  api_key: {key}")
+        return tailrace("bench", *flags(data, server.url, config), "--resume", "-o", tmp_path / "out")
+
+    with ScriptedServer(lambda _: Script(whole={"generated_text": "a"})) as server:
+        assert [resume("djl", key).returncode for key in ("hunter22", "hunter33")] == [0, 0]
+        assert "another benchmark" in resume("vllm", "hunter22").stderr
 
 
 def test_files_read_alike_however_they_were_saved(data, tmp_path):

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use tailrace_aws::{Aws, Error, Service};
+use tailrace_aws::{Aws, ENDPOINTS_NAMESPACE, Error, Service};
 
+use crate::Subject;
 use crate::folder::Run;
 
 /// CloudWatch has a minute's figures a minute or two after it.
@@ -24,23 +26,57 @@ pub struct Watched {
 }
 
 /// The whole minutes that a run touches, as CloudWatch has nothing finer.
-pub(crate) fn minutes(run: &Run) -> [u64; 2] {
-    let [start, end] = run.window.map(|seconds| seconds as u64 / 60 * 60);
+fn minutes(run: &Run) -> [u64; 2] {
+    let [start, end] = run.window.map(|seconds| u64::from(seconds as u32) / 60 * 60);
     [start, end.max(start) + 60]
 }
 
+fn shares_minutes(runs: &[Run], index: usize) -> bool {
+    let [start, end] = minutes(&runs[index]);
+    runs.iter().enumerate().any(|(at, other)| {
+        let [other_start, other_end] = minutes(other);
+        at != index && other.subject.target == runs[index].subject.target && start < other_end && other_start < end
+    })
+}
+
+/// Gives CloudWatch's figures to the runs that lack them. `ended` has each run's subject and its number of requests.
+pub(crate) async fn add_metrics(
+    runs: &mut [Run],
+    ended: &[(&Subject, u64)],
+    is_interrupted: &AtomicBool,
+    note: fn(&str),
+) {
+    let since = Instant::now();
+    let may_wait = || since.elapsed() < DELAY && !is_interrupted.load(Ordering::Relaxed);
+    if ended.iter().any(|(subject, _)| subject.watched.as_ref().is_some_and(|watched| watched.aws.is_real())) {
+        note("Waiting for CloudWatch, which may take two minutes");
+    }
+    for (index, &(subject, requests)) in ended.iter().enumerate() {
+        let Some(watched) = subject.watched.as_ref().filter(|_| runs[index].endpoint_metrics.is_none()) else {
+            continue;
+        };
+        match watched.metrics(&runs[index], requests, may_wait).await {
+            Ok(metrics) => runs[index].endpoint_metrics = Some(metrics),
+            Err(error) => return note(&format!("warning: there are no endpoint metrics: {error}")),
+        }
+        if shares_minutes(runs, index) {
+            runs[index].notes.push("CloudWatch's figures are for whole minutes, which other runs share".to_owned());
+        }
+    }
+}
+
 impl Watched {
-    /// Waits a while for `requests` invocations to show, from `since` on. Latencies are in milliseconds.
-    pub(crate) async fn metrics(
+    /// Waits for `requests` invocations to show. Latencies are in milliseconds.
+    async fn metrics(
         &self,
         run: &Run,
         requests: u64,
-        since: Instant,
+        may_wait: impl Fn() -> bool,
     ) -> Result<BTreeMap<String, f64>, Error> {
         loop {
             let metrics = self.fetch(run).await?;
             let is_whole = metrics.get("Invocations").is_some_and(|&count| count >= requests as f64);
-            if is_whole || !self.aws.is_real() || since.elapsed() > DELAY {
+            if is_whole || !self.aws.is_real() || !may_wait() {
                 return Ok(metrics);
             }
             tokio::time::sleep(Duration::from_secs(10)).await;
@@ -54,7 +90,7 @@ impl Watched {
             json!([{"Name": "EndpointName", "Value": self.endpoint}, {"Name": "VariantName", "Value": variant}]);
         let names = || SUMS.into_iter().chain(LATENCIES).chain(SHARES);
         let query = |name: &str| {
-            let namespace = if SHARES.contains(&name) { "/aws/sagemaker/Endpoints" } else { "AWS/SageMaker" };
+            let namespace = if SHARES.contains(&name) { ENDPOINTS_NAMESPACE } else { "AWS/SageMaker" };
             let metric = json!({"Namespace": namespace, "MetricName": name, "Dimensions": dimensions});
             let statistic = if SUMS.contains(&name) { "Sum" } else { "Average" };
             json!({"Id": name.to_lowercase(), "MetricStat": {"Metric": metric, "Period": end - start, "Stat": statistic}})

@@ -2,14 +2,14 @@
 //! Every later release must go on reading every version that was released.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, Permissions, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::atomic::write_text;
 use crate::fmbench::Exports;
 use crate::plan::CountedBy;
 use crate::{About, Budgets, Error, Load};
@@ -22,7 +22,7 @@ const RECORDS: &str = "requests.jsonl";
 pub(crate) struct Manifest {
     pub version: u64,
     pub title: String,
-    /// Of the plan's outline.
+    /// The plan's.
     pub digest: String,
     pub budgets: Budgets,
     pub traffic: Option<f64>,
@@ -134,26 +134,9 @@ impl Manifest {
     }
 }
 
-pub(crate) fn write_atomically(
-    path: &Path,
-    write: impl FnOnce(&mut dyn Write) -> Result<(), Error>,
-) -> Result<(), Error> {
-    let partial =
-        tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(path.with_file_name(""));
-    let partial = partial.map_err(Error::io(path))?;
-    let mut out = BufWriter::new(partial.as_file());
-    write(&mut out)?;
-    out.into_inner().map_err(Error::io(path))?.sync_all().map_err(Error::io(path))?;
-    partial.persist(path).map(drop).map_err(Error::io(path))
-}
-
-pub(crate) fn write_text(path: &Path, text: &str) -> Result<(), Error> {
-    write_atomically(path, |out| out.write_all(text.as_bytes()).map_err(Error::io(path)))
-}
-
 /// A folder that this process alone writes to.
 pub(crate) struct Folder {
-    pub path: PathBuf,
+    path: PathBuf,
     pub manifest: Manifest,
     records: BufWriter<File>,
 }

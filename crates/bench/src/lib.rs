@@ -6,6 +6,7 @@
 //!
 //! Every result is derived from the stored records, so a finished, a killed and a rebuilt run take the same path.
 
+mod atomic;
 mod budgets;
 mod checks;
 mod cloudwatch;
@@ -18,6 +19,7 @@ mod load;
 mod measure;
 mod plan;
 mod price;
+mod progress;
 mod prompts;
 mod report;
 mod results;
@@ -32,7 +34,7 @@ use std::path::{Path, PathBuf};
 pub use budgets::{Budgets, parse_seconds, parse_traffic};
 pub use checks::Check;
 pub use cloudwatch::Watched;
-pub use plan::{About, Counter, Length, Load, Plan, Subject};
+pub use plan::{About, Counter, Length, Load, MAX_OPEN, Plan, Subject};
 pub use price::{Price, Pricing};
 pub use prompts::{Dataset, Prompts, Workload};
 pub use report::Table;

@@ -128,7 +128,7 @@ impl Measured {
 
 #[cfg(test)]
 mod tests {
-    use tailrace_core::Prompt;
+    use tailrace_core::{Prompt, filled};
 
     use super::*;
     use crate::{About, Counter, Length};
@@ -157,10 +157,8 @@ mod tests {
             loads: Vec::new(),
             length: Length::default(),
         };
-        let (item, outcome) = (
-            Item::new(Prompt::Text(String::new())).into(),
-            Ok(Usage { completion_tokens: stated_tokens, ..Usage::default() }),
-        );
+        let item = Item::new(Prompt::Text(String::new())).into();
+        let outcome = Ok(filled!(Usage { completion_tokens: stated_tokens }));
         Measured { number: 0, item, began, lag: Duration::ZERO, ended: at(700), heard, outcome }
             .into_record(0, 0.0, &subject)
     }
@@ -173,6 +171,6 @@ mod tests {
         let uncounted = record(&[200, 300], None);
         assert_eq!((uncounted.output_tokens, uncounted.tpot_ms), (None, None));
         assert_eq!([record(&[200], Some(1)).tpot_ms, record(&[200], Some(9)).tpot_ms], [None; 2]);
-        assert!(!holds_a_token(&Piece { is_last: true, ..Piece::default() }));
+        assert!(!holds_a_token(&filled!(Piece { is_last: true })));
     }
 }

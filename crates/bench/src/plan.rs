@@ -6,12 +6,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tailrace_core::Generate;
+use twox_hash::XxHash3_64;
 
 use crate::fmbench::{Envelope, Exports};
 use crate::{Budgets, Error, Price, Watched, Workload};
 
 /// Requests that may be open at once.
-pub(crate) const MAX_OPEN: u32 = 20_000;
+pub const MAX_OPEN: u32 = 20_000;
 const LEAST_REQUESTS: u64 = 32;
 
 #[derive(Default)]
@@ -163,14 +164,20 @@ impl Plan {
             .fold(text, |text, secret| if text.contains(secret) { text.replace(secret, "(hidden)") } else { text })
     }
 
-    /// All that decides which requests are sent. A run is resumed only if this is the same.
-    pub(crate) fn outline(&self) -> Value {
-        let subject = |Subject { about, workloads, loads, length, .. }: &Subject| {
+    /// Of all that decides which requests are sent. A benchmark is resumed only if this is the same.
+    pub(crate) fn digest(&self) -> String {
+        let subject = |Subject { about, envelope, workloads, loads, length, .. }: &Subject| {
             let workloads = Vec::from_iter(workloads.iter().map(Workload::outline));
             let loads = Vec::from_iter(loads.iter().map(Load::to_string));
-            json!([about.name, about.target, about.is_streamed, about.parameters, workloads, loads, length])
+            let all = json!([about.name, about.target, about.is_streamed, about.parameters, workloads, loads, length]);
+            match envelope {
+                Some(envelope) => json!([all, envelope.outline()]),
+                None => all,
+            }
         };
         let aim = self.searches.then(|| self.budgets.to_string());
-        json!({"seed": self.seed, "settings": self.settings, "search": aim, "subjects": Vec::from_iter(self.subjects.iter().map(subject))})
+        let subjects = Vec::from_iter(self.subjects.iter().map(subject));
+        let outline = json!({"seed": self.seed, "settings": self.settings, "search": aim, "subjects": subjects});
+        format!("{:016x}", XxHash3_64::oneshot(outline.to_string().as_bytes()))
     }
 }

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use crate::atomic::write_text;
 use crate::figures::Figures;
-use crate::folder::{FORMAT_VERSION, Manifest, Run, write_text};
+use crate::folder::{FORMAT_VERSION, Manifest, Run};
 use crate::report::numbers::{dollars, figure, short, time};
 use crate::tally::Tally;
 use crate::{Budgets, Error, fmbench, report};

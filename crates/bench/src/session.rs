@@ -1,28 +1,24 @@
 //! Carries out a plan, run by run, and stores each request as it ends.
 
 use std::collections::BTreeMap;
-use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use indicatif::{ProgressBar, ProgressStyle};
 use tokio::runtime::Handle;
-use twox_hash::XxHash3_64;
 
-use crate::cloudwatch::minutes;
 use crate::figures::Figures;
 use crate::folder::{FORMAT_VERSION, Folder, Manifest, Record, Run};
 use crate::load::{self, News, Stint};
 use crate::measure::Heard;
 use crate::plan::MAX_OPEN;
+use crate::progress::Progress;
 use crate::prompts::Feed;
-use crate::report::numbers::{figure, time};
 use crate::search::next_load;
 use crate::tally::Tally;
 use crate::warmup::{Warm, is_lasting, is_refusal};
-use crate::{Budgets, Error, Load, Plan, Prompts, Subject, Workload};
+use crate::{Budgets, Error, Load, Plan, Prompts, Subject, Workload, cloudwatch};
 
 /// So many failures in a row, and two more for each client, end a run.
 const HOPELESS_FAILURES: u32 = 20;
@@ -41,7 +37,7 @@ pub fn run(plan: &Plan, path: &Path, resumes: bool, runtime: &Handle, note: fn(&
     let manifest = Manifest {
         version: FORMAT_VERSION,
         title: plan.title.clone(),
-        digest: format!("{:016x}", XxHash3_64::oneshot(plan.outline().to_string().as_bytes())),
+        digest: plan.digest(),
         budgets: plan.budgets,
         traffic: plan.traffic,
         is_search: plan.searches,
@@ -120,7 +116,10 @@ impl<'a> Session<'a> {
             }
         }
         self.folder.manifest.is_complete = true;
-        self.add_endpoint_metrics();
+        // The wait for CloudWatch is long, and a kill during it must not make the benchmark look unfinished.
+        self.folder.save()?;
+        let runs = &mut self.folder.manifest.runs;
+        self.runtime.block_on(cloudwatch::add_metrics(runs, &self.ended, &self.is_interrupted, self.note));
         Ok(())
     }
 
@@ -128,14 +127,10 @@ impl<'a> Session<'a> {
         if !self.plan.searches {
             return subject.loads.get(tried.len()).copied();
         }
-        // More clients than requests would be the same run again.
         let start = *subject.loads.first()?;
-        next_load(
-            start,
-            tried,
-            subject.length.requests.filter(|_| start.clients().is_some()).unwrap_or(u64::MAX).min(MAX_OPEN.into())
-                as f64,
-        )
+        // More clients than requests would be the same run again.
+        let most = subject.length.requests.filter(|_| start.clients().is_some()).unwrap_or(u64::MAX);
+        next_load(start, tried, most.min(MAX_OPEN.into()) as f64)
     }
 
     fn run_one(
@@ -170,16 +165,14 @@ impl<'a> Session<'a> {
             seed: self.plan.seed ^ (first_number as u64 + tally.requests),
         };
         let label = format!("{}, {}, {load}", subject.about.name, workload.name);
-        let bar = progress_bar(&label, requests);
+        let mut progress = Progress::new(label, requests, self.note);
         let news = load::start(
             stint,
             Feed::new(subject, workload, self.plan.seed, habits),
             Arc::clone(&model),
             self.runtime.clone(),
         );
-        let followed = self.follow(news, subject, &mut tally, &bar);
-        bar.finish_and_clear();
-        let given_up = followed?;
+        let given_up = self.follow(news, subject, &mut tally, &mut progress)?;
         // Under too much load a server may refuse everything. One that still does so for a lone request is dead.
         if let Some(failure) = &given_up {
             std::thread::sleep(Duration::from_millis(500));
@@ -204,7 +197,7 @@ impl<'a> Session<'a> {
         }
         let run = run.clone();
         self.folder.save()?;
-        (self.note)(&format!("{label}: {}", status(&tally)));
+        progress.finish(&tally);
         Ok((run, tally))
     }
 
@@ -214,12 +207,11 @@ impl<'a> Session<'a> {
         mut news: tokio::sync::mpsc::Receiver<News>,
         subject: &Subject,
         tally: &mut Tally,
-        bar: &ProgressBar,
+        progress: &mut Progress,
     ) -> Result<Option<String>, Error> {
         let (index, offset_s, mut batch) = (self.ended.len(), tally.seconds, Vec::new());
-        let [mut began, mut shown, mut succeeded] = [Instant::now(); 3];
+        let [mut began, mut succeeded] = [Instant::now(); 2];
         let (mut busy, mut failures) = (Duration::ZERO, 0);
-        let period = Duration::from_millis(if io::stderr().is_terminal() { 200 } else { 10_000 });
         while news.blocking_recv_many(&mut batch, 256) > 0 {
             for item in batch.drain(..) {
                 let run = &mut self.folder.manifest.runs[index];
@@ -251,15 +243,7 @@ impl<'a> Session<'a> {
                     "interrupted; the same command with --resume and -o, for its folder, goes on".to_owned(),
                 ));
             }
-            if shown.elapsed() > period {
-                shown = Instant::now();
-                bar.set_position(tally.requests);
-                if bar.is_hidden() {
-                    (self.note)(&format!("{}, so far: {}", bar.prefix(), status(tally)))
-                } else {
-                    bar.set_message(status(tally))
-                }
-            }
+            progress.show(tally);
         }
         Ok(None)
     }
@@ -273,31 +257,6 @@ impl<'a> Session<'a> {
         tally.add(&record, &self.plan.budgets);
         self.has_results = true;
         self.folder.add(&record)
-    }
-
-    fn add_endpoint_metrics(&mut self) {
-        let (since, all) = (Instant::now(), self.folder.manifest.runs.clone());
-        if self.ended.iter().any(|(subject, _)| subject.watched.as_ref().is_some_and(|watched| watched.aws.is_real())) {
-            (self.note)("Waiting for CloudWatch, which may take two minutes");
-        }
-        for (index, (run, (subject, requests))) in self.folder.manifest.runs.iter_mut().zip(&self.ended).enumerate() {
-            let Some(watched) = subject.watched.as_ref().filter(|_| run.endpoint_metrics.is_none()) else { continue };
-            let overlaps = |(at, other): (usize, &Run)| {
-                let ([start, end], [other_start, other_end]) = (minutes(run), minutes(other));
-                at != index && other.subject.target == run.subject.target && start < other_end && other_start < end
-            };
-            let is_shared = all.iter().enumerate().any(overlaps);
-            match self.runtime.block_on(watched.metrics(run, *requests, since)) {
-                Ok(metrics) => {
-                    run.endpoint_metrics = Some(metrics);
-                    run.notes.extend(
-                        is_shared
-                            .then(|| "CloudWatch's figures are for whole minutes, which other runs share".to_owned()),
-                    );
-                }
-                Err(error) => return (self.note)(&format!("warning: there are no endpoint metrics: {error}")),
-            }
-        }
     }
 }
 
@@ -319,18 +278,4 @@ fn new_run(subject: &Subject, workload: &Workload, load: Load) -> Run {
         endpoint_metrics: None,
         notes: Vec::new(),
     }
-}
-
-fn progress_bar(label: &str, requests: Option<u64>) -> ProgressBar {
-    let template = if requests.is_some() { "{prefix} {bar:20} {wide_msg}" } else { "{prefix} {elapsed} {wide_msg}" };
-    let style = ProgressStyle::with_template(template).expect("the template is valid");
-    ProgressBar::new(requests.unwrap_or(0)).with_style(style).with_prefix(label.to_owned())
-}
-
-fn status(tally: &Tally) -> String {
-    let pace = (tally.output_tokens.count > 0)
-        .then(|| format!(", {} tokens/s", figure(tally.output_tokens.sum / tally.seconds)));
-    let median = tally.latency.quantile(0.5).map(|median| format!(", median {}", time(median)));
-    let errors = tally.requests - tally.successes();
-    format!("{} requests, {errors} failed{}{}", tally.requests, median.unwrap_or_default(), pace.unwrap_or_default())
 }

@@ -47,6 +47,13 @@ impl Envelope {
         body.to_string()
     }
 
+    /// Without its credentials, which may be renewed before a benchmark is resumed.
+    pub(crate) fn outline(&self) -> Value {
+        let mut body = self.body.clone();
+        hide_secrets("", &mut body, &mut Vec::new());
+        json!([body, self.answer_at])
+    }
+
     pub(crate) fn answer_in(&self, reply: &str) -> Option<String> {
         let pointer = self.answer_at?;
         let values =
@@ -106,16 +113,16 @@ fn parameters(spec: &Node<'_>, root: &Node<'_>) -> Result<Map<String, Value>, Er
     Ok(chosen.entries()?.into_iter().map(|(key, value)| (key.to_owned(), value.value())).collect())
 }
 
-fn hide_secrets(parameters: &mut Map<String, Value>, secrets: &mut Vec<String>) {
-    for (key, value) in parameters {
-        let key = key.to_lowercase();
-        let is_secret = ["key", "secret", "password", "authorization", "token"].iter().any(|end| key.ends_with(end))
-            && !["stop", "start", "eos", "bos", "pad"].iter().any(|word| key.starts_with(word));
-        match value {
-            Value::Object(inner) => hide_secrets(inner, secrets),
-            Value::String(text) if is_secret => secrets.push(std::mem::replace(text, "(hidden)".to_owned())),
-            _ => {}
-        }
+/// `key` is the one that has `value`.
+fn hide_secrets(key: &str, value: &mut Value, secrets: &mut Vec<String>) {
+    let name = key.to_lowercase();
+    let is_secret = ["key", "secret", "password", "authorization", "token"].iter().any(|end| name.ends_with(end))
+        && !["stop", "start", "eos", "bos", "pad"].iter().any(|word| name.starts_with(word));
+    match value {
+        Value::Object(fields) => fields.iter_mut().for_each(|(key, value)| hide_secrets(key, value, secrets)),
+        Value::Array(items) => items.iter_mut().for_each(|item| hide_secrets(key, item, secrets)),
+        Value::String(text) if is_secret => secrets.push(std::mem::replace(text, "(hidden)".to_owned())),
+        _ => {}
     }
 }
 
@@ -172,7 +179,7 @@ impl Experiment {
             envelope.body["stream"] = true.into();
         }
         let mut secrets = Vec::new();
-        hide_secrets(&mut parameters, &mut secrets);
+        parameters.iter_mut().for_each(|(key, value)| hide_secrets(key, value, &mut secrets));
 
         let levels = node.require("concurrency_levels")?;
         let loads: Vec<_> = levels

@@ -6,7 +6,7 @@ use serde_json::Value;
 use tailrace_core::{Message, Prompt};
 
 use super::Item;
-use super::rows::{self, Row};
+use super::rows::{self, Row, field};
 use crate::files::read_text;
 use crate::{Counter, Error};
 
@@ -53,10 +53,9 @@ fn item(row: &Row<'_>) -> Result<Option<Item>, Error> {
     let unpacked = value.as_str().filter(|_| is_list).and_then(|text| serde_json::from_str(text).ok());
     let prompt = match (key, unpacked.as_ref().unwrap_or(value)) {
         ("conversations", Value::Array(turns)) => {
-            let is_asking =
-                |turn: &&Value| ["human", "user"].iter().any(|who| turn["from"] == *who || turn["role"] == *who);
-            let said =
-                turns.iter().find(is_asking).and_then(|turn| turn["value"].as_str().or(turn["content"].as_str()));
+            let is_person = |who: &str| ["human", "user"].iter().any(|it| it.eq_ignore_ascii_case(who));
+            let asking = turns.iter().find(|turn| text_in(turn, &["from", "role"]).is_some_and(is_person));
+            let said = asking.and_then(|turn| text_in(turn, &["value", "content"]));
             let Some(text) = said.filter(|text| !text.trim().is_empty()) else { return Ok(None) };
             Prompt::Text(text.to_owned())
         }
@@ -72,7 +71,8 @@ fn item(row: &Row<'_>) -> Result<Option<Item>, Error> {
             );
         }
     };
-    let inner = || LIMIT_KEYS.into_iter().find_map(|key| Some((key, row.get(&["parameters"])?.1.get(key)?)));
+    let inner =
+        || LIMIT_KEYS.into_iter().find_map(|key| Some((key, field(row.get(&["parameters"])?.1.as_object()?, key)?)));
     let limit = row.get(&LIMIT_KEYS).or_else(inner).map(|(key, value)| {
         let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
         let count =
@@ -82,14 +82,19 @@ fn item(row: &Row<'_>) -> Result<Option<Item>, Error> {
     Ok(Some(Item { max_tokens: limit.transpose()?, ..Item::new(prompt) }))
 }
 
+/// Of the first of `keys` that has any.
+fn text_in<'a>(object: &'a Value, keys: &[&str]) -> Option<&'a str> {
+    keys.iter().find_map(|key| field(object.as_object()?, key)?.as_str())
+}
+
 /// Without the answer that a training set ends in.
 fn messages(turns: &[Value]) -> Option<Vec<Message>> {
     let message = |turn: &Value| {
-        let content = match &turn["content"] {
-            Value::Array(parts) => parts.iter().map(|part| part["text"].as_str()).collect::<Option<_>>()?,
+        let content = match field(turn.as_object()?, "content")? {
+            Value::Array(parts) => parts.iter().map(|part| text_in(part, &["text"])).collect::<Option<_>>()?,
             other => other.as_str()?.to_owned(),
         };
-        Some(Message::new(turn["role"].as_str()?.to_lowercase(), content))
+        Some(Message::new(text_in(turn, &["role"])?.to_lowercase(), content))
     };
     let mut messages: Vec<_> = turns.iter().map(message).collect::<Option<_>>()?;
     while messages.pop_if(|last| last.role == "assistant").is_some() {}
@@ -113,6 +118,8 @@ mod tests {
             "\n{\"Prompt\": \"a, b\", \"id\": 1}\n\n{\n \"messages\": [{\"role\": \"user\", \"content\": \"é\\nd\"}, {\"role\": \"assistant\", \"content\": \"x\"}]\n}\n",
             r#"[{"conversations": [{"from": "gpt", "value": "x"}, {"from": "human", "value": "a, b"}]}, {"conversations": []},
                 {"conversations": [{"from": "human", "value": "é\nd"}, {"from": "gpt", "value": "x"}]}]"#,
+            r#"{"Conversations": [{"From": "GPT", "Value": "x"}, {"From": "Human", "Value": "a, b"}]}
+                {"MESSAGES": [{"Role": "User", "Content": [{"Text": "é\nd"}]}, {"Role": "Assistant", "Content": "x"}]}"#,
             "id,prompt\n1,\"a, b\"\n2,\"é\nd\"\n",
             "sep=;\nMy prompts;;\n\n Prompt ;Max Tokens;\na, b;5;\n;;\n\"é\nd\";7.0;\n",
             "inputs\tid\na, b\t1\n\"é\nd\"\t2",
@@ -122,6 +129,14 @@ mod tests {
                 assert_eq!(read(saved), Ok(vec!["a, b".to_owned(), "é\nd".to_owned()]), "{text}");
             }
         }
+    }
+
+    #[test]
+    fn a_limit_is_found_beside_the_prompt_or_among_its_parameters() {
+        let text = r#"{"prompt": "a", "Max Tokens": "3"} {"inputs": "b", "Parameters": {"Max_New_Tokens": 4}}
+            {"inputs": "c", "parameters": {"max_new_tokens": null}}"#;
+        let limits = Vec::from_iter(Dataset::parse("f", text).unwrap().0.iter().map(|item| item.max_tokens));
+        assert_eq!(limits, [Some(3), Some(4), None]);
     }
 
     #[test]

@@ -62,6 +62,13 @@ impl Item {
             _ => String::new(),
         }
     }
+
+    /// All of it that is sent.
+    fn outline(&self) -> Value {
+        let turns = |messages: &[Message]| messages.iter().map(|it| json!([it.role, it.content])).collect::<Value>();
+        let prompt = if let Prompt::Chat(messages) = &self.prompt { turns(messages) } else { self.text().into() };
+        json!([prompt, self.max_tokens])
+    }
 }
 
 impl Workload {
@@ -73,11 +80,10 @@ impl Workload {
         let prompts = match &self.prompts {
             Prompts::Made { tokens, shared } => json!([tokens, shared]),
             Prompts::Listed(dataset) => {
-                let digest = dataset
-                    .0
-                    .iter()
-                    .fold(0, |digest, item| XxHash3_64::oneshot_with_seed(digest, item.text().as_bytes()));
-                format!("{digest:016x}").into()
+                let add = |digest, item: &Arc<Item>| {
+                    XxHash3_64::oneshot_with_seed(digest, item.outline().to_string().as_bytes())
+                };
+                format!("{:016x}", dataset.0.iter().fold(0, add)).into()
             }
         };
         json!([self.name, prompts, self.output_tokens, self.max_tokens, self.is_chat, self.temperature.to_string()])

@@ -20,16 +20,16 @@ pub(crate) struct Row<'a> {
     fields: Map<String, Value>,
 }
 
+/// However the key is capitalised and joined. `null` is no value.
+pub(super) fn field<'a>(fields: &'a Map<String, Value>, key: &str) -> Option<&'a Value> {
+    let alike = || fields.iter().find(|(own, _)| plain(own) == plain(key)).map(|(_, value)| value);
+    fields.get(key).or_else(alike).filter(|value| !value.is_null())
+}
+
 impl Row<'_> {
     /// The first of `keys` that has a value, and which that is.
     pub fn get<'k>(&self, keys: &[&'k str]) -> Option<(&'k str, &Value)> {
-        keys.iter().find_map(|&key| {
-            let found = self
-                .fields
-                .get(key)
-                .or_else(|| self.fields.iter().find(|(own, _)| plain(own) == plain(key)).map(|it| it.1));
-            found.filter(|value| !value.is_null()).map(|value| (key, value))
-        })
+        keys.iter().find_map(|&key| Some((key, field(&self.fields, key)?)))
     }
 
     pub fn error(&self, problem: impl std::fmt::Display) -> Error {

@@ -4,8 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::folder::write_atomically;
-use crate::{Error, Results};
+use crate::{Error, Results, atomic};
 
 /// Each is a path in a run's entry of `summary.json`, and has underscores for slashes in the header.
 const COLUMNS: &str = "name target workload concurrency rate instance_type instances is_finished requests errors error_rate \
@@ -34,7 +33,7 @@ pub(crate) fn write(
     header: &[&str],
     rows: impl FnOnce(AddRow<'_>) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    write_atomically(path, |out| {
+    atomic::write(path, |out| {
         let mut sheet = csv::Writer::from_writer(out);
         let mut add = |row: Vec<Value>| sheet.write_record(row.iter().map(cell)).map_err(Error::io(path));
         add(header.iter().map(|&name| name.into()).collect()).and_then(|()| rows(&mut add))?;
