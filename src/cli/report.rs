@@ -42,6 +42,10 @@ pub struct VerdictArgs {
 }
 
 impl VerdictArgs {
+    pub fn needs_baseline(&self) -> bool {
+        self.fail_on.iter().any(|check| matches!(check, Check::Regression(_)))
+    }
+
     /// Also writes the summaries and the report.
     pub fn show(&self, results: &Results, folder: &Path) -> Result<()> {
         results.write(folder)?;
@@ -75,7 +79,7 @@ fn fail_for(failures: Vec<String>) -> Result<()> {
 pub fn main(Args { folders, output, verdict_args }: Args) -> Result<()> {
     let first = Results::read(&folders[0], verdict_args.slo, verdict_args.traffic)?;
     if folders.len() == 1 {
-        if verdict_args.fail_on.iter().any(|check| matches!(check, Check::Regression(_))) {
+        if verdict_args.needs_baseline() {
             bail!("--fail-on regression needs two folders: the baseline, and then the new results");
         }
         verdict_args.show(&first, output.as_ref().unwrap_or(&folders[0]))?;

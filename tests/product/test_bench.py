@@ -248,6 +248,34 @@ def test_a_killed_run_loses_nothing_and_goes_on(tmp_path, how):
         assert sorted(it["number"] for it in records(tmp_path)) == list(range(30))
 
 
+def test_a_benchmark_is_resumed_only_with_the_same_rows(tmp_path):
+    def row(role="user", max_tokens=5):
+        return {"messages": [{"role": role, "content": "a"}], "max_tokens": max_tokens}
+
+    def resume(row):
+        (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+        flags = ["--dataset", tmp_path / "rows.jsonl", "--requests", 1, "--warmup", 0, "--resume"]
+        return tailrace("bench", server.url, *flags, "-o", tmp_path / "results")
+
+    with ScriptedServer() as server:
+        assert resume(row()).returncode == 0
+        for other in (row(max_tokens=6), row(role="system"), {"prompt": "a", "max_tokens": 5}):
+            assert_fails(resume(other), "another benchmark")
+        assert resume(row() | {"id": "unsent"}).returncode == 0 and len(server.seen) == 1
+
+
+def test_kills_while_a_file_is_written_leave_nothing_behind(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/results-1", tmp_path / "results")
+    # The kernel ends a process whose file grows past the limit.
+    limited = ["sh", "-c", 'ulimit -c 0; ulimit -f 1; exec "$@"', "sh", BINARY, "report", folder]
+    for _ in range(2):
+        assert subprocess.run(limited, capture_output=True).returncode == -signal.SIGXFSZ
+        assert len(list(folder.iterdir())) == 3 and not (folder / "summary.json").exists()
+    assert tailrace("report", folder).returncode == 0
+    whole = {"requests.jsonl", "runs.json", "summary.json", "summary.csv", "report.html"}
+    assert {path.name for path in folder.iterdir()} == whole
+
+
 def test_a_report_is_rebuilt_compared_and_checked(tmp_path):
     for name, seconds in (("old", 0.02), ("new", 0.3)):
         with ScriptedServer(lambda _, seconds=seconds: Script(chunks_at=(seconds,))) as server:
@@ -282,6 +310,7 @@ def test_a_dead_endpoint_fails_at_once_and_bad_input_sends_nothing(tmp_path):
             (["--hourly-price", "1,2"], ["2 values for 1 targets"]),
             (["--search"], ["--slo"]),
             (["--fail-on", "regression"], ["--baseline"]),
+            (["--fail-on", "budget"], ["--slo"]),
             ([tmp_path / "absent"], ["neither a folder"]),
         ]:
             assert_fails(tailrace("bench", server.url, *flags, "-o", tmp_path / "results"), *causes)

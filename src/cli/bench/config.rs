@@ -3,14 +3,17 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use tailrace::Options;
-use tailrace_aws::{Aws, Service};
+use tailrace_aws::Aws;
 use tailrace_bench::fmbench::{Config, Experiment, Settings};
 use tailrace_bench::{Plan, Subject};
 use tokio::runtime::Handle;
 
-use super::subjects::{PriceArgs, SHORTEST_SECRET, fleet_of, open_tokenizer, opener, watched, without_secrets};
+use super::price_args::PriceArgs;
+use super::sagemaker::{check_endpoint, fleet_of, watched};
+use super::secrets::{add_secrets, without_secrets};
+use super::subjects::{open_tokenizer, opener};
 use crate::cli::{assignment, note, printable};
 
 #[derive(clap::Args)]
@@ -69,23 +72,25 @@ impl ConfigArgs {
         for (index, experiment) in experiments.into_iter().enumerate() {
             runtime.block_on(check_endpoint(&experiment, &aws))?;
             let Experiment { mut about, variant, headers, secrets, envelope, workloads, loads, .. } = experiment;
+            // Only the flag routes requests.
+            let routed = options.remote.variant.clone();
             let mut options = options.clone();
             (options.tokenizer, options.remote.region) = (None, region.clone());
             (options.remote.verbatim, options.remote.stream, options.remote.headers) =
                 (true, about.is_streamed, headers);
             let shown = without_secrets(plan, &about.target, &options)?;
             let open = opener(std::mem::replace(&mut about.target, shown), options);
-            plan.secrets.extend(secrets.into_iter().filter(|secret| secret.len() >= SHORTEST_SECRET));
-            let fleet = runtime.block_on(fleet_of(&about.target, None, &aws));
+            add_secrets(plan, secrets);
+            let fleet = runtime.block_on(fleet_of(&about.target, routed.as_ref(), &aws));
             prices.apply(&mut about, [index, count], fleet, &pricing, None)?;
-            let (watched, counter, envelope) = (watched(&about.target, variant, &aws), counter.clone(), Some(envelope));
+            let watched = watched(&about.target, routed.or(variant), &aws);
             plan.subjects.push(Subject {
                 about,
                 open,
                 is_remote: true,
-                counter,
+                counter: counter.clone(),
                 watched,
-                envelope,
+                envelope: Some(envelope),
                 workloads,
                 loads,
                 length,
@@ -93,30 +98,4 @@ impl ConfigArgs {
         }
         Ok(name)
     }
-}
-
-/// Where SageMaker cannot be asked, the warm-up finds out.
-async fn check_endpoint(Experiment { about, model_id, image_uri, .. }: &Experiment, aws: &Aws) -> Result<()> {
-    let endpoint = about.target.strip_prefix("sagemaker://").filter(|_| aws.is_beside_runtime(Service::SAGEMAKER));
-    let Some(endpoint) = endpoint else { return Ok(()) };
-    if !matches!(tailrace_deploy::describe(aws, endpoint).await, Ok(None)) {
-        return Ok(());
-    }
-    // It is there to be pasted into a shell.
-    let word = |text: &str| match text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:@".contains(c)) {
-        true => text.to_owned(),
-        false => format!("'{}'", text.replace('\'', r"'\''")),
-    };
-    let (model, instance_type) =
-        (word(model_id.as_deref().unwrap_or("MODEL")), word(about.instance_type.as_deref().unwrap_or("TYPE")));
-    let image =
-        image_uri.as_deref().filter(|uri| uri.contains(".dkr.ecr.")).map(|uri| format!(" --image {}", word(uri)));
-    bail!(
-        "`{}` needs the endpoint {endpoint}, which {} does not have; make it with: \
-        tailrace deploy {model} --name {endpoint} --instance-type {instance_type} --instances {} --role ARN{}",
-        about.name,
-        aws.region(),
-        about.instances,
-        image.unwrap_or_default()
-    )
 }

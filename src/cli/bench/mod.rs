@@ -1,7 +1,10 @@
 //! `tailrace bench`.
 
 mod config;
+mod price_args;
 mod prompt_args;
+mod sagemaker;
+mod secrets;
 mod subjects;
 
 use std::path::PathBuf;
@@ -14,11 +17,11 @@ use serde_json::json;
 use tailrace::Options;
 use tailrace::flags::model_args::ModelArgs;
 use tailrace::flags::remote_args::RemoteArgs;
-use tailrace_bench::{Check, Ending, Length, Load, Plan, Results, parse_seconds, parse_traffic};
+use tailrace_bench::{Budgets, Check, Ending, Length, Load, MAX_OPEN, Plan, Results, parse_seconds, parse_traffic};
 
 use self::config::ConfigArgs;
+use self::price_args::PriceArgs;
 use self::prompt_args::PromptArgs;
-use self::subjects::PriceArgs;
 use super::note;
 use super::report::VerdictArgs;
 
@@ -66,7 +69,7 @@ pub struct Args {
 #[command(next_help_heading = "Load")]
 struct LoadArgs {
     /// Clients that each send when their last reply ends, such as 1,4,16 [default: 1]
-    #[arg(long, env = "TAILRACE_CONCURRENCY", value_name = "N", value_delimiter = ',', value_parser = |text: &str| count(text, 20_000))]
+    #[arg(long, env = "TAILRACE_CONCURRENCY", value_name = "N", value_delimiter = ',', value_parser = |text: &str| count(text, MAX_OPEN as usize))]
     concurrency: Vec<usize>,
 
     /// Requests a second that arrive at random, whatever the replies do, such as 2,5,10
@@ -131,7 +134,7 @@ pub fn main(args: Args) -> Result<()> {
     // A retry would hide a failure in another request's latency.
     options.remote.retries = retries.unwrap_or(0);
     let baseline = args.baseline.map(|folder| Results::read(&folder, None, None)).transpose()?;
-    if baseline.is_none() && verdict_args.fail_on.iter().any(|check| matches!(check, Check::Regression(_))) {
+    if baseline.is_none() && verdict_args.needs_baseline() {
         bail!("--fail-on regression needs --baseline, with the results to compare with");
     }
 
@@ -145,6 +148,9 @@ pub fn main(args: Args) -> Result<()> {
     };
     (plan.budgets, plan.traffic) = (verdict_args.slo.unwrap_or(plan.budgets), verdict_args.traffic);
     args.load_args.add_to(&mut plan)?;
+    if verdict_args.fail_on.contains(&Check::Budget) && plan.budgets == Budgets::default() {
+        bail!("--fail-on budget needs --slo, with the budgets to keep");
+    }
 
     let folder = args.output.unwrap_or_else(|| format!("results-{}", name.replace(['/', '\0'], "-")).into());
     let ending =
@@ -173,7 +179,9 @@ fn settings(options: &Options) -> String {
         "region": remote.region,
         "variant": remote.variant,
         "inference_component": remote.inference_component,
+        "custom_attributes": remote.custom_attributes,
         "tokenizer": options.tokenizer,
+        "chat_template": options.chat_template.as_ref().map(|path| path.to_string_lossy()),
         "weights": options.weights,
         "revision": options.revision,
         "speculate": options.speculate,
@@ -181,7 +189,10 @@ fn settings(options: &Options) -> String {
         "tensor_parallel": options.tensor_parallel,
         "threads": options.threads,
         "isa": options.isa,
+        "context": options.context,
+        "kv_cache": options.kv_cache,
         "max_batch": options.max_batch,
+        "max_queue": options.max_queue,
         "prefix_cache": options.prefix_cache,
     });
     all.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));

@@ -1,3 +1,5 @@
+//! What is sent.
+
 use std::ops::Range;
 use std::path::PathBuf;
 
@@ -44,7 +46,7 @@ pub struct PromptArgs {
     #[arg(long, env = "TAILRACE_CHAT", value_parser = BoolishValueParser::new())]
     chat: bool,
 
-    /// [default: 0]
+    /// For sampling; 0 is greedy [default: 0]
     #[arg(long, env = "TAILRACE_TEMPERATURE")]
     temperature: Option<f32>,
 }

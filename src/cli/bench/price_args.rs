@@ -1,0 +1,101 @@
+//! What a target runs on, and what that costs.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use tailrace_bench::{About, Price, Pricing};
+use tailrace_deploy::Fleet;
+
+use crate::cli::note;
+
+const GIVEN: &str = "as given";
+
+/// Each of the lists has one value for all targets, or one for each.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Price")]
+pub struct PriceArgs {
+    /// What the targets run on: one type for all, or one for each [default: what SageMaker says]
+    #[arg(long, env = "TAILRACE_INSTANCE_TYPE", value_name = "TYPE", value_delimiter = ',')]
+    instance_type: Vec<String>,
+
+    /// How many of them [default: what SageMaker says, or 1]
+    #[arg(long, env = "TAILRACE_INSTANCES", value_name = "N", value_delimiter = ',', value_parser = |text: &str| super::count(text, 100_000))]
+    instances: Vec<usize>,
+
+    /// Of one instance
+    #[arg(long, env = "TAILRACE_HOURLY_PRICE", value_name = "DOLLARS", value_delimiter = ',', value_parser = dollars)]
+    hourly_price: Vec<f64>,
+
+    /// For a million prompt tokens and a million output tokens, such as 3/15
+    #[arg(long, env = "TAILRACE_TOKEN_PRICE", value_name = "IN/OUT", value_delimiter = ',', value_parser = token_price, conflicts_with = "hourly_price")]
+    token_price: Vec<Price>,
+
+    /// FMBench's pricing.yml [default: a small built-in table]
+    #[arg(long, env = "TAILRACE_PRICING", value_name = "FILE")]
+    pricing: Option<PathBuf>,
+}
+
+fn dollars(text: &str) -> Result<f64, &'static str> {
+    text.trim()
+        .trim_start_matches('$')
+        .parse()
+        .ok()
+        .filter(|price| (0.0..1e9).contains(price))
+        .ok_or("expected dollars, such as 1.515")
+}
+
+fn token_price(text: &str) -> Result<Price, &'static str> {
+    let (prompt, output) = text.split_once('/').ok_or("expected two prices, such as 3/15")?;
+    Ok(Price::Tokens {
+        per_million_prompt_tokens: dollars(prompt)?,
+        per_million_output_tokens: dollars(output)?,
+        source: GIVEN.into(),
+    })
+}
+
+fn for_target<T: Clone>(flag: &str, values: &[T], index: usize, targets: usize) -> Result<Option<T>> {
+    match values.len() {
+        0 | 1 => Ok(values.first().cloned()),
+        count if count == targets => Ok(values.get(index).cloned()),
+        count => bail!("{flag} has {count} values for {targets} targets; give one, or one for each"),
+    }
+}
+
+impl PriceArgs {
+    pub fn pricing(&self) -> Result<Option<Pricing>> {
+        Ok(self.pricing.as_deref().map(Pricing::read).transpose()?)
+    }
+
+    /// The flags come first, then what `about` has from a config, and then what SageMaker says.
+    pub fn apply(
+        &self,
+        about: &mut About,
+        [index, targets]: [usize; 2],
+        fleet: Option<Fleet>,
+        pricing: &Pricing,
+        model: Option<&String>,
+    ) -> Result<()> {
+        let fleet = fleet.filter(|_| about.instance_type.is_none());
+        let given =
+            for_target("--instance-type", &self.instance_type, index, targets)?.map(|name| name.trim().to_owned());
+        about.instance_type =
+            given.or(about.instance_type.take()).or(fleet.as_ref().and_then(|it| it.instance_type.clone()));
+        let given = for_target("--instances", &self.instances, index, targets)?.map(|count| count as u64);
+        about.instances = given.or(fleet.map(|fleet| fleet.instances.max(1))).unwrap_or(about.instances);
+
+        let hourly = for_target("--hourly-price", &self.hourly_price, index, targets)?;
+        let given = hourly.map(|hourly| Price::Hourly { hourly, source: GIVEN.into() });
+        about.price = given.or(for_target("--token-price", &self.token_price, index, targets)?);
+        if about.price.is_none() {
+            about.price = about.instance_type.iter().chain(model).find_map(|key| pricing.find(key));
+            match (&about.instance_type, &about.price) {
+                (Some(name), None) => note(format_args!("warning: no price is known for {name}; give --hourly-price")),
+                (Some(name), Some(Price::Hourly { .. })) if pricing.lacks(name) => {
+                    note(format_args!("warning: the price list lacks {name}, so the built-in price is used"))
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
