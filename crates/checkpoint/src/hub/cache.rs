@@ -2,11 +2,14 @@
 //! that each finds what the other has fetched.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-use std::{io, process};
 
 use crate::Error;
+use crate::fetching::lock;
+
+const PARTIAL: &str = ".partial";
 
 pub(super) struct Cache {
     folder: PathBuf,
@@ -24,7 +27,7 @@ impl Cache {
     }
 
     pub fn set_commit(&self, revision: &str, commit: &str) -> Result<(), Error> {
-        replace(&self.folder.join("refs").join(revision), |path| fs::write(path, commit))
+        self.replace(&self.folder.join("refs").join(revision), |path| fs::write(path, commit))
     }
 
     pub fn snapshot(&self, commit: &str, name: &str) -> PathBuf {
@@ -36,7 +39,7 @@ impl Cache {
     }
 
     pub fn mark_absent(&self, commit: &str, name: &str) -> Result<(), Error> {
-        replace(&self.absence(commit, name), |path| fs::write(path, ""))
+        self.replace(&self.absence(commit, name), |path| fs::write(path, ""))
     }
 
     fn absence(&self, commit: &str, name: &str) -> PathBuf {
@@ -57,7 +60,16 @@ impl Cache {
         let target = format!("{}blobs/{etag}", "../".repeat(name.matches('/').count() + 2));
         // Some mounted file systems have no symbolic links.
         let copy = |path: &Path| fs::copy(self.folder.join("blobs").join(etag), path).map(drop);
-        replace(&self.snapshot(commit, name), |path| symlink(&target, path).or_else(|_| copy(path)))
+        self.replace(&self.snapshot(commit, name), |path| symlink(&target, path).or_else(|_| copy(path)))
+    }
+
+    /// Makes `path` under another name and moves it into place, so that nobody sees half of it.
+    fn replace(&self, path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), Error> {
+        create_parent(path)?;
+        let (_turn, partial) = (lock(&self.locks)?, self.folder.join(PARTIAL));
+        // What a kill has left may be a link, and a write would go through it.
+        _ = fs::remove_file(&partial);
+        make(&partial).and_then(|()| fs::rename(&partial, path)).map_err(Error::io(path))
     }
 }
 
@@ -65,9 +77,14 @@ fn create_parent(path: &Path) -> Result<(), Error> {
     path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(Error::io(parent)))
 }
 
-/// Makes `path` under another name and moves it into place, so that nobody sees half of it.
-fn replace(path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), Error> {
-    create_parent(path)?;
-    let temporary = path.with_added_extension(format!("{}.tmp", process::id()));
-    make(&temporary).and_then(|()| fs::rename(&temporary, path)).map_err(Error::io(path))
+#[test]
+fn a_link_that_a_kill_has_left_is_neither_followed_nor_kept() {
+    let root = tempfile::tempdir().unwrap();
+    let cache = Cache::new(root.path(), "owner/name");
+    let (blob, _lock) = cache.lock_blob("tag").unwrap();
+    fs::write(&blob, "weights").unwrap();
+    symlink(&blob, cache.folder.join(PARTIAL)).unwrap();
+    cache.link("commit", "inner/file", "tag").unwrap();
+    assert_eq!(fs::read_to_string(cache.snapshot("commit", "inner/file")).unwrap(), "weights");
+    assert_eq!(cache.folder.read_dir().unwrap().count(), ["blobs", "snapshots"].len());
 }
