@@ -63,6 +63,17 @@ impl Config {
         Self { path, fields, aliases: &[] }
     }
 
+    /// For settings, unlike a table of tokens or tensors. Of keys that are alike, the one in lower case counts.
+    pub fn with_lower_case_keys(mut self) -> Self {
+        for (key, value) in std::mem::take(&mut self.fields) {
+            let lower = key.to_ascii_lowercase();
+            if lower == key || !self.fields.contains_key(&lower) {
+                self.fields.insert(lower, value);
+            }
+        }
+        self
+    }
+
     pub fn with_aliases(self, aliases: &'static [(&'static str, &'static str)]) -> Self {
         Self { aliases, ..self }
     }
@@ -100,6 +111,11 @@ impl Config {
         self.fields.get(self.spelling(key)).filter(|value| !value.is_null())
     }
 
+    /// In lower case, and empty if there is none.
+    pub fn model_type(&self) -> String {
+        self.value("model_type").and_then(Value::as_str).unwrap_or_default().to_lowercase()
+    }
+
     pub fn flag(&self, key: &str) -> Result<bool, Error> {
         Ok(self.optional(key)?.unwrap_or(false))
     }
@@ -115,8 +131,9 @@ impl Config {
 
     /// For a key that would change the result in a way that is not supported.
     pub fn expect(&self, key: &str, only: Value) -> Result<(), Error> {
+        let differs = |other: &Value| !other.to_string().eq_ignore_ascii_case(&only.to_string());
         match self.value(key) {
-            Some(other) if *other != only => Err(self.wrong(key, format!("is {other}; only {only} is supported"))),
+            Some(other) if differs(other) => Err(self.wrong(key, format!("is {other}; only {only} is supported"))),
             _ => Ok(()),
         }
     }
@@ -132,7 +149,7 @@ impl Config {
     }
 
     pub fn section(&self, key: &str) -> Result<Option<Self>, Error> {
-        Ok(self.optional(key)?.map(|fields| Self::new(self.path.clone(), fields)))
+        Ok(self.optional(key)?.map(|fields| Self::new(self.path.clone(), fields).with_lower_case_keys()))
     }
 
     /// A count from 1 to `max`.

@@ -230,8 +230,14 @@ impl Source {
         Ok(self.read(name)?.map(|(_, text)| text))
     }
 
-    pub(crate) fn optional_config(&self, name: &str) -> Result<Option<Config>, Error> {
+    /// A JSON file whose keys are names of tokens or tensors.
+    pub(crate) fn table(&self, name: &str) -> Result<Option<Config>, Error> {
         self.read(name)?.map(|(path, text)| Config::parse(path, &text)).transpose()
+    }
+
+    /// A JSON file of settings. Ask for them in lower case.
+    pub(crate) fn optional_config(&self, name: &str) -> Result<Option<Config>, Error> {
+        Ok(self.table(name)?.map(Config::with_lower_case_keys))
     }
 
     pub(crate) fn config(&self) -> Result<Config, Error> {

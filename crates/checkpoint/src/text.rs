@@ -108,10 +108,6 @@ impl TextFiles {
     }
 }
 
-fn model_type(config: &Config) -> String {
-    config.value("model_type").and_then(Value::as_str).unwrap_or_default().to_lowercase()
-}
-
 /// `config.json`, and the tokenizer's settings from wherever they are.
 fn configs(source: &Source) -> Result<(Config, Config), Error> {
     let read = |name| {
@@ -127,7 +123,7 @@ fn configs(source: &Source) -> Result<(Config, Config), Error> {
             None => tokens.with_defaults(settings.fields().clone().into()),
         };
     }
-    let settings = settings.with_defaults(tokenizer::defaults(&model_type(&config)));
+    let settings = settings.with_defaults(tokenizer::defaults(&config.model_type()));
     Ok((config, settings))
 }
 
@@ -138,7 +134,7 @@ pub(crate) fn file(source: &Source, name: &str) -> Result<Option<String>, Error>
     }
     let (config, settings) = configs(source)?;
     match name {
-        TOKENIZER => tokenizer::assemble(source, &model_type(&config), &settings),
+        TOKENIZER => tokenizer::assemble(source, &config.model_type(), &settings),
         TOOL_TEMPLATE => source.text("additional_chat_templates/tool_use.jinja"),
         TEMPLATE if template(&settings, "default").is_none() && is_llama2_chat(source, &config) => {
             Ok(Some(LLAMA2_TEMPLATE.to_owned()))
@@ -154,7 +150,7 @@ fn is_llama2_chat(source: &Source, config: &Config) -> bool {
         name.contains("llama2") && name.contains("chat")
     };
     let first_name = config.value("_name_or_path").and_then(Value::as_str);
-    model_type(config) == "llama" && (says_so(source.name()) || first_name.is_some_and(says_so))
+    config.model_type() == "llama" && (says_so(source.name()) || first_name.is_some_and(says_so))
 }
 
 fn end_ids(config: &Config) -> Result<Vec<u32>, Error> {

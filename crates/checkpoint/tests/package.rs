@@ -70,6 +70,7 @@ fn a_config_reads_alike_however_it_was_saved() {
     assert_eq!(settings(open(&[("model_config.yml", &utf16)], &[])), settings(of_yaml(CONFIG)));
     for saved in [
         format!("\u{feff}---{}", CONFIG.replace('\n', " \r\n\r\n")),
+        format!("batchSize: 3{CONFIG}"),
         CONFIG.replace("    ", "\t").replace("12", "\"12\""),
         CONFIG
             .replace("batchSize", "batch_size")

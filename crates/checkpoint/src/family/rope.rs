@@ -32,9 +32,9 @@ const SCALINGS: [(&str, Scaling); 7] = [
 
 /// The old spelling wins, and takes what it lacks from the new one.
 pub(super) fn section(config: &Config) -> Result<Option<Config>, Error> {
-    let theta = config.value("rope_parameters").and_then(|new| new.get("rope_theta"));
-    let old = config.section("rope_scaling")?.map(|old| old.with_defaults(serde_json::json!({"rope_theta": theta})));
-    Ok(old.or(config.section("rope_parameters")?))
+    let new = config.section("rope_parameters")?;
+    let defaults = serde_json::json!({"rope_theta": new.as_ref().and_then(|new| new.value("rope_theta"))});
+    Ok(config.section("rope_scaling")?.map(|old| old.with_defaults(defaults)).or(new))
 }
 
 pub(super) fn plain(config: &Config, rotated: usize, theta: f32) -> Result<Rope, Error> {
@@ -53,7 +53,7 @@ pub(super) fn read(config: &Config, section: Option<Config>, spec: &ModelSpec) -
     let theta = setting("rope_theta")?.unwrap_or(DEFAULT_THETA);
     let share = setting("partial_rotary_factor")?.unwrap_or(1.0).min(1.0);
     // In the other families, transformers heeds this with some RoPE types and not with others.
-    if share < 1.0 && !config.value("model_type").is_some_and(|kind| kind == "phi3" || kind == "gpt_neox") {
+    if share < 1.0 && !["phi3", "gpt_neox"].contains(&config.model_type().as_str()) {
         return Err(config.error(format!("`partial_rotary_factor` is {share}; this family supports only 1")));
     }
     let mut rope = plain(config, (spec.head_dim as f32 * share) as usize, theta)?;

@@ -77,6 +77,7 @@ impl ModelSpec {
             return Ok(());
         }
         let types: Option<Vec<String>> = config.optional("layer_types")?;
+        let types = types.map(|types| Vec::from_iter(types.iter().map(|name| name.to_lowercase())));
         for (index, layer) in self.layers.iter_mut().enumerate() {
             layer.is_windowed = match types.as_ref().map(|types| types.get(index).map(String::as_str)) {
                 None => slides(index),

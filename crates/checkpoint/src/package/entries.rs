@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use serde_json::Value;
+use serde_saphyr::DuplicateKeyPolicy;
 
 use crate::Error;
 
@@ -64,10 +65,12 @@ fn file_name(path: &Path, text: &str) -> Result<String, Error> {
 
 pub(super) fn of_yaml(path: &Path, text: &str) -> Result<Vec<Entry>, Error> {
     let origin = file_name(path, text)?;
-    // YAML forbids the tabs that editors indent with.
-    let lines = Vec::from_iter(text.lines().map(|line| line.replace('\t', "    ")));
+    // TorchServe takes the last of a key that is repeated.
+    let mut options = serde_saphyr::Options::default();
+    options.duplicate_keys = DuplicateKeyPolicy::LastWins;
     let first_line = |error: serde_saphyr::Error| error.to_string().lines().next().unwrap_or_default().to_owned();
-    let value: Value = serde_saphyr::from_str(&lines.join("\n"))
+    // YAML forbids the tabs that editors indent with.
+    let value: Value = serde_saphyr::from_str_with_options(&text.replace('\t', "    "), options)
         .map_err(|error| Error::bad_file(path, format!("not valid YAML: {}", first_line(error))))?;
     let (mut entries, mut groups) = (Vec::new(), vec![(String::new(), value)]);
     while let Some((prefix, group)) = groups.pop() {

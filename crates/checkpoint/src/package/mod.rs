@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use self::entries::Entry;
 use crate::hub::Repo;
-use crate::{Error, HubSettings, Source};
+use crate::{CONTAINER_MODEL, Error, HubSettings, Source};
 
 const MANIFEST: &str = "MAR-INF/MANIFEST.json";
 const PROPERTIES: &str = "serving.properties";
@@ -99,9 +99,9 @@ impl Package {
         if let Some(model) =
             source.optional_config(MANIFEST)?.map(|manifest| manifest.section("model")).transpose()?.flatten()
         {
-            self.names.extend(model.optional::<String>("modelName")?);
-            self.version = Some(model.value("modelVersion").map_or("1.0".to_owned(), entries::text));
-            config_file = config_file.or(model.optional("configFile")?);
+            self.names.extend(model.optional::<String>("modelname")?);
+            self.version = Some(model.value("modelversion").map_or("1.0".to_owned(), entries::text));
+            config_file = config_file.or(model.optional("configfile")?);
         }
         let found = match config_file {
             Some(name) => Some(source.read(&name)?.ok_or_else(|| source.lacks(&name))?),
@@ -127,6 +127,7 @@ impl Package {
 /// A settings file stands for its folder.
 fn split_config_file(model: &str) -> Result<(&str, Option<String>), Error> {
     let (path, (folder, name)) = (Path::new(model), model.rsplit_once('/').unwrap_or((".", model)));
+    let folder = if folder.is_empty() { "/" } else { folder };
     match path.extension().filter(|_| path.is_file()).map(|ending| ending.to_string_lossy().to_lowercase()).as_deref() {
         Some("yaml" | "yml") => Ok((folder, Some(name.to_owned()))),
         Some("properties") if name == PROPERTIES => Ok((folder, None)),
@@ -172,19 +173,22 @@ fn find_model(given: Option<&str>, source: Option<&Source>, places: &[Place<'_>]
         }
     }
     let missing = places.iter().filter(|place| place.kind < PlaceKind::Fallback).min_by_key(|place| place.kind);
-    match (missing, named(PlaceKind::Fallback)) {
+    if let Some(Place { entry, kind }) = missing {
+        let place = entries::text(&entry.value);
         // vLLM's handler takes a hub id there.
-        (Some(Place { entry, kind: PlaceKind::Path }), _) if Repo::is_valid_id(&entries::text(&entry.value)) && entries::text(&entry.value).contains('/') => {
-            Ok(entries::text(&entry.value))
+        if *kind == PlaceKind::Path && Repo::is_valid_id(&place) && place.contains('/') {
+            return Ok(place);
         }
-        (Some(Place { entry, .. }), _) => Err(entry.error(format!(
-            "is `{}`, and {} has no config.json there; put the checkpoint in that folder",
-            entries::text(&entry.value),
-            given.unwrap_or("the package")
-        ))),
-        (_, Some(fallback)) if source.is_some() || given.is_none() => Ok(fallback),
-        _ => given.map(str::to_owned).ok_or_else(|| {
-            Error::Missing("name a model, as in `tailrace serve HuggingFaceTB/SmolLM2-360M-Instruct`; /opt/ml/model has none and HF_MODEL_ID is not set".to_owned())
-        }),
+        let package = given.unwrap_or("the package");
+        return Err(entry.error(format!(
+            "is `{place}`, and {package} has no config.json there; put the checkpoint in that folder"
+        )));
     }
+    let fallback = named(PlaceKind::Fallback).filter(|_| source.is_some() || given.is_none());
+    fallback.or(given.map(str::to_owned)).ok_or_else(|| {
+        Error::Missing(format!(
+            "name a model, as in `tailrace serve HuggingFaceTB/SmolLM2-360M-Instruct`; \
+            {CONTAINER_MODEL} has none and HF_MODEL_ID is not set"
+        ))
+    })
 }

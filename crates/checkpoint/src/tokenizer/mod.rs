@@ -64,7 +64,7 @@ pub(crate) fn assemble(source: &Source, model_type: &str, settings: &Config) -> 
     let mut recipe = if let Some(path) = source.file("tokenizer.model")? {
         adds_bos = true;
         sentencepiece(&read_bytes(&path)?, settings).map_err(|problem| Error::bad_file(path, problem))?
-    } else if let Some(vocabulary) = source.optional_config("vocab.json")? {
+    } else if let Some(vocabulary) = source.table("vocab.json")? {
         let merges = source.text("merges.txt")?.ok_or_else(|| source.lacks("merges.txt"))?;
         let merges = merges.lines().filter(|line| !line.starts_with("#version"));
         let splitting = if model_type.starts_with("qwen") { Splitting::Qwen2 } else { Splitting::Gpt2 };
@@ -81,7 +81,7 @@ pub(crate) fn assemble(source: &Source, model_type: &str, settings: &Config) -> 
         return Ok(None);
     };
 
-    if let Some(added) = source.optional_config("added_tokens.json")? {
+    if let Some(added) = source.table("added_tokens.json")? {
         for content in added.fields().keys() {
             recipe.added.insert(added.required(content)?, Added::new(content, false));
         }
