@@ -1,10 +1,12 @@
 """Starts `tailrace local` and moto, and sets up endpoints on them with boto3."""
 
+import http.client
 import re
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from datetime import datetime, timedelta, timezone
 from functools import cache
 from pathlib import Path
 
@@ -35,6 +37,20 @@ def refused(code, words=""):
     with pytest.raises(ClientError, match=re.escape(words) or None) as caught:
         yield caught
     assert caught.value.response["Error"]["Code"] == code, caught.value
+
+
+def window(**more):
+    now = datetime.now(timezone.utc)
+    return {"StartTime": now - timedelta(minutes=10), "EndTime": now + timedelta(minutes=1)} | more
+
+
+def dimensions(endpoint):
+    return [{"Name": "EndpointName", "Value": endpoint}, {"Name": "VariantName", "Value": "AllTraffic"}]
+
+
+def statistic(cloudwatch, endpoint, metric, name="Sum", namespace="AWS/SageMaker"):
+    asked = window(Namespace=namespace, MetricName=metric, Dimensions=dimensions(endpoint), Period=3600)
+    return [point[name] for point in cloudwatch.get_metric_statistics(**asked, Statistics=[name])["Datapoints"]]
 
 
 class Service:
@@ -121,6 +137,12 @@ class Local(Service):
         self.launch(
             BINARY, "local", "--port", self.port, "--state", self.state, "--container", FAKE, *self.flags, env=self.env
         )
+
+    def send(self, method, path, body=None, **headers):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        connection.request(method, path, body, {name.replace("_", "-"): value for name, value in headers.items()})
+        reply = connection.getresponse()
+        return reply.status, reply.read().decode()
 
     def invoke(self, name, body, **fields):
         return self.client("sagemaker-runtime").invoke_endpoint(EndpointName=name, Body=body, **fields)

@@ -12,9 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from botocore.exceptions import EventStreamError
-from cloud import Local, Moto, is_alive, refused
+from cloud import Local, Moto, is_alive, refused, statistic
 from harness import ROOT, wait_for
-from test_local_control import statistic
 
 
 @pytest.fixture(scope="module")
