@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import zlib
+from itertools import product
 
 import boto3
 import pytest
@@ -53,6 +54,50 @@ def test_objects_come_back_as_they_were_put(local, tmp_path):
             call()
     boto3.resource("s3", endpoint_url=local.url).Bucket("things").objects.all().delete()
     assert list((local.state / "s3/things").iterdir()) == []
+
+
+def copy_in(local, bucket, keys):
+    for key in keys:
+        path = local.state / "s3" / bucket / key
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+
+
+def listed(page):
+    return sorted(
+        [it["Key"] for it in page.get("Contents", [])] + [it["Prefix"] for it in page.get("CommonPrefixes", [])]
+    )
+
+
+def test_pages_of_any_size_make_up_the_listing(local):
+    # `-` sorts before `/`, and `0` after it.
+    keys = ["a-b", "a/b", "a/c/d", "a/c/e-f", "a/c-", "a0", "b/a-1", "b/a-2/x", "b/a-3", "b/c/d/e", "c"]
+    copy_in(local, "paged", keys)
+    (local.state / "s3/paged/b/empty").mkdir()
+
+    def shortened(key, prefix, delimiter):
+        start, found, _ = key.removeprefix(prefix).partition(delimiter or "no delimiter")
+        return prefix + start + found
+
+    for prefix, delimiter, after, size in product(["", "a", "a/", "b/a"], ["", "/", "-"], ["", "a/c/d"], [1, 2, 99]):
+        names = {shortened(key, prefix, delimiter) for key in keys if key.startswith(prefix)}
+        expected = sorted(name for name in names if name > after)
+        asked = {"Bucket": "paged", "Prefix": prefix, "Delimiter": delimiter, "PaginationConfig": {"PageSize": size}}
+        for operation, start in [("list_objects_v2", "StartAfter"), ("list_objects", "Marker")]:
+            pages = local.client("s3").get_paginator(operation).paginate(**asked, **{start: after})
+            in_pages = [expected[at : at + size] for at in range(0, len(expected) or 1, size)]
+            assert list(map(listed, pages)) == in_pages, (operation, asked, after)
+
+
+def test_a_later_page_has_what_was_put_and_lacks_what_was_deleted(local):
+    s3 = local.client("s3")
+    copy_in(local, "changing", "abce")
+    first = s3.list_objects_v2(Bucket="changing", MaxKeys=1)
+    s3.delete_object(Bucket="changing", Key="b")
+    second = s3.list_objects_v2(Bucket="changing", MaxKeys=1, ContinuationToken=first["NextContinuationToken"])
+    s3.put_object(Bucket="changing", Key="d", Body=b"")
+    rest = s3.list_objects_v2(Bucket="changing", ContinuationToken=second["NextContinuationToken"])
+    assert list(map(listed, [first, second, rest])) == [["a"], ["c"], ["d", "e"]]
 
 
 def test_a_body_in_aws_chunks_is_decoded_whole_or_refused(local):

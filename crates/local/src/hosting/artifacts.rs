@@ -89,8 +89,7 @@ async fn copy_own(
 ) -> Outcome<()> {
     let (buckets, data, instance) = (Arc::clone(&cloud.buckets), data.clone(), instance.to_owned());
     blocking(move || {
-        let stored = buckets.list(&data.bucket, &data.key).map_err(|fault| fault.message)?;
-        let objects = stored.into_iter().map(|stored| stored.object).collect();
+        let objects = buckets.list(&data.bucket, &data.key).map_err(|fault| fault.message)?;
         for (object, target) in places(&data, objects, &instance)?.into_iter().take_while(|_| !abandoned.is_cancelled())
         {
             let source = fs::canonicalize(buckets.path(&data.bucket, &object.key).map_err(|fault| fault.message)?)?;

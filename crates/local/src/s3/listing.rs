@@ -1,6 +1,6 @@
-use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Mutex;
 
 use axum::response::Response;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
@@ -8,10 +8,39 @@ use tailrace_wire::sagemaker::ACCOUNT;
 
 use super::Call;
 use super::store::Stored;
+use super::walk::Walk;
+use crate::locked;
 use crate::protocol::{Fault, element, iso_time, xml_reply};
 
 const PAGE: usize = 1000;
+const MAX_PAUSED: usize = 8;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'/');
+
+/// The walks of the latest listings that have pages to come, so that a large folder is not read again for each.
+#[derive(Default)]
+pub(super) struct Paused(Mutex<Vec<(Place, Walk)>>);
+
+/// A listing's bucket, prefix and delimiter, and the last that it has listed.
+type Place = [String; 4];
+
+impl Paused {
+    fn keep(&self, place: Place, walk: Walk) {
+        let mut paused = locked(&self.0);
+        paused.insert(0, (place, walk));
+        paused.truncate(MAX_PAUSED);
+    }
+
+    fn take(&self, place: &Place) -> Option<Walk> {
+        let mut paused = locked(&self.0);
+        let index = paused.iter().position(|(its, _)| its == place)?;
+        Some(paused.remove(index).1)
+    }
+
+    /// A walk notices that an object has gone, but not that one has come.
+    pub fn forget_all(&self) {
+        locked(&self.0).clear();
+    }
+}
 
 pub(super) fn buckets(call: &Call) -> Result<Response, Fault> {
     let bucket = |entry: fs::DirEntry| {
@@ -39,37 +68,45 @@ pub(super) fn objects(call: &Call) -> Result<Response, Fault> {
     let after = call.parameter("marker").max(call.parameter("start-after")).max(&token);
     let limit = call.parameter("max-keys").parse().unwrap_or(PAGE).min(PAGE);
 
-    // A key, or the common prefix that stands for several.
-    let entry = |stored: Stored| {
-        let key = &stored.object.key;
-        match key[prefix.len()..].find(delimiter).filter(|_| !delimiter.is_empty()) {
-            Some(at) => {
-                let common = &key[..prefix.len() + at + delimiter.len()];
-                (common.to_owned(), format!("<CommonPrefixes>{}</CommonPrefixes>", spell("Prefix", common)))
+    let place = |last: &str| [call.bucket.as_str(), prefix, delimiter, last].map(str::to_owned);
+    let folder = call.store.bucket(&call.bucket)?;
+    let mut walk = call.store.paused.take(&place(after)).unwrap_or_else(|| Walk::new(folder, prefix));
+    let (mut page, mut last) = (Vec::new(), after.to_owned());
+    let is_truncated = loop {
+        let Some(stored) = walk.first_after(&last) else { break false };
+        let key = stored.object.key.as_str();
+        let at = key[prefix.len()..].find(delimiter).filter(|_| !delimiter.is_empty());
+        let common = at.map(|at| &key[..prefix.len() + at + delimiter.len()]);
+        match common {
+            Some(common) if common <= last.as_str() => {
+                walk.pass(common);
+                continue;
             }
+            _ if page.len() == limit => break limit > 0,
+            Some(common) => page.push(format!("<CommonPrefixes>{}</CommonPrefixes>", spell("Prefix", common))),
             None => {
                 let fields = spell("Key", key) + &described(&stored) + &element("StorageClass", "STANDARD");
-                (key.clone(), format!("<Contents>{fields}</Contents>"))
+                page.push(format!("<Contents>{fields}</Contents>"));
             }
         }
+        last = common.unwrap_or(key).to_owned();
     };
-    let entries: BTreeMap<_, _> =
-        call.store.list(&call.bucket, prefix)?.into_iter().map(entry).filter(|(key, _)| **key > *after).collect();
-    let page = Vec::from_iter(entries.iter().take(limit));
-    let last = page.last().filter(|_| entries.len() > limit).map(|(key, _)| key.as_str());
-    let next = last.map(|last| match call.parameter("list-type") {
-        "2" => element("NextContinuationToken", escape(last)),
-        _ => spell("NextMarker", last),
+    if is_truncated {
+        call.store.paused.keep(place(&last), walk);
+    }
+    let next = is_truncated.then(|| match call.parameter("list-type") {
+        "2" => element("NextContinuationToken", escape(&last)),
+        _ => spell("NextMarker", &last),
     });
     let fields = [
         element("Name", &call.bucket)
             + &spell("Prefix", prefix)
             + &element("MaxKeys", limit)
             + &element("KeyCount", page.len()),
-        element("IsTruncated", next.is_some()) + &next.unwrap_or_default(),
+        element("IsTruncated", is_truncated) + &next.unwrap_or_default(),
         if delimiter.is_empty() { String::new() } else { spell("Delimiter", delimiter) },
         if encoding == "url" { element("EncodingType", "url") } else { String::new() },
-        page.iter().map(|(_, entry)| entry.as_str()).collect(),
+        page.concat(),
     ];
     Ok(xml_reply("ListBucketResult", &fields.concat()))
 }

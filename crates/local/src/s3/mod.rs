@@ -5,6 +5,7 @@ mod multipart;
 mod objects;
 mod receive;
 mod store;
+mod walk;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

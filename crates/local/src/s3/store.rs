@@ -10,6 +10,8 @@ use percent_encoding::percent_decode_str;
 use tailrace_aws::Object;
 use tempfile::{NamedTempFile, TempPath};
 
+use super::listing::Paused;
+use super::walk::Walk;
 use crate::locked;
 use crate::protocol::Fault;
 
@@ -22,16 +24,17 @@ pub(crate) struct Store {
     incoming: PathBuf,
     /// Held while folders come and go.
     layout: Mutex<()>,
+    pub(super) paused: Paused,
 }
 
-pub(crate) struct Stored {
+pub(super) struct Stored {
     pub object: Object,
     pub modified: f64,
 }
 
 impl Stored {
     /// The ETag has the form of a multipart one, which no client takes for the content's MD5.
-    pub(super) fn new(key: String, about: &Metadata) -> Self {
+    pub fn new(key: String, about: &Metadata) -> Self {
         let stamp = about.mtime().wrapping_mul(1_000_000_000).wrapping_add(about.mtime_nsec());
         let etag = format!("\"{stamp:016x}{:016x}-1\"", about.ino() ^ about.len().rotate_left(32));
         Self { object: Object { key, size: about.len(), etag }, modified: stamp as f64 / 1e9 }
@@ -47,7 +50,7 @@ fn name_of(part: &str) -> String {
     }
 }
 
-fn part_of(name: &str) -> String {
+pub(super) fn part_of(name: &str) -> String {
     if name == "%" { String::new() } else { percent_decode_str(name).decode_utf8_lossy().into_owned() }
 }
 
@@ -61,7 +64,7 @@ impl Store {
     pub fn open(state: &Path) -> io::Result<Self> {
         let [buckets, uploads, incoming] = ["s3", "uploads", "incoming"].map(|name| state.join(name));
         fs::create_dir_all(&buckets).and_then(|()| fs::create_dir_all(&uploads))?;
-        Ok(Self { buckets, uploads, incoming, layout: Mutex::default() })
+        Ok(Self { buckets, uploads, incoming, layout: Mutex::default(), paused: Paused::default() })
     }
 
     pub(super) fn bucket(&self, name: &str) -> Result<PathBuf, Fault> {
@@ -96,24 +99,11 @@ impl Store {
     }
 
     /// In the order of their keys.
-    pub fn list(&self, bucket: &str, prefix: &str) -> Result<Vec<Stored>, Fault> {
-        let (mut found, mut folders) = (Vec::new(), vec![(self.bucket(bucket)?, String::new())]);
-        while let Some((folder, start)) = folders.pop() {
-            for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-                let (path, key) = (entry.path(), start.clone() + &part_of(&entry.file_name().to_string_lossy()));
-                match fs::metadata(&path) {
-                    Ok(about) if about.is_file() && key.starts_with(prefix) => found.push(Stored::new(key, &about)),
-                    Ok(about)
-                        if about.is_dir() && (key.starts_with(prefix) || prefix.starts_with(&format!("{key}/"))) =>
-                    {
-                        folders.push((path, key + "/"));
-                    }
-                    _ => {}
-                }
-            }
-        }
-        found.sort_by(|a, b| a.object.key.cmp(&b.object.key));
-        Ok(found)
+    pub fn list(&self, bucket: &str, prefix: &str) -> Result<Vec<Object>, Fault> {
+        let mut walk = Walk::new(self.bucket(bucket)?, prefix);
+        let mut first_after = |key: &str| walk.first_after(key).map(|stored| stored.object);
+        let first = first_after("");
+        Ok(std::iter::successors(first, |last| first_after(&last.key)).collect())
     }
 
     pub(super) fn temporary(&self) -> io::Result<NamedTempFile> {
@@ -134,6 +124,7 @@ impl Store {
     /// A new file takes the place of the old, so an instance that has linked that one keeps it.
     pub(super) fn put(&self, bucket: &str, key: &str, file: TempPath) -> Result<Stored, Fault> {
         let (path, about, _layout) = (self.changeable(bucket, key)?, file.metadata()?, locked(&self.layout));
+        self.paused.forget_all();
         let stored = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| Ok(file.persist(&path)?));
         stored.map(|()| Stored::new(key.to_owned(), &about)).map_err(|error| match error.kind() {
             ErrorKind::IsADirectory | ErrorKind::NotADirectory | ErrorKind::AlreadyExists => {
@@ -163,7 +154,7 @@ fn every_key_has_a_file_of_its_own_inside_its_bucket() {
         store.put("abc", key, store.temporary().unwrap().into_temp_path()).unwrap();
     }
     keys.sort();
-    assert_eq!(Vec::from_iter(store.list("abc", "").unwrap().into_iter().map(|it| it.object.key)), keys);
+    assert_eq!(Vec::from_iter(store.list("abc", "").unwrap().into_iter().map(|it| it.key)), keys);
     keys.iter().for_each(|key| store.delete("abc", key).unwrap());
     store.delete_bucket("abc").unwrap();
     assert!(store.bucket("..").is_err() && store.create_bucket("../x").is_err());
