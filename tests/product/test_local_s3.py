@@ -100,6 +100,22 @@ def test_a_later_page_has_what_was_put_and_lacks_what_was_deleted(local):
     assert list(map(listed, [first, second, rest])) == [["a"], ["c"], ["d", "e"]]
 
 
+def test_folders_without_files_are_in_nothings_way(local, tmp_path):
+    s3, bucket = local.client("s3"), local.state / "s3/hollow"
+    for folder in (bucket / "a/b/c", bucket / "d/e", tmp_path / "inner"):
+        folder.mkdir(parents=True)
+    s3.put_object(Bucket="hollow", Key="a", Body=b"1")
+    assert s3.get_object(Bucket="hollow", Key="a")["Body"].read() == b"1"
+    s3.delete_object(Bucket="hollow", Key="a")
+    (bucket / "link").symlink_to(tmp_path)
+    with refused("BucketNotEmpty"):
+        s3.delete_bucket(Bucket="hollow")
+    (bucket / "link").unlink()
+    (bucket / "f/g").mkdir(parents=True)
+    s3.delete_bucket(Bucket="hollow")
+    assert not bucket.exists() and (tmp_path / "inner").is_dir()
+
+
 def test_a_body_in_aws_chunks_is_decoded_whole_or_refused(local):
     checksum = base64.b64encode(zlib.crc32(b"hello world").to_bytes(4, "big"))
     body = b"6;chunk-signature=0\r\nhello \r\n5\r\nworld\r\n0\r\nx-amz-checksum-crc32:%s\r\n\r\n" % checksum

@@ -108,7 +108,7 @@ pub(crate) async fn answer(cloud: &Cloud, request: Request) -> Result<Response, 
             call.store.create_bucket(&call.bucket).map(IntoResponse::into_response)
         }
         ("HEAD", false, "") => call.store.bucket(&call.bucket).map(|_| ().into_response()),
-        ("DELETE", false, "") => call.store.delete_bucket(&call.bucket).map(no_content),
+        ("DELETE", false, "") => call.run(|call| call.store.delete_bucket(&call.bucket).map(no_content)).await,
         ("GET", false, "location") => call.store.bucket(&call.bucket).map(|_| xml_reply("LocationConstraint", "")),
         ("GET", false, "") => call.run(listing::objects).await,
         ("GET", false, "uploads") => call.run(multipart::list_uploads).await,

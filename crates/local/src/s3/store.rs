@@ -60,6 +60,15 @@ fn is_bucket_name(name: &str) -> bool {
         && name.trim_matches(['-', '.']) == name
 }
 
+/// Fails unless it is a folder with nothing but folders in it, which to S3 is nothing. Links are not followed.
+fn remove_if_empty(folder: &Path) -> io::Result<()> {
+    if !fs::symlink_metadata(folder)?.is_dir() {
+        return Err(ErrorKind::DirectoryNotEmpty.into());
+    }
+    let inner = Vec::from_iter(fs::read_dir(folder)?.flatten().map(|entry| entry.path()));
+    inner.iter().try_for_each(|path| remove_if_empty(path)).and_then(|()| fs::remove_dir(folder))
+}
+
 impl Store {
     pub fn open(state: &Path) -> io::Result<Self> {
         let [buckets, uploads, incoming] = ["s3", "uploads", "incoming"].map(|name| state.join(name));
@@ -80,7 +89,8 @@ impl Store {
     }
 
     pub(super) fn delete_bucket(&self, name: &str) -> Result<(), Fault> {
-        fs::remove_dir(self.bucket(name)?).map_err(|error| match error.kind() {
+        let _layout = locked(&self.layout);
+        remove_if_empty(&self.bucket(name)?).map_err(|error| match error.kind() {
             ErrorKind::DirectoryNotEmpty => {
                 Fault::new(409, "BucketNotEmpty", "The bucket you tried to delete is not empty")
             }
@@ -123,7 +133,9 @@ impl Store {
 
     /// A new file takes the place of the old, so an instance that has linked that one keeps it.
     pub(super) fn put(&self, bucket: &str, key: &str, file: TempPath) -> Result<Stored, Fault> {
-        let (path, about, _layout) = (self.changeable(bucket, key)?, file.metadata()?, locked(&self.layout));
+        let _layout = locked(&self.layout);
+        let (path, about) = (self.changeable(bucket, key)?, file.metadata()?);
+        _ = remove_if_empty(&path);
         self.paused.forget_all();
         let stored = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| Ok(file.persist(&path)?));
         stored.map(|()| Stored::new(key.to_owned(), &about)).map_err(|error| match error.kind() {
