@@ -83,3 +83,36 @@ def test_metrics_and_logs(local):
     assert [(len(page["events"]), "nextToken" in page) for page in pages] == [(1, True), (1, True), (0, False)]
     with refused("ResourceNotFoundException"):
         logs.describe_log_streams(logGroupName="/aws/sagemaker/Endpoints/..")
+
+
+def test_pages_of_long_logs_have_each_event_once_and_in_order(local):
+    logs, group = local.client("logs"), {"logGroupName": "/aws/sagemaker/Endpoints/long"}
+    (folder := local.state / "logs/long").mkdir(parents=True)
+    events = []
+    # Their times overlap, and several events share each.
+    for stream, first, per_time in [("A", 1000, 2), ("B", 1400, 5)]:
+        own = [(number, first + number // per_time, f"{stream} says {number}") for number in range(3000)]
+        (folder / f"{stream}.i-0.1.jsonl").write_text("".join(json.dumps(event) + "\n" for event in own))
+        events += [(time, stream, number, text) for number, time, text in own]
+    events.sort()
+
+    def texts(pages):
+        return [event["message"] for page in pages for event in page]
+
+    def followed(way, **asked):
+        while True:
+            page = logs.get_log_events(**group, logStreamName="A/i-0", limit=700, **asked)
+            if page[way] == asked.get("nextToken"):
+                return
+            asked["nextToken"] = page[way]
+            yield page["events"]
+
+    for span in [{}, {"startTime": 1300, "endTime": 1900}]:
+        within = [text for time, *_, text in events if span.get("startTime", 0) <= time <= span.get("endTime", time)]
+        for pattern, size in [("", 701), ("77", 7)]:
+            asked = group | span | {"filterPattern": pattern, "PaginationConfig": {"PageSize": size}}
+            pages = [page["events"] for page in logs.get_paginator("filter_log_events").paginate(**asked)]
+            assert texts(pages) == [text for text in within if pattern in text]
+        of_one = [text for text in within if text.startswith("A")]
+        assert texts(followed("nextForwardToken", startFromHead=True, **span)) == of_one
+        assert texts(reversed(list(followed("nextBackwardToken", **span)))) == of_one

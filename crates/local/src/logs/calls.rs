@@ -1,9 +1,13 @@
-use std::ops::RangeInclusive;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::fs::File;
+use std::io::ErrorKind;
 
 use serde_json::{Value, json};
 use tailrace_aws::ENDPOINTS_NAMESPACE;
 use tailrace_wire::sagemaker::ACCOUNT;
 
+use super::reading::{after_early, last_early};
 use super::{Event, Store, Stream, entries};
 use crate::input::Input;
 use crate::protocol::Fault;
@@ -41,9 +45,14 @@ fn streams(store: &Store, input: &Input<'_>) -> Result<Vec<Stream>, Fault> {
     Ok(streams.ok_or_else(|| absent("group"))?.into_iter().filter(is_wanted).collect())
 }
 
-fn span(input: &Input<'_>) -> Result<RangeInclusive<u64>, Fault> {
+/// The first time and the last.
+fn span(input: &Input<'_>) -> Result<(u64, u64), Fault> {
     let time = |key| input.at(key).maybe(|it| it.integer(0..=u64::MAX));
-    Ok(time("startTime")?.unwrap_or(0)..=time("endTime")?.unwrap_or(u64::MAX))
+    Ok((time("startTime")?.unwrap_or(0), time("endTime")?.unwrap_or(u64::MAX)))
+}
+
+fn limit(input: &Input<'_>) -> Result<usize, Fault> {
+    Ok(input.at("limit").maybe(|it| it.integer(1..=MAX_EVENTS))?.unwrap_or(MAX_EVENTS) as usize)
 }
 
 fn shown((_, time, text): &Event) -> Value {
@@ -77,55 +86,73 @@ fn describe_streams(store: &Store, input: &Input<'_>) -> Result<Value, Fault> {
 
 /// A token is a direction and an event's number. At either end the same one comes back, which is how clients know it.
 fn get_events(store: &Store, input: &Input<'_>) -> Result<Value, Fault> {
-    let (name, span) = (input.at("logStreamName").text()?, span(input)?);
-    let mut events =
-        streams(store, input)?.iter().find(|stream| stream.name == name).ok_or_else(|| absent("stream"))?.events();
-    events.retain(|(_, time, _)| span.contains(time));
-    let limit = input.at("limit").maybe(|it| it.integer(1..=MAX_EVENTS))?.unwrap_or(MAX_EVENTS) as usize;
+    let (name, (start, end), limit) = (input.at("logStreamName").text()?, span(input)?, limit(input)?);
+    let stream = streams(store, input)?.into_iter().find(|stream| stream.name == name);
+    let file = File::open(stream.ok_or_else(|| absent("stream"))?.path)?;
     let token = input.at("nextToken").maybe(|token| {
         let parsed =
             token.text()?.split_once('/').and_then(|(way, number)| Some((way == "f", number.parse::<u64>().ok()?)));
         parsed.ok_or_else(|| token.must("be a token from an earlier reply"))
     })?;
-    let past_last = events.last().map_or(0, |(number, ..)| number + 1);
-    let (is_forward, from) =
-        token.unwrap_or(if input.value["startFromHead"] == true { (true, 0) } else { (false, past_last) });
-    let (before, after) = events.split_at(events.partition_point(|(number, ..)| *number < from));
-    let page =
-        if is_forward { &after[..limit.min(after.len())] } else { &before[before.len().saturating_sub(limit)..] };
+    let (is_forward, from) = token.unwrap_or((input.value["startFromHead"] == true, 0));
+    let mut page = if is_forward {
+        Vec::from_iter(after_early(file, |(number, time, _)| *number < from || *time < start)?.take(limit))
+    } else {
+        last_early(file, limit, |(number, time, _)| (*number < from || token.is_none()) && *time <= end)?
+    };
+    page.retain(|(_, time, _)| (start..=end).contains(time));
     Ok(json!({
         "events": Vec::from_iter(page.iter().map(shown)),
-        "nextForwardToken": format!("f/{}", page.last().map_or(from, |(number, ..)| number + 1)),
+        "nextForwardToken": format!("f/{}", page.last().map_or(from, |(number, ..)| number.saturating_add(1))),
         "nextBackwardToken": format!("b/{}", page.first().map_or(from, |(number, ..)| *number)),
     }))
 }
 
-fn filter_events(store: &Store, input: &Input<'_>) -> Result<Value, Fault> {
-    let (pattern, span) = (text_or_empty(input, "filterPattern")?, span(input)?);
+/// What an event must all contain.
+fn terms(pattern: &str) -> Result<Vec<&str>, Fault> {
+    if pattern.split_whitespace().any(|word| word.starts_with(['{', '[', '%', '?', '-'])) {
+        return Err(Fault::unsupported("a filterPattern of more than words and quoted phrases"));
+    }
     // Every second piece is a phrase in quotes.
     let pieces = pattern.split('"').enumerate();
     let terms =
         pieces.flat_map(|(index, piece)| if index % 2 == 1 { vec![piece] } else { piece.split_whitespace().collect() });
-    if pattern.split_whitespace().any(|word| word.starts_with(['{', '[', '%', '?', '-'])) {
-        return Err(Fault::unsupported("a filterPattern of more than words and quoted phrases"));
-    }
-    let (terms, streams) = (Vec::from_iter(terms), streams(store, input)?);
-    let limit = input.at("limit").maybe(|it| it.integer(1..=MAX_EVENTS))?.unwrap_or(MAX_EVENTS) as usize;
-    // An event's id sorts by time, and is also the token for those after it.
-    let (after, mut page) = (text_or_empty(input, "nextToken")?, Vec::new());
+    Ok(terms.collect())
+}
+
+/// It sorts by time, and is also the token for the events after it.
+fn id_of(stream: &Stream, (number, time, _): &Event) -> String {
+    format!("{time:015}/{}/{number:012}", stream.name)
+}
+
+fn filter_events(store: &Store, input: &Input<'_>) -> Result<Value, Fault> {
+    let (terms, (start, end)) = (terms(text_or_empty(input, "filterPattern")?)?, span(input)?);
+    let (streams, limit, after) = (streams(store, input)?, limit(input)?, text_or_empty(input, "nextToken")?);
+    let mut sources = Vec::new();
     for stream in &streams {
-        let is_wanted = |(_, time, text): &Event| span.contains(time) && terms.iter().all(|term| text.contains(term));
-        let with_id = |event: Event| (format!("{:015}/{}/{:012}", event.1, stream.name, event.0), &stream.name, event);
-        page.extend(stream.events().into_iter().filter(is_wanted).map(with_id).filter(|(id, ..)| id.as_str() > after));
-        page.sort();
-        page.truncate(limit);
+        let file = match File::open(&stream.path) {
+            // A newer stream has just pushed it out.
+            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            opened => opened?,
+        };
+        let events = after_early(file, move |event| event.1 < start || id_of(stream, event).as_str() <= after)?;
+        let events = events.take_while(move |event| event.1 <= end);
+        sources.push(events.map(move |event| (id_of(stream, &event), stream.name.as_str(), event)));
     }
-    let event = |(id, stream, event): &(String, &String, Event)| {
-        let mut shown = shown(event);
-        (shown["logStreamName"], shown["eventId"]) = (json!(stream), json!(id));
-        shown
-    };
+    // Merged before they are filtered, so that no stream is read past the end of the page.
+    let firsts = sources.iter_mut().enumerate().filter_map(|(index, source)| Some(Reverse((source.next()?, index))));
+    let (mut nearest, mut page) = (BinaryHeap::from_iter(firsts), Vec::new());
+    while page.len() < limit
+        && let Some(Reverse(((id, stream, event), index))) = nearest.pop()
+    {
+        nearest.extend(sources[index].next().map(|next| Reverse((next, index))));
+        if terms.iter().all(|term| event.2.contains(term)) {
+            let mut shown = shown(&event);
+            (shown["logStreamName"], shown["eventId"]) = (json!(stream), json!(id));
+            page.push(shown);
+        }
+    }
     // The SageMaker SDK prints only a page that has a token.
-    let next = page.last().map(|(id, ..)| id);
-    Ok(json!({"events": Vec::from_iter(page.iter().map(event)), "searchedLogStreams": [], "nextToken": next}))
+    let next = page.last().map(|event| event["eventId"].clone());
+    Ok(json!({"events": page, "searchedLogStreams": [], "nextToken": next}))
 }

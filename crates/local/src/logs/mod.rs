@@ -1,6 +1,7 @@
 //! The containers' logs: a folder for each endpoint, and in it `VARIANT.INSTANCE.START.jsonl`, with an event a line.
 
 mod calls;
+mod reading;
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -59,6 +60,7 @@ impl Store {
             path,
             bytes: 0,
             events: 0,
+            time: 0,
             is_cut: false,
             label: format!("{endpoint}/{variant}"),
             echo,
@@ -83,10 +85,6 @@ impl Store {
 }
 
 impl Stream {
-    fn events(&self) -> Vec<Event> {
-        fs::read(&self.path).unwrap_or_default().split(|&byte| byte == b'\n').flat_map(serde_json::from_slice).collect()
-    }
-
     fn last_written(&self) -> u64 {
         let modified = self.path.metadata().and_then(|about| about.modified()).ok();
         let since_1970 = modified.and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
@@ -99,6 +97,8 @@ pub(crate) struct Log {
     file: File,
     bytes: usize,
     events: u64,
+    /// The last event's. Readers rely on it never going back, as the clock may.
+    time: u64,
     is_cut: bool,
     label: String,
     echo: fn(&str),
@@ -111,7 +111,8 @@ impl Log {
             return;
         }
         (self.echo)(&format!("[{}] {}", self.label, text.replace(|c: char| c.is_control() && c != '\t', "")));
-        let line = format!("{}\n", serde_json::json!((self.events, milliseconds(), text)));
+        self.time = self.time.max(milliseconds());
+        let line = format!("{}\n", serde_json::json!((self.events, self.time, text)));
         self.events += 1;
         // Otherwise the next event would be lost with the one that was cut.
         let start = if self.is_cut { "\n" } else { "" };
