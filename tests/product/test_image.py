@@ -8,11 +8,12 @@ import shutil
 import struct
 import subprocess
 import tarfile
+import threading
 import urllib.request
 
 import pytest
 from cloud import Moto, Service
-from harness import BINARY, MODEL, assert_fails, folder_of, reference, tailrace, wait_for
+from harness import BINARY, MODEL, assert_fails, environment, folder_of, reference, tailrace, wait_for
 from recorder import Recorder
 
 # For the password `secret`.
@@ -181,6 +182,48 @@ def test_ecr_gets_a_repository_and_gives_a_base(tmp_path):
         unpack(f"oci-archive:{tmp_path}/second.tar", tmp_path / "bundle")
         aws.presigned = dict.fromkeys(aws.presigned, b"{}")
         assert_fails(tailrace("image", "--base", name, "-o", tmp_path / "second.tar", env=aws.env), "other bytes")
+
+
+def test_a_rerun_clears_away_what_a_kill_has_left(tmp_path):
+    command = ["--binary", SMALL, "-o", tmp_path / "a.tar"]
+    name = "123456789012.dkr.ecr.us-east-1.amazonaws.com/base:1"
+    (services := tmp_path / "services").mkdir()
+    with Moto(services) as moto, Recorder(moto) as aws:
+        image(*command, "--push", name, env=aws.env)
+        before = (tmp_path / "a.tar").read_bytes()
+        with tarfile.open(tmp_path / "a.tar") as archive:
+            blobs = {f"sha256:{it.name.split('/')[-1]}": archive.extractfile(it).read() for it in archive}
+        aws.presigned = {f"/presigned/{digest}": blob for digest, blob in blobs.items()}
+        is_writing, may_go_on = threading.Event(), threading.Event()
+
+        def hold_back_the_layers(call):
+            """A base's layers are fetched while the archive is written."""
+            if digest := call.input.get("layerDigest"):
+                if blobs[digest].startswith(b"\x1f\x8b"):
+                    is_writing.set()
+                    may_go_on.wait(60)
+                return {"downloadUrl": f"{aws.url}/presigned/{digest}"}
+
+        aws.before = hold_back_the_layers
+        with subprocess.Popen([BINARY, "image", *command, "--base", name], env=environment(aws.env)) as writer:
+            assert is_writing.wait(60)
+            [partial] = tmp_path.glob(".*")
+            image(*command)
+            assert partial.exists()
+            writer.kill()
+        may_go_on.set()
+    assert (tmp_path / "a.tar").read_bytes() == before and partial.exists()
+    image(*command)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.tar", "services"]
+
+
+def test_only_a_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    assert_fails(tailrace("image", "--binary", SMALL, "-o", tmp_path / "pipe"), "name a file")
+    (tmp_path / "file").touch()
+    (tmp_path / "link").symlink_to("file")
+    image("--binary", SMALL, "-o", tmp_path / "link")
+    assert (tmp_path / "pipe").is_fifo() and (tmp_path / "link").is_symlink() and tarfile.is_tarfile(tmp_path / "file")
 
 
 def test_a_failure_names_its_cause(registry, tmp_path):

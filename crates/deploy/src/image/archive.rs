@@ -1,20 +1,48 @@
 //! An image as one tar file, in the OCI layout. It also has the list that older releases of `docker load` read.
 
 use std::collections::BTreeSet;
-use std::fs::Permissions;
+use std::fs::{self, File, Permissions};
 use std::io::{BufWriter, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use serde_json::json;
 use tar::EntryType;
+use tempfile::NamedTempFile;
 
 use super::blob::{digest_of, header};
 use super::{Image, OCI};
 use crate::Error;
 
+const PARTIAL_PREFIX: &str = ".tailrace-partial-image-";
+
 fn path_of(digest: &str) -> String {
     format!("blobs/{}", digest.replace(':', "/"))
+}
+
+/// A file beside `target`, to take its place. It is locked, so one that is not was left by a kill, and is deleted.
+fn partial_for(target: &Path) -> Result<NamedTempFile, Error> {
+    let refusal = |problem| Err(Error::Refused(format!("cannot write {}: {problem}", target.display())));
+    let folder = target.with_file_name(".");
+    if !folder.is_dir() {
+        return refusal("its folder does not exist");
+    } else if target.exists() && !target.is_file() {
+        return refusal("it is a folder, a pipe or a device; name a file");
+    }
+    for entry in fs::read_dir(&folder).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(PARTIAL_PREFIX)
+            && entry.file_type().is_ok_and(|kind| kind.is_file())
+            && File::open(entry.path()).is_ok_and(|file| file.try_lock().is_ok())
+        {
+            _ = fs::remove_file(entry.path());
+        }
+    }
+    let mut builder = tempfile::Builder::new();
+    builder.prefix(PARTIAL_PREFIX).permissions(Permissions::from_mode(0o666));
+    let partial = builder.tempfile_in(folder).map_err(Error::io(target))?;
+    // Where there are no locks, nothing is deleted either.
+    _ = partial.as_file().try_lock();
+    Ok(partial)
 }
 
 impl Image {
@@ -34,12 +62,9 @@ impl Image {
             (path_of(&digest), manifest),
         ];
 
-        if !path.with_file_name(".").is_dir() {
-            return Err(Error::Refused(format!("cannot write {}: its folder does not exist", path.display())));
-        }
-        let partial =
-            tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(path.with_file_name(""));
-        let partial = partial.map_err(Error::io(path))?;
+        // A link stays a link.
+        let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        let partial = partial_for(&target)?;
         let mut tar = tar::Builder::new(BufWriter::new(partial.as_file()));
         let mut add = |name: &str, size, content: &mut dyn Read| {
             tar.append_data(&mut header(EntryType::Regular, 0o644, size), name, content).map_err(Error::io(path))
@@ -50,6 +75,6 @@ impl Image {
             add(&path_of(&blob.digest), blob.size, &mut blob.open(self.base.as_ref()).await?)?;
         }
         tar.into_inner().and_then(|out| out.into_inner()?.sync_all()).map_err(Error::io(path))?;
-        partial.persist(path).map(|_| digest).map_err(|error| Error::io(path)(error.error))
+        partial.persist(target).map(|_| digest).map_err(|error| Error::io(path)(error.error))
     }
 }
