@@ -7,33 +7,25 @@ mod instances;
 mod names;
 mod prices;
 mod s3;
-
-use std::time::{Duration, Instant, SystemTime};
+mod signing;
 
 use aws_config::meta::region::RegionProviderChain;
 use aws_config::sts::AssumeRoleProvider;
 use aws_config::{BehaviorVersion, Region, SdkConfig};
-use aws_credential_types::Credentials;
-use aws_credential_types::provider::error::CredentialsError;
-use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
-use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
-use aws_sigv4::sign::v4::SigningParams;
+use aws_credential_types::provider::SharedCredentialsProvider;
 pub use call::{Service, UNSUPPORTED};
 pub use error::{Error, error_in};
 pub use http::{install_tls, root_cause};
 pub use instances::{Accelerator, Architecture, InstanceType, UnknownType};
 pub use names::{ENDPOINTS_NAMESPACE, account_of_role, check_environment, is_resource_name, split_s3_uri};
 pub use prices::{PRICES_AS_OF, hourly_price};
-use reqwest::header::HeaderName;
-use reqwest::{Body, Client, Request};
+use reqwest::Client;
 pub use s3::{Bucket, Head, Object, Part, Upload};
 use tokio::sync::Mutex;
 
+use crate::signing::Known;
+
 const DEFAULT_REGION: &str = "us-east-1";
-/// Credentials are renewed this long before they expire.
-const RENEWAL_MARGIN: Duration = Duration::from_secs(300);
-/// Finding that there are none takes seconds.
-const ASKING_PAUSE: Duration = Duration::from_secs(30);
 
 pub struct Aws {
     config: SdkConfig,
@@ -41,18 +33,6 @@ pub struct Aws {
     client: Client,
     upload_client: Client,
     known: Mutex<Known>,
-}
-
-struct Known {
-    provider: Option<SharedCredentialsProvider>,
-    credentials: Option<Credentials>,
-    asked: Option<Instant>,
-}
-
-impl Known {
-    fn nothing(config: &SdkConfig) -> Self {
-        Self { provider: config.credentials_provider(), credentials: None, asked: None }
-    }
 }
 
 async fn load_config(client: &Client, region: Option<&str>, role_arn: Option<&str>) -> SdkConfig {
@@ -114,69 +94,6 @@ impl Aws {
     /// Whether the runtime is AWS's own, and not a stand-in.
     pub fn is_real(&self) -> bool {
         self.sagemaker_runtime_url().ends_with(self.domain())
-    }
-
-    /// Reads the profile again too, since a tool may have written new keys into it.
-    async fn forget_credentials(&self) {
-        let config = load_config(&self.client, Some(self.region()), self.role_arn.as_deref()).await;
-        *self.known.lock().await = Known::nothing(&config);
-    }
-
-    async fn credentials(&self) -> Result<Option<Credentials>, Error> {
-        let (Known { provider, credentials, asked }, now) = (&mut *self.known.lock().await, SystemTime::now());
-        let lasts = |it: &Credentials, margin| it.expiry().is_none_or(|expiry| expiry > now + margin);
-        if credentials.take_if(|it| !lasts(it, Duration::ZERO)).is_some() {
-            *asked = None;
-        }
-        let is_due = !credentials.as_ref().is_some_and(|it| lasts(it, RENEWAL_MARGIN));
-        if let Some(provider) = provider
-            && is_due
-            && asked.is_none_or(|asked| asked.elapsed() > ASKING_PAUSE)
-        {
-            match provider.provide_credentials().await {
-                Ok(fresh) => *credentials = Some(fresh),
-                Err(CredentialsError::CredentialsNotLoaded(_)) => {}
-                // The old ones serve until they expire.
-                Err(_) if credentials.is_some() => {}
-                Err(error) => {
-                    return Err(Error::lasting(format!("cannot get AWS credentials: {}", root_cause(&error))));
-                }
-            }
-            *asked = Some(Instant::now());
-        }
-        Ok(credentials.clone())
-    }
-
-    /// Adds the signature's headers.
-    pub async fn sign(&self, request: &mut Request, service: &str) -> Result<(), Error> {
-        let is_signed = self.sign_with(request, [service, self.region()], SigningSettings::default()).await?;
-        is_signed.then_some(()).ok_or_else(Error::no_credentials)
-    }
-
-    /// Says whether there were credentials to sign with.
-    async fn sign_with(
-        &self,
-        request: &mut Request,
-        [service, region]: [&str; 2],
-        settings: SigningSettings,
-    ) -> Result<bool, Error> {
-        let Some(credentials) = self.credentials().await? else { return Ok(false) };
-        let add_headers = || -> Result<_, Box<dyn std::error::Error>> {
-            let identity = credentials.into();
-            let parameters =
-                SigningParams::builder().identity(&identity).name(service).region(region).time(SystemTime::now());
-            let headers =
-                request.headers().iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?)));
-            let body = SignableBody::Bytes(request.body().and_then(Body::as_bytes).unwrap_or_default());
-            let signable = SignableRequest::new(request.method().as_str(), request.url().as_str(), headers, body)?;
-            let (instructions, _) = sign(signable, &parameters.settings(settings).build()?.into())?.into_parts();
-            for (name, value) in instructions.headers() {
-                request.headers_mut().insert(HeaderName::try_from(name)?, value.try_into()?);
-            }
-            Ok(true)
-        };
-        add_headers()
-            .map_err(|error| Error::lasting(format!("cannot sign a request to {service}: {}", root_cause(&*error))))
     }
 }
 

@@ -7,7 +7,7 @@ use tailrace_aws::{Aws, Bucket, UNSUPPORTED, split_s3_uri};
 
 use crate::endpoint::Endpoint;
 use crate::image::{architectures_of, ecr_uri};
-use crate::plan::{Plan, is_archive};
+use crate::plan::{Plan, is_tar_gz};
 use crate::removal::sweep;
 use crate::rollout::{Change, Rollout};
 use crate::scaling::Scaled;
@@ -145,7 +145,7 @@ impl Deployment {
             ModelData::Local(artifacts) => artifacts,
         };
         let archive =
-            if let [only] = &artifacts.files[..] { Some(&*only.name).filter(|it| is_archive(it)) } else { None };
+            if let [only] = &artifacts.files[..] { Some(&*only.name).filter(|it| is_tar_gz(it)) } else { None };
         Ok(format!("s3://{}/{}{}", self.bucket()?.name(), prefix_of(artifacts), archive.unwrap_or_default()))
     }
 

@@ -7,6 +7,7 @@ mod artifacts;
 mod deployment;
 mod endpoint;
 mod image;
+mod listing;
 mod order;
 mod plan;
 mod removal;
@@ -20,9 +21,9 @@ use std::path::{Path, PathBuf};
 
 pub use artifacts::Artifacts;
 pub use deployment::{Deployed, Deployment, ModelData};
-pub use endpoint::{Fleet, Listed, describe, list};
 pub use image::{CudaSource, Executable, Image};
 use indicatif::ProgressBar;
+pub use listing::{Fleet, Listed, describe, list};
 pub use order::{Container, Order};
 pub use plan::Call;
 pub use removal::{Removed, delete};

@@ -68,7 +68,8 @@ pub(crate) fn was_made_for(endpoint: &str, name: &str) -> bool {
     rest.is_some_and(|rest| rest.len() == HASH_DIGITS && rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
-pub(crate) fn is_archive(name: &str) -> bool {
+/// The only archive that SageMaker unpacks. A `.mar` reaches the container as it is.
+pub(crate) fn is_tar_gz(name: &str) -> bool {
     [".tar.gz", ".tgz"].iter().any(|ending| name.to_lowercase().ends_with(ending))
 }
 
@@ -88,7 +89,7 @@ impl Plan {
             (name, input)
         };
         let kind = if data_uri.ends_with('/') { "S3Prefix" } else { "S3Object" };
-        let compression = if is_archive(data_uri) { "Gzip" } else { "None" };
+        let compression = if is_tar_gz(data_uri) { "Gzip" } else { "None" };
         let container = json!({
             "Image": image_uri,
             "ModelDataSource": {"S3DataSource": {"S3Uri": data_uri, "S3DataType": kind, "CompressionType": compression}},

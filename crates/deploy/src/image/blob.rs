@@ -37,7 +37,7 @@ pub(super) fn digest_of(bytes: &[u8]) -> String {
     spelled(digest(&SHA256, bytes))
 }
 
-pub(super) struct Hashing<W> {
+struct Hashing<W> {
     inner: W,
     context: Context,
     size: u64,

@@ -2,8 +2,8 @@
 
 mod endpoints;
 mod specs;
+mod tags;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde_json::{Value, json};
@@ -11,14 +11,13 @@ use tailrace_wire::sagemaker::ACCOUNT;
 
 use crate::input::Input;
 use crate::protocol::Fault;
-use crate::records::{Record, Records, Table};
+use crate::records::{Record, Table};
 use crate::{Cloud, now};
 
 const MAX_RECORDS: usize = 2000;
 /// Of a request that is stored as it came.
 const MAX_BODY_BYTES: usize = 64 << 10;
 const MAX_DEPTH: usize = 16;
-const MAX_TAGS: usize = 50;
 
 #[derive(Clone, Copy)]
 struct Kind {
@@ -61,20 +60,9 @@ pub(crate) fn call(cloud: &Arc<Cloud>, region: &str, action: &str, input: &Input
         "UpdateEndpointWeightsAndCapacities" => endpoints::resize(cloud, input),
         "DeleteEndpoint" => endpoints::delete(cloud, input),
         "ListEndpoints" => endpoints::list(cloud, input),
-        "ListTags" => tags_of(&mut store.read(), input).map(|tags| json!({"Tags": listed(tags)})),
-        "AddTags" => store.change(|records| {
-            let (tags, added) = (tags_of(records, input)?, read_tags(input)?);
-            tags.extend(added.clone());
-            let is_within = tags.len() <= MAX_TAGS;
-            is_within
-                .then(|| json!({"Tags": listed(&added)}))
-                .ok_or_else(|| input.at("Tags").must("leave at most 50 tags"))
-        }),
-        "DeleteTags" => store.change(|records| {
-            let (tags, keys) = (tags_of(records, input)?, input.at("TagKeys").list(1..=MAX_TAGS)?);
-            tags.retain(|key, _| keys.iter().all(|it| it.value != key));
-            Ok(json!({}))
-        }),
+        "ListTags" => tags::list(&mut store.read(), input),
+        "AddTags" => store.change(|records| tags::add(records, input)),
+        "DeleteTags" => store.change(|records| tags::delete(records, input)),
         _ => return None,
     })
 }
@@ -101,7 +89,7 @@ impl Kind {
     }
 
     fn create<T>(self, table: &mut Table<T>, region: &str, input: &Input<'_>, body: T) -> Result<Value, Fault> {
-        let (name, tags) = (self.name(input)?.to_owned(), read_tags(input)?);
+        let (name, tags) = (self.name(input)?.to_owned(), tags::read(input)?);
         let arn = format!("arn:aws:sagemaker:{region}:{ACCOUNT}:{}/{name}", self.in_arn);
         if table.contains_key(&name.to_lowercase()) {
             return Err(Fault::validation(format!("Cannot create already existing {} \"{arn}\".", self.in_words)));
@@ -159,24 +147,4 @@ fn depth(value: &Value) -> usize {
     let inner =
         value.as_array().into_iter().flatten().chain(value.as_object().into_iter().flat_map(|fields| fields.values()));
     inner.map(|inner| 1 + depth(inner)).max().unwrap_or(0)
-}
-
-fn read_tags(input: &Input<'_>) -> Result<BTreeMap<String, String>, Fault> {
-    let text = |field: Input<'_>, pattern, most| {
-        field.matching(pattern, |text| text.chars().count() <= most).map(str::to_owned)
-    };
-    let tag = |tag: &Input<'_>| Ok((text(tag.at("Key"), ".{1,128}", 128)?, text(tag.at("Value"), ".{0,256}", 256)?));
-    input.at("Tags").list(0..=MAX_TAGS)?.iter().map(tag).collect()
-}
-
-fn listed(tags: &BTreeMap<String, String>) -> Value {
-    tags.iter().map(|(key, value)| json!({"Key": key, "Value": value})).collect()
-}
-
-fn tags_of<'r>(records: &'r mut Records, input: &Input<'_>) -> Result<&'r mut BTreeMap<String, String>, Fault> {
-    let arn = input.at("ResourceArn").text()?;
-    let plain = records.models.values_mut().chain(records.configs.values_mut()).map(|it| (&it.arn, &mut it.tags));
-    let mut all = plain.chain(records.endpoints.values_mut().map(|it| (&it.arn, &mut it.tags)));
-    let found = all.find(|(own, _)| own.eq_ignore_ascii_case(arn)).map(|(_, tags)| tags);
-    found.ok_or_else(|| Fault::validation(format!("Could not find resource \"{arn}\".")))
 }

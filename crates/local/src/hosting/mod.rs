@@ -14,6 +14,7 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 pub(crate) use fleet::{Fleet, Pool};
 pub(crate) use slot::Lease;
@@ -21,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 pub(crate) use usage::watch_usage;
 
+use crate::protocol::Fault;
 use crate::records::{Endpoint, Layout, Status};
 use crate::{Cloud, locked, now};
 
@@ -149,15 +151,11 @@ impl Cloud {
                 Err(_) if std::mem::replace(&mut has_told, true) => {}
                 Err(fault) => (self.options.note)(&format!("`{name}` must wait: {}", fault.message)),
             }
-            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
 
-    fn record_status(
-        &self,
-        name: &str,
-        settled: impl Fn(Endpoint) -> Option<Endpoint>,
-    ) -> Result<String, crate::protocol::Fault> {
+    fn record_status(&self, name: &str, settled: impl Fn(Endpoint) -> Option<Endpoint>) -> Result<String, Fault> {
         self.records.change(|records| {
             let Some(mut record) = records.endpoints.remove(&name.to_lowercase()) else { return Ok(String::new()) };
             let Some(body) = settled(record.body) else { return Ok("deleted".to_owned()) };

@@ -99,8 +99,7 @@ impl Keeper {
         let mut pause = Duration::ZERO;
         while self.stop.run_until_cancelled(sleep(pause)).await.is_some() {
             let began = Instant::now();
-            let lived = self.host_one().await;
-            match lived {
+            match self.host_one().await {
                 Some(Ok(how)) => {
                     (self.cloud.options.note)(&format!("An instance of `{}` {how}; replacing it", self.endpoint))
                 }
