@@ -64,7 +64,7 @@ impl CpuMatrix for Matrix {
 
 pub(crate) struct CpuDevice<M> {
     cpu: Cpu,
-    /// One row of logits, in order. It has room for the widest rows that were made.
+    /// One row of logits, in order. Logits are never multiplied, so it has room for the widest rows that are not.
     logits: Vec<f32>,
     matrices: PhantomData<M>,
 }

@@ -4,6 +4,7 @@
 
 mod agreement;
 mod backend;
+mod budget;
 mod caches;
 mod calibrate;
 mod compiled;

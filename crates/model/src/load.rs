@@ -2,14 +2,13 @@
 
 use std::path::Path;
 
-use tailrace_checkpoint::{Classifier, Dtype, ModelSpec, Source, TextFiles};
+use tailrace_checkpoint::{Classifier, ModelSpec, Source, TextFiles};
 use tailrace_kernels::Cpu;
 
 use crate::compiled::{self, Compiled, Staging};
 use crate::cpu::Processor;
 use crate::device::Hardware;
 use crate::pack::{Found, Packer};
-use crate::parts::MatrixSpec;
 use crate::plan::{Outline, Planner, Remedies};
 use crate::stored::{Located, Stored};
 use crate::weights::Weights;
@@ -118,7 +117,7 @@ impl Model {
         let (verb, weights) =
             (if self.compiled.is_some() { "compile it with" } else { "use" }, Weights::of(&self.spec));
         let form = |&precision: &Precision| {
-            let shapes = weights.map(|matrix| Ok(matrix.shape(precision.format(Dtype::Bf16, matrix.role))))?;
+            let shapes = weights.map(|matrix| Ok(matrix.assumed_shape(precision)))?;
             Ok((format!("{verb} --weights {precision}"), Outline { spec: &self.spec, shapes }))
         };
         Precision::ALL[1..].iter().map(form).collect()
@@ -132,8 +131,7 @@ impl Model {
     /// The same, on any hardware. `None` is exact, or whatever a compiled model holds.
     pub fn bytes_on<H: Hardware>(&self, precision: Option<Precision>) -> usize {
         let precision = precision.or(self.compiled.as_ref().map(|compiled| compiled.precision)).unwrap_or_default();
-        let bytes = |matrix: &MatrixSpec| H::matrix_bytes(matrix.shape(precision.format(Dtype::Bf16, matrix.role)));
-        Weights::of(&self.spec).matrices().map(bytes).sum()
+        Weights::of(&self.spec).matrices().map(|matrix| H::matrix_bytes(matrix.assumed_shape(precision))).sum()
     }
 
     /// On a CPU. It is the true size where that takes no download.

@@ -4,9 +4,11 @@ use std::io;
 use std::sync::{Arc, OnceLock};
 
 use tailrace_checkpoint::{Block, Dtype, ModelSpec, Tensor, Tensors};
-use tailrace_kernels::{CodedBlock, Cpu, Format, Fusion, Matrix, Part, Rows};
+use tailrace_kernels::{CodedBlock, Cpu, Format, Fusion, Matrix, Part, Rows, Shape};
 
 use crate::calibrate::calibrate;
+use crate::cpu::Processor;
+use crate::device::Hardware;
 use crate::parts::{MatrixSpec, PartSpec, Role, VectorSpec};
 use crate::weights::{Convert, Weights};
 use crate::{Error, Precision};
@@ -43,10 +45,9 @@ impl Found {
         Weights::of(spec).convert(&mut Finder { spec, tensors })
     }
 
+    /// As a CPU holds them.
     pub fn bytes(&self, precision: Precision) -> usize {
-        self.matrices()
-            .map(|matrix| matrix.format(precision).matrix_bytes(matrix.spec.columns(), matrix.spec.depth))
-            .sum()
+        self.matrices().map(|matrix| Processor::matrix_bytes(matrix.shape(precision))).sum()
     }
 }
 
@@ -57,10 +58,8 @@ fn check_tie(spec: &ModelSpec, tensors: &Tensors) -> Result<(), Error> {
     let (true, Ok(embedding), Ok(head)) = (spec.tied_embeddings, embedding, head) else { return Ok(()) };
     let [mut ours, mut theirs] = [vec![0.0; spec.width], vec![0.0; spec.width]];
     for row in 0..spec.vocab_size {
-        embedding
-            .read(row, &mut ours)
-            .and_then(|()| head.read(row, &mut theirs))
-            .map_err(tailrace_kernels::Error::Read)?;
+        embedding.read(row, &mut ours)?;
+        head.read(row, &mut theirs)?;
         if ours != theirs {
             let name = spec.names.output;
             return Err(Error::Settings(format!(
@@ -120,8 +119,8 @@ impl FoundMatrix {
         })?)
     }
 
-    pub fn format(&self, precision: Precision) -> Format {
-        precision.format(self.dtype(), self.spec.role)
+    pub fn shape(&self, precision: Precision) -> Shape {
+        self.spec.shape(precision.format(self.dtype(), self.spec.role))
     }
 
     pub fn first_part(&self) -> &Tensor {
@@ -202,7 +201,7 @@ impl Convert<FoundMatrix, FoundVector> for Packer<'_> {
     type Vector = Rows;
 
     fn matrix(&mut self, found: &FoundMatrix) -> Result<Matrix, Error> {
-        let format = found.format(self.precision);
+        let format = found.shape(self.precision).format;
         match self.in_passing {
             Some(packed_as) => found.pack(&mut self.cpu.with_same_threads(), packed_as(format)),
             None => found.pack(self.cpu, format),

@@ -1,11 +1,15 @@
 //! Which of a checkpoint's tensors go into each matrix and vector.
+//!
+//! Compiled models hold the outcome: the names, the order of columns, and what is added or left out. A change to any of
+//! those needs a new format version.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use tailrace_checkpoint::{MlpNames, ModelSpec, NormKind, Qkv, Residual, unzipped};
+use tailrace_checkpoint::{Dtype, MlpNames, ModelSpec, NormKind, Qkv, Residual, unzipped};
 use tailrace_kernels::{Format, Fusion, Shape};
 
+use crate::Precision;
 use crate::weights::{Ends, Layer, Norm, Pair, Weights};
 
 /// Linear layers that read the same input, and so are multiplied as one matrix.
@@ -70,6 +74,11 @@ impl MatrixSpec {
 
     pub fn shape(&self, format: Format) -> Shape {
         Shape { format, columns: self.columns(), depth: self.depth, has_bias: self.has_bias }
+    }
+
+    /// Without a look at the checkpoint, which is taken to be in bf16.
+    pub fn assumed_shape(&self, precision: Precision) -> Shape {
+        self.shape(precision.format(Dtype::Bf16, self.role))
     }
 
     pub fn columns(&self) -> usize {

@@ -3,8 +3,8 @@
 use tailrace_checkpoint::ModelSpec;
 use tailrace_kernels::Shape;
 
+use crate::budget::Budget;
 use crate::device::{Device, Hardware, Memory, StepSize};
-use crate::memory::Budget;
 use crate::share::Share;
 use crate::weights::{Layer, Weights};
 use crate::{BLOCK_TOKENS, Error, Options, Shards, WindowCache, caches, shard};

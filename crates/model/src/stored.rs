@@ -34,9 +34,7 @@ impl<'a> Located<'a> {
 
     pub fn outline(&self) -> Result<Outline<'a>, Error> {
         let shapes = match &self.weights {
-            Stored::Checkpoint(found, precision) => {
-                found.map(|matrix| Ok(matrix.spec.shape(matrix.format(*precision))))
-            }
+            Stored::Checkpoint(found, precision) => found.map(|matrix| Ok(matrix.shape(*precision))),
             Stored::Compiled(compiled) => Weights::of(self.spec).map(|matrix| compiled.shape(matrix)),
         };
         Ok(Outline { spec: self.spec, shapes: shapes? })
