@@ -26,6 +26,7 @@ use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
 pub use backend::{BLOCK_TOKENS, Backend, Batch, Capacity, Logits, Output, Placement, Segment, Want, WindowCache};
+pub use compiled::MANIFEST_FILE;
 pub use load::{Loaded, Model};
 pub use precision::Precision;
 pub use tailrace_checkpoint::{Classifier, SamplingDefaults, TextFiles};

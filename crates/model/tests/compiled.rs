@@ -37,24 +37,6 @@ fn a_compiled_model_gives_its_checkpoints_logits_and_replaces_an_older_one() {
     }
 }
 
-/// These files stay as they are for good. A new format version gets a folder of its own.
-#[test]
-fn format_version_1_still_opens() {
-    // Lone tokens, because these models' attention magnifies any rounding. Weights that are read in
-    // the wrong layout give unrelated logits, whose relative error is 1.4.
-    let lone_tokens = |folder: &Path| {
-        let sequences = Vec::from_iter(tokens().into_iter().take(8).map(|token| [token]));
-        let sequences = Vec::from_iter(sequences.iter().map(|tokens| &tokens[..]));
-        run(&mut *load(folder, Options::default()).unwrap(), &sequences, || 1).concat().concat()
-    };
-    for (stored, name, tolerance) in [("exact", MODELS[0], 0.0), ("int4", MODELS[2], 0.5)] {
-        let (actual, expected) = (lone_tokens(&tiny("../compiled-1").join(stored)), lone_tokens(&tiny(name)));
-        let error: f32 = actual.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
-        let relative = (error / expected.iter().map(|logit| logit * logit).sum::<f32>()).sqrt();
-        assert!(relative <= tolerance, "{stored}: {relative}");
-    }
-}
-
 #[test]
 fn any_damage_is_refused_by_name() {
     let folder = tempfile::tempdir().unwrap();

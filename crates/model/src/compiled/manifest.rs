@@ -13,7 +13,8 @@ use twox_hash::XxHash3_64;
 
 use crate::{Error, Precision};
 
-pub(super) const MANIFEST_FILE: &str = "tailrace.json";
+/// A folder that has it is a compiled model.
+pub const MANIFEST_FILE: &str = "tailrace.json";
 pub(super) const FORMAT_VERSION: u64 = 1;
 /// Little-endian, one value after the other.
 pub(super) const VECTOR_LAYOUT: &str = "f32";
@@ -55,6 +56,14 @@ pub(super) fn layout(format: Format) -> String {
     name.to_owned()
 }
 
+pub(super) fn format_named(name: &str) -> Option<Format> {
+    Format::ALL.into_iter().chain(Format::CODED).find(|&format| layout(format) == name)
+}
+
+pub(super) fn is_compiled(folder: &Path) -> bool {
+    folder.join(MANIFEST_FILE).exists()
+}
+
 /// Under a name of their own, other weights leave the model that they replace whole until the last moment.
 pub(super) fn weights_file(precision: Precision) -> String {
     format!("weights-{precision}.bin")
@@ -68,6 +77,10 @@ pub(super) fn checksum(pieces: &[&[u8]]) -> String {
 
 pub(super) fn damaged(path: &Path, problem: impl std::fmt::Display) -> Error {
     Error::Compiled(format!("{} is damaged: {problem}; copy or compile the model again", path.display()))
+}
+
+fn too_new(path: &Path, what: String) -> Error {
+    Error::Compiled(format!("{} has {what}; upgrade, or compile the model again", path.display()))
 }
 
 /// Over all other fields, in their order and without white space.
@@ -97,11 +110,22 @@ impl Manifest {
                 }
                 serde_json::from_value(value).map_err(|error| damaged(&path, error))
             }
-            Some(newer @ 1..) => Err(Error::Compiled(format!(
-                "{} has format version {newer}, and this Tailrace reads up to {FORMAT_VERSION}; upgrade, or compile the model again",
-                path.display()
-            ))),
+            Some(newer @ 1..) => {
+                Err(too_new(&path, format!("format version {newer}, and this Tailrace reads up to {FORMAT_VERSION}")))
+            }
             _ => Err(damaged(&path, "it has no `format_version`")),
+        }
+    }
+
+    /// A later release may add a `--weights` or a layout within a version, which is no damage.
+    pub fn check_known(&self, folder: &Path) -> Result<Precision, Error> {
+        let unknown = |field: &str, name: &str| {
+            too_new(&folder.join(MANIFEST_FILE), format!("the {field} {name:?}, which this Tailrace does not know"))
+        };
+        let mut layouts = self.tensors.values().map(|entry| entry.layout.as_str());
+        match layouts.find(|&name| name != VECTOR_LAYOUT && format_named(name).is_none()) {
+            Some(name) => Err(unknown("layout", name)),
+            None => self.weights.parse().map_err(|_| unknown("weights", &self.weights)),
         }
     }
 

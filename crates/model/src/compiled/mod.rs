@@ -6,7 +6,7 @@ mod read;
 mod staging;
 mod write;
 
+pub use manifest::MANIFEST_FILE;
 pub(crate) use read::Compiled;
-use read::is_compiled;
 pub(crate) use staging::Staging;
 pub(crate) use write::write;

@@ -5,20 +5,12 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use tailrace_checkpoint::Source;
-use tailrace_kernels::{Cpu, Format, Mapped, Matrix, Rows, Shape};
+use tailrace_kernels::{Cpu, Mapped, Matrix, Rows, Shape};
 
-use super::manifest::{Entry, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, damaged, layout};
+use super::manifest::{Entry, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, damaged, format_named, is_compiled};
 use crate::parts::{MatrixSpec, VectorSpec};
 use crate::weights::Convert;
 use crate::{Error, Precision, TextFiles};
-
-pub(super) fn is_compiled(folder: &Path) -> bool {
-    folder.join(MANIFEST_FILE).exists()
-}
-
-fn format_named(name: &str) -> Option<Format> {
-    Format::ALL.into_iter().chain(Format::CODED).find(|&format| layout(format) == name)
-}
 
 pub(crate) struct Compiled {
     pub folder: PathBuf,
@@ -34,11 +26,11 @@ impl Compiled {
             return Ok(None);
         };
         let manifest = Manifest::read(folder)?;
+        let precision = manifest.check_known(folder)?;
         source.folder_with(&Vec::from_iter(BTreeSet::from_iter(manifest.file_names().chain(TextFiles::NAMES))))?;
-        let bad_manifest = |problem| damaged(&folder.join(MANIFEST_FILE), problem);
         let map = |name: &str| {
             if name.contains('/') {
-                return Err(bad_manifest(format!("`{name}` is outside the folder")));
+                return Err(damaged(&folder.join(MANIFEST_FILE), format!("`{name}` is outside the folder")));
             }
             let path = folder.join(name);
             File::open(&path).and_then(|file| Mapped::open(&file)).map_err(Error::io(&path))
@@ -52,7 +44,6 @@ impl Compiled {
         if let Some(name) = TextFiles::NAMES.into_iter().find(is_added) {
             return Err(damaged(folder, format!("{name} was added after it was compiled")));
         }
-        let precision = manifest.weights.parse().map_err(|_| bad_manifest("its `weights` is unknown".to_owned()))?;
         Ok(Some(Self { folder: folder.to_owned(), precision, weights: map(&manifest.weights_file)?, manifest }))
     }
 

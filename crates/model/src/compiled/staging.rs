@@ -4,8 +4,7 @@ use std::fs::{self, File, ReadDir};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use super::is_compiled;
-use super::manifest::{MANIFEST_FILE, Manifest, weights_file};
+use super::manifest::{MANIFEST_FILE, Manifest, is_compiled, weights_file};
 use crate::{Error, Precision, TextFiles};
 
 const PARTIAL: &str = ".tailrace-partial";

@@ -1,0 +1,167 @@
+//! Version 1 of the compiled format, which every later release must open. Its samples and the values here stay as they
+//! are for good. A new version gets a folder and a test of its own.
+
+mod support;
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+use support::{MODELS, assert_refused, edited, load, on_each_isa, open, read_json, run, tiny, tokens};
+use tailrace_kernels::{Format, Mapped, Matrix, Rows, Shape};
+use tailrace_model::{Isa, Options};
+use twox_hash::XxHash3_64;
+
+/// The `digest` of what release 0.1.0 writes for each checkpoint. Between them, these have every family, and every
+/// layout but those of integers and of plain bf16.
+const WRITTEN: [(&str, u64); 23] = [
+    ("bert", 0xc26e66cb301b9bad),
+    ("bf16-tied", 0x2996a7345268cc79),
+    ("distilbert", 0xba3d806079fe62dd),
+    ("f16-sharded", 0x861ebe8ed7cde232),
+    ("f32-biased", 0xa2031dd83c09bc0d),
+    ("gemma2", 0xd21d4f2277c536ec),
+    ("gemma3_text", 0x811b453fb3b65278),
+    ("gpt2", 0x715bece5f8b1b068),
+    ("gpt_neox", 0x4af8d2631cc379bc),
+    ("gptj", 0x8150b07efaaab85a),
+    ("mistral", 0x8c96922339219102),
+    ("mixtral", 0xff61059dd91934d4),
+    ("phi3", 0x19f5188dbd099d6e),
+    ("qwen2", 0x4523bf0f436ba4ae),
+    ("qwen3", 0x893864ff504a4b1a),
+    ("qwen3_moe", 0x89a5636c4b968b69),
+    ("roberta", 0x562b24026a06c712),
+    ("../formats/gguf/Q2_K.gguf", 0x43c533110b17339f),
+    ("../formats/gguf/Q3_K_M.gguf", 0x2d6282356e6a9597),
+    ("../formats/gguf/Q4_1.gguf", 0x830dbbde7c9c107b),
+    ("../formats/gguf/Q4_K_M.gguf", 0x759ba8ae4e733d34),
+    ("../formats/gguf/Q5_K_M.gguf", 0x332acadecb84ed37),
+    ("../formats/gguf/Q8_0.gguf", 0x000975732f2d0e0e),
+];
+const WRITTEN_AS_PLAIN_BF16: u64 = 0x0bfe485d15232351;
+const INT4_LEVELS: [i8; 16] = [-42, -31, -24, -19, -14, -10, -6, -2, 2, 6, 10, 14, 18, 23, 29, 37];
+
+fn sample(name: &str) -> PathBuf {
+    tiny("../compiled-1").join(name)
+}
+
+/// Of the name, layout, shape and bytes of each tensor that the checkpoint compiles to.
+fn digest(checkpoint: &Path, isa: Isa) -> u64 {
+    let folder = tempfile::tempdir().unwrap();
+    open(checkpoint).unwrap().compile(folder.path(), &Options { isa, ..Options::default() }, &mut |_, _| ()).unwrap();
+    let manifest = read_json(&folder.path().join("tailrace.json"));
+    let entries = manifest["tensors"].as_object().unwrap().iter();
+    let texts = entries.map(|(name, it)| json!([name, it["layout"], it["shape"], it["checksum"]]).to_string());
+    XxHash3_64::oneshot(String::from_iter(texts).as_bytes())
+}
+
+#[test]
+fn the_samples_open_on_each_instruction_set() {
+    for isa in Isa::available() {
+        let logits = |folder: &Path, sequences: &[&[u32]]| {
+            let mut backend = load(folder, Options { isa, ..Options::default() }).unwrap();
+            run(&mut *backend, sequences, || 40).concat().concat()
+        };
+        let tokens = tokens();
+        assert!(logits(&sample("exact"), &[&tokens[..40]]) == logits(&tiny(MODELS[0]), &[&tokens[..40]]), "{isa}");
+
+        // Lone tokens, because these models' attention magnifies any rounding. Weights that are read in
+        // the wrong layout give unrelated logits, whose relative error is 1.4.
+        let lone = Vec::from_iter(tokens[..8].chunks(1));
+        let (actual, expected) = (logits(&sample("int4"), &lone), logits(&tiny(MODELS[2]), &lone));
+        let error: f32 = actual.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
+        let relative = (error / expected.iter().map(|logit| logit * logit).sum::<f32>()).sqrt();
+        assert!(relative <= 0.5, "{isa}: {relative}");
+    }
+}
+
+/// Other tests show that what is written now is read rightly. While that stays the same, it stands in for a sample.
+#[test]
+fn every_family_and_layout_is_written_as_it_was() {
+    let advice = "has changed; keep what the last release writes as a sample, and test that it opens";
+    for ((name, expected), isa) in on_each_isa(WRITTEN) {
+        assert!(digest(&tiny(name), isa) == expected, "{name} on {isa} {advice}");
+    }
+    // Weights with every exponent do not suit 12 bits.
+    let folder = edited(MODELS[0], json!({}));
+    let path = folder.path().join("model.safetensors");
+    let mut file = fs::read(&path).unwrap();
+    let data = 8 + u64::from_le_bytes(file[..8].try_into().unwrap()) as usize;
+    for (index, weight) in file[data..].as_chunks_mut::<2>().0.iter_mut().enumerate() {
+        *weight = ((index * 7919 % 0x7f00) as u16).to_le_bytes();
+    }
+    fs::write(path, file).unwrap();
+    assert!(digest(folder.path(), Isa::best()) == WRITTEN_AS_PLAIN_BF16, "plain bf16 {advice}");
+}
+
+fn widen_f16(bits: u16) -> f64 {
+    let (exponent, fraction) = (i32::from((bits >> 10) & 31), f64::from(bits & 1023));
+    let size = (if exponent == 0 { fraction } else { fraction + 1024.0 }) * 2f64.powi(exponent.max(1) - 25);
+    if bits >> 15 == 1 { -size } else { size }
+}
+
+/// The integer layouts, spelled out apart from the kernels.
+fn integer_weight(bytes: &[u8], Shape { format, columns, depth, .. }: Shape, column: usize, at: usize) -> f64 {
+    let (strips, codes_per_byte) = (depth.div_ceil(64), if format == Format::Int4 { 2 } else { 1 });
+    let (slab, piece) = (column / 64 * strips + at / 64, 1024 / codes_per_byte);
+    let plane = columns.div_ceil(64) * strips * piece;
+    let term = |turned: usize| {
+        let (run, in_run) = (turned % 16, column % 64 * 4 + turned / 16);
+        let byte = bytes[in_run / 64 * plane + slab * piece + run / codes_per_byte * 64 + in_run % 64];
+        let level = match format {
+            Format::Int4 => f64::from(INT4_LEVELS[usize::from((byte >> (run % 2 * 4)) & 15)]),
+            _ => f64::from(byte) - 128.0,
+        };
+        // An entry of the Hadamard matrix.
+        if (turned & at).count_ones().is_multiple_of(2) { level / 8.0 } else { -level / 8.0 }
+    };
+    let scale = u16::from_le_bytes(bytes[4 * plane..].as_chunks().0[slab * 64 + column % 64]);
+    let factor = f32::from_le_bytes(bytes[bytes.len() - strips * 256..].as_chunks().0[at]);
+    (0..64).map(term).sum::<f64>() * widen_f16(scale) * f64::from(factor)
+}
+
+/// The choice of codes is free to improve, so what is pinned is how they are read. Logits would hide a moved level.
+#[test]
+fn stored_integers_mean_the_weights_that_they_did() {
+    let manifest = read_json(&sample("int4/tailrace.json"));
+    let file = Mapped::open(&File::open(sample("int4/weights-int4.bin")).unwrap()).unwrap();
+    for (name, format, has_bias) in
+        [("lm_head", Format::Int8, false), ("model.layers.0.mlp.down_proj", Format::Int4, true)]
+    {
+        let entry = &manifest["tensors"][name];
+        let [offset, len, columns, depth] = [&entry["offset"], &entry["bytes"], &entry["shape"][0], &entry["shape"][1]]
+            .map(|size| size.as_u64().unwrap() as usize);
+        let (shape, bytes) = (Shape { format, columns, depth, has_bias }, file.slice(offset..offset + len).unwrap());
+        let (matrix, mut row, mut weights) =
+            (Matrix::map(shape, &bytes).unwrap(), Rows::new(1, depth), vec![0.0; depth]);
+        for column in 0..columns {
+            matrix.read_column(column, &mut row, 0);
+            row.read(0, 0, &mut weights);
+            for (at, &weight) in weights.iter().enumerate() {
+                let expected = integer_weight(&bytes, shape, column, at);
+                assert!(
+                    (f64::from(weight) - expected).abs() < 1e-5,
+                    "{name}[{column}, {at}]: {weight}, not {expected}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn what_a_later_release_may_add_is_refused_as_too_new() {
+    for (pointer, name, cause) in [
+        ("/weights", "int2", r#"the weights "int2", which this Tailrace does not know; upgrade"#),
+        ("/tensors/lm_head/layout", "panel128", r#"the layout "panel128", which this Tailrace does not know; upgrade"#),
+    ] {
+        let folder = edited("../compiled-1/int4", json!({}));
+        fs::copy(sample("int4/config.json"), folder.path().join("config.json")).unwrap();
+        let mut manifest = read_json(&sample("int4/tailrace.json"));
+        *manifest.pointer_mut(pointer).unwrap() = name.into();
+        manifest.as_object_mut().unwrap().shift_remove("checksum");
+        manifest["checksum"] = format!("xxh3:{:016x}", XxHash3_64::oneshot(manifest.to_string().as_bytes())).into();
+        fs::write(folder.path().join("tailrace.json"), manifest.to_string()).unwrap();
+        assert_refused(&folder, cause);
+    }
+}
