@@ -33,7 +33,7 @@ const RESERVED_BYTES: usize = 1 << 30;
 pub struct Gpus {
     driver: Driver,
     cubins: Cubins,
-    /// How many last passed the check together. One alone replays graphs, which several never do, so it is checked anew.
+    /// How many last passed the check together. One alone is checked anew, since only then are graphs replayed.
     checked: Cell<usize>,
 }
 
