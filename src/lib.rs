@@ -25,7 +25,11 @@ use std::time::Duration;
 use tailrace_checkpoint::{HubSettings, Package, Source, read_text};
 use tailrace_client::Client;
 pub use tailrace_client::{Dialect, Options as RemoteOptions};
-pub use tailrace_core::*;
+pub use tailrace_core::{
+    Answer, BoxFuture, Candidate, ChatOptions, Constraint, End, Error, ErrorKind, Event, EventStream, FinishReason,
+    Generate, Implied, Label, Message, ModelInfo, NextTurn, Piece, Prompt, Request, Sampling, Start, Stats, Token,
+    TokenSpan, ToolCall, ToolChoice, Usage,
+};
 use tailrace_engine::{Classifier, Cores, Engine, Speculation, Templated, Text};
 use tailrace_model::{Model, Shards, TextFiles};
 

@@ -41,7 +41,7 @@ fn main() -> ExitCode {
     _ = rlimit::increase_nofile_limit(u64::MAX);
     let result = match Command::parse() {
         Command::Run(args) => cli::run::main(args),
-        Command::Serve(args) => cli::block_on(cli::serve::main(args)),
+        Command::Serve(args) => cli::serve::main(args),
         Command::Bench(args) => cli::bench::main(*args),
         Command::Report(args) => cli::report::main(args),
         Command::Deploy(args) => cli::block_on(cli::deploy::main(args)),

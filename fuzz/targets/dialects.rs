@@ -2,17 +2,17 @@
 
 #![no_main]
 
-use tailrace_core::{Answer, End, Event, FinishReason, Piece, Start, Usage};
+use tailrace_core::{Answer, End, Event, FinishReason, Piece, Start, filled};
 use tailrace_wire::{Body, Call, Context, Dialect, Route};
 
 const DIALECTS: [Dialect; 5] =
     [Dialect::Tgi, Dialect::Lmi, Dialect::LmiOutputs, Dialect::JumpStart, Dialect::TorchServe];
 
 fn reply(Call { requests, stream, mut writer, .. }: Call) {
-    let piece = Piece { text: "é ".to_owned(), is_last: true, ..Piece::default() };
-    let end = End { reason: FinishReason::Length, usage: Usage::default(), labels: Vec::new() };
+    let piece = filled!(Piece { text: "é ".to_owned(), is_last: true });
+    let end = filled!(End { reason: FinishReason::Length });
     if !stream {
-        let answer = Answer { start: Start::default(), pieces: vec![piece], end };
+        let answer = filled!(Answer { pieces: vec![piece], end });
         return drop(writer.whole(vec![answer; requests.len()]));
     }
     for choice in 0..requests.len() {

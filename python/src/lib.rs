@@ -9,11 +9,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 
 use pyo3::prelude::*;
-use tailrace::{Answer, Dialect, Error, ErrorKind, Piece, Start};
+use tailrace::{Answer, Dialect, Error, ErrorKind, Piece};
 use tokio::runtime::{Handle, Runtime};
 
 use crate::feed::{Sink, panic_as_error};
-use crate::opened::Opened;
+use crate::opened::{Guards, Opened};
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -97,11 +97,11 @@ impl Model {
     }
 
     /// Its one item describes the model.
-    fn open(&self, target: String, name: Option<String>, flags: Vec<String>, max_body: usize) -> PyResult<Feed> {
+    fn open(&self, target: String, name: Option<String>, flags: Vec<String>, guards: Guards) -> PyResult<Feed> {
         let place = Arc::clone(&self.opened);
         Feed::start(async move |sink| {
             let opened =
-                tokio::task::spawn_blocking(move || Opened::open(&target, name.as_deref(), &flags, max_body)).await;
+                tokio::task::spawn_blocking(move || Opened::open(&target, name.as_deref(), &flags, guards)).await;
             let opened = opened.map_err(|error| panic_as_error(&error.to_string()))??;
             let description = locked(&place).insert(opened).describe();
             sink.send(description).await;
@@ -126,8 +126,10 @@ impl Model {
         uri: &str,
         headers: Vec<(Vec<u8>, Vec<u8>)>,
         body: &[u8],
+        is_on_loopback: bool,
     ) -> PyResult<Feed> {
         let head = axum::http::Request::builder().method(method).uri(uri);
+        let head = if is_on_loopback { head.extension(tailrace_server::OnLoopback) } else { head };
         let request =
             headers.into_iter().fold(head, |head, (name, value)| head.header(name, value)).body(body.to_vec().into());
         let request = request.map_err(|error| exception(py, &Error::invalid(error.to_string())))?;
@@ -183,8 +185,9 @@ impl Decoder {
         let mut records = Vec::from_iter(new.iter().filter_map(records::piece));
         pieces.append(&mut new);
         if error.is_none() && bytes.is_none() {
-            let end = decoder.outcome().clone().into();
-            records.push(records::answer(&Answer { start: Start::default(), pieces: std::mem::take(pieces), end }));
+            let mut answer = Answer::default();
+            (answer.pieces, answer.end) = (std::mem::take(pieces), decoder.outcome().clone().into());
+            records.push(records::answer(&answer));
         }
         (records, error.map(|error| exception(py, &error)))
     }

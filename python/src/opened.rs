@@ -9,7 +9,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use tailrace::flags::targets::Target;
 use tailrace::{Answer, Error, ErrorKind, Event, Generate, Request};
-use tailrace_server::{ApiKey, Server};
+use tailrace_server::{ApiKey, Options, Server};
 use tailrace_wire::{Context, Route};
 use tokio::time::{Instant, timeout_at};
 use tower_service::Service;
@@ -26,6 +26,9 @@ const REQUESTS_AT_ONCE: usize = 16;
 const PAUSE_PER_STREAM: Duration = Duration::from_millis(15);
 const MOST_PAUSE: Duration = Duration::from_millis(200);
 const PROMPT_CHUNKS: usize = 3;
+
+/// The largest body, and the hosts and origins that are allowed.
+pub type Guards = (usize, Vec<String>, Vec<String>);
 
 #[derive(Clone)]
 pub struct Opened {
@@ -55,16 +58,15 @@ fn request(body: &str) -> Result<Request, Error> {
 
 impl Opened {
     /// It blocks.
-    pub fn open(target: &str, name: Option<&str>, flags: &[String], max_body_bytes: usize) -> Result<Self, Error> {
+    pub fn open(target: &str, name: Option<&str>, flags: &[String], guards: Guards) -> Result<Self, Error> {
         let options = tailrace::flags::parse(flags).map_err(Error::invalid)?;
         let key = std::env::var("TAILRACE_API_KEY").ok().filter(|key| !key.is_empty());
         let api_key = key.as_deref().map(ApiKey::new).transpose().map_err(Error::invalid)?;
         let served = Target::new(name, target).open(&options);
         let served = served.map_err(|error| Error::new(ErrorKind::Failed, format!("{error:#}")).with_code("open"))?;
-        let (model, server) = (
-            Arc::clone(&served.model),
-            Server::new(tailrace_server::Options { max_body_bytes, api_key, ..Default::default() }),
-        );
+        let (model, (max_body_bytes, allowed_hosts, allowed_origins)) = (Arc::clone(&served.model), guards);
+        let server =
+            Server::new(Options { max_body_bytes, api_key, allowed_hosts, allowed_origins, ..Options::default() });
         server.set_models(vec![served]).map(|()| Self { model, routes: server.router() })
     }
 

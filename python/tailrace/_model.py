@@ -3,7 +3,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, cast, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, cast, overload
 
 from . import _native
 from ._errors import RequestError
@@ -16,6 +16,14 @@ if TYPE_CHECKING:
 
 # As `tailrace serve` has it.
 MAX_BODY = 6 << 20
+
+
+class Guards(NamedTuple):
+    """For the HTTP routes."""
+
+    max_body: int = MAX_BODY
+    hosts: Sequence[str] = ()
+    origins: Sequence[str] = ()
 
 
 def _body(prompt: Prompt, controls: Controls) -> str:
@@ -113,21 +121,19 @@ def flags(options: Mapping[str, Any]) -> list[str]:
     return switches + [f"--{name.replace('_', '-')}={value}" for name, value in words.items()]
 
 
-def load(
-    target: str | os.PathLike[str], options: Mapping[str, Any], name: str | None = None, max_body: int = MAX_BODY
-) -> Model:
+def load(target: str | os.PathLike[str], options: Mapping[str, Any], name: str | None, guards: Guards) -> Model:
     native = _native.Model()
-    [description] = items(native.open(os.fspath(target), name, flags(options), max_body))
+    [description] = items(native.open(os.fspath(target), name, flags(options), guards))
     return Model(native, description)
 
 
 def open(target: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     """Loads a hub id, a folder, a file or `s3://bucket/prefix`, or connects to `http(s)://...` or `sagemaker://name`."""
-    return load(target, options)
+    return load(target, options, None, Guards())
 
 
 async def aopen(target: str | os.PathLike[str], **options: Unpack[Options]) -> Model:
     """As `open`."""
     native = _native.Model()
-    [description] = [it async for it in async_items(native.open(os.fspath(target), None, flags(options), MAX_BODY))]
+    [description] = [it async for it in async_items(native.open(os.fspath(target), None, flags(options), Guards()))]
     return Model(native, description)

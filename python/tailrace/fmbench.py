@@ -16,7 +16,7 @@ from typing import Any
 from fmbench.scripts.fmbench_predictor import FMBenchPredictionResponse, FMBenchPredictor
 
 from ._errors import Error
-from ._model import load
+from ._model import Guards, load
 from ._types import Controls
 
 __all__ = ["create_predictor"]
@@ -51,9 +51,8 @@ class _Predictor(FMBenchPredictor):  # type: ignore[misc]
         if others := sorted(controls.keys() - Controls.__annotations__.keys()):
             warnings.warn(f"these inference parameters are not sent: {', '.join(others)}", stacklevel=1)
         self._controls: dict[str, Any] = {key: it for key, it in controls.items() if key not in others}
-        self._model = load(
-            self._target, options | {"no_stream": not self._is_streamed, "retries": 0} | (spec.get("tailrace") or {})
-        )
+        options |= {"no_stream": not self._is_streamed, "retries": 0} | (spec.get("tailrace") or {})
+        self._model = load(self._target, options, None, Guards())
 
     def get_prediction(self, payload: Mapping[str, Any]) -> Any:
         text, began = payload["inputs"], time.perf_counter()

@@ -3,7 +3,7 @@
 import inspect
 import json
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from ._feed import async_items, next_item
-from ._model import MAX_BODY, flags, load
+from ._model import MAX_BODY, Guards, flags, load
 from ._types import Answer, Options, Piece, Prompt
 
 __all__ = ["app", "deployment"]
@@ -25,12 +25,12 @@ _ACTOR_OPTIONS = {"num_cpus", "num_gpus", "memory", "resources", "accelerator_ty
 
 
 class _Replica:
-    def __init__(self, target: str, options: dict[str, Any], model_name: str | None, max_body: int) -> None:
+    def __init__(self, target: str, options: dict[str, Any], model_name: str | None, guards: Guards) -> None:
         assigned = ray.get_runtime_context().get_assigned_resources()  # type: ignore[no-untyped-call]
         # Ray does not hide a node's GPUs from an actor that asked for none.
         own = {"threads": max(1, int(assigned.get("CPU", 1))), "device": None if assigned.get("GPU") else "cpu"}
-        self._model = load(target, own | options, model_name, max_body)
-        self._max_body = max_body
+        self._model = load(target, own | options, model_name, guards)
+        self._max_body = guards.max_body
 
     async def __call__(self, request: Request) -> Response:
         """Hands any request to the routes of `tailrace serve`."""
@@ -41,7 +41,11 @@ class _Replica:
         scope = request.scope
         path = quote(scope["path"].removeprefix(scope.get("root_path", "").rstrip("/")) or "/")
         uri = f"{path}?{scope['query_string'].decode('latin-1')}".removesuffix("?")
-        feed = self._model._native.http(request.method, uri, list(map(tuple, scope["headers"])), bytes(body))
+        [address, _] = scope.get("server") or ("", None)
+        is_on_loopback = address == "::1" or address.startswith("127.")
+        feed = self._model._native.http(
+            request.method, uri, list(map(tuple, scope["headers"])), bytes(body), is_on_loopback
+        )
         head = json.loads(await next_item(feed) or b"")
         headers = dict(head["headers"])
         if "content-length" in headers:
@@ -66,6 +70,8 @@ def deployment(
     *,
     model_name: str | None = None,
     max_body: int = MAX_BODY,
+    allow_host: str | Sequence[str] = (),
+    allow_origin: str | Sequence[str] = (),
     min_replicas: int | None = None,
     max_replicas: int | None = None,
     **options: Any,
@@ -93,8 +99,9 @@ def deployment(
     if isinstance(scaling or {}, dict) and (scaling or bounds or settings.get("num_replicas") == "auto"):
         target = min(_TARGET_ONGOING_REQUESTS, settings["max_ongoing_requests"] / 2)
         settings["autoscaling_config"] = {"target_ongoing_requests": target} | bounds | (scaling or {})
+    guards = Guards(max_body, *([it] if isinstance(it, str) else list(it) for it in (allow_host, allow_origin)))
     application: serve.Application = serve.deployment(**settings)(_Replica).bind(
-        os.fspath(model), own, model_name, max_body
+        os.fspath(model), own, model_name, guards
     )
     return application
 

@@ -16,7 +16,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::guard_args::GuardArgs;
-use super::note;
+use super::{block_on, note};
 
 const DEFAULT_PORT: u16 = 8080;
 /// The context that the chat in the line to try may need, with a template's own system prompt.
@@ -82,8 +82,9 @@ impl Plan {
     }
 }
 
-pub async fn main(args: Args) -> Result<()> {
-    serve(Plan::resolve(args)?).await
+pub fn main(args: Args) -> Result<()> {
+    tailrace_model::keep_heap_lean();
+    block_on(serve(Plan::resolve(args)?))
 }
 
 /// Listens first and loads second, so that health checks get an answer, and a busy port is known at once.

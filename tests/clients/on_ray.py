@@ -52,10 +52,10 @@ def no_application_is_left():
     serve.delete("default")
 
 
-def call(path, body=None):
+def call(path, body=None, **headers):
     data = body and json.dumps(body).encode()
     return urllib.request.urlopen(
-        urllib.request.Request(f"http://127.0.0.1:{PORT}{path}", data, {"Content-Type": "application/json"}),
+        urllib.request.Request(f"http://127.0.0.1:{PORT}{path}", data, {"Content-Type": "application/json"} | headers),
         timeout=120,
     )
 
@@ -84,6 +84,7 @@ def test_two_replicas_serve_every_dialect_and_one_is_replaced():
         "max_replicas_per_node": "1",
         "health_check_period_s": "1",
         "speculate": "off",
+        "allow_origin": "https://ours.example",
     }
     handle = serve.run(tailrace.ray.app(arguments))
     both = wait_for(lambda: len(found := replicas()) == 2 and found)
@@ -105,6 +106,11 @@ def test_two_replicas_serve_every_dialect_and_one_is_replaced():
         call("/v1/completions", SHORT | {"top_p": 7})
     with pytest.raises(urllib.error.HTTPError, match="413"):
         call("/v1/completions", {"prompt": "a" * (7 << 20)})
+    for header in ({"Origin": "https://theirs.example"}, {"Host": "theirs.example"}):
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            call("/v1/completions", SHORT, **header)
+    allowed = call("/v1/models", Origin="https://ours.example")
+    assert allowed.headers["Access-Control-Allow-Origin"] == "https://ours.example"
 
     # Streams that would take minutes arrive as they are written, and end with their readers.
     with call("/v1/completions", ENDLESS) as first, call("/v1/completions", ENDLESS) as second:

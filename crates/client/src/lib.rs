@@ -11,7 +11,7 @@ use futures_util::FutureExt;
 use reqwest::Response;
 use reqwest::redirect::Policy;
 use tailrace_aws::{install_tls, root_cause};
-use tailrace_core::{BoxFuture, Error, ErrorKind, EventStream, Generate, ModelInfo, Prompt, Request, Stats};
+use tailrace_core::{BoxFuture, Error, ErrorKind, EventStream, Generate, ModelInfo, Prompt, Request, Stats, filled};
 pub use tailrace_wire::Dialect;
 use tailrace_wire::Outgoing;
 
@@ -97,13 +97,12 @@ impl Client {
         install_tls();
         let http = reqwest::Client::builder().user_agent(concat!("tailrace/", env!("CARGO_PKG_VERSION")));
         let http = http.redirect(Policy::none()).connect_timeout(options.connect_timeout).build();
-        let info = ModelInfo {
+        let info = filled!(ModelInfo {
             id: target.to_string(),
             has_chat_template: true,
             is_classifier: options.dialect == Some(Dialect::Labels),
-            device: "remote".to_owned(),
-            ..ModelInfo::default()
-        };
+            device: "remote".to_owned()
+        });
         let http = http
             .map_err(|error| Error::new(ErrorKind::Failed, format!("cannot set up HTTPS: {}", root_cause(&error))))?;
         Ok(Self { info, target, options, http, in_use: Arc::default() })
@@ -185,6 +184,6 @@ impl Generate for Client {
 
     /// The endpoint is not asked.
     fn health(&self) -> Result<Stats, Error> {
-        Ok(Stats { running: Arc::strong_count(&self.in_use) - 1, ..Stats::default() })
+        Ok(filled!(Stats { running: Arc::strong_count(&self.in_use) - 1 }))
     }
 }

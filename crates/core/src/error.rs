@@ -43,6 +43,12 @@ impl Error {
         Self::new(ErrorKind::Invalid, message)
     }
 
+    /// For a panic that was caught.
+    #[doc(hidden)]
+    pub fn bug() -> Self {
+        Self::new(ErrorKind::Failed, "this request met a bug in Tailrace; others are not affected")
+    }
+
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }

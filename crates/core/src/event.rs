@@ -4,6 +4,7 @@ use futures_util::StreamExt;
 
 use crate::{Error, ErrorKind, EventStream};
 
+/// There will be no other kinds: what is new becomes a field of one of these.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     Start(Start),
@@ -12,6 +13,7 @@ pub enum Event {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Start {
     /// The seed in use; `None` if the request is greedy.
     pub seed: Option<u64>,
@@ -25,6 +27,7 @@ pub struct Start {
 
 /// One token, and the text that became certain with it. From a remote endpoint it is one record, of any number of tokens.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Piece {
     /// Whole characters only. It is empty for a special token, and lags while a character or a
     /// possible stop string is unfinished.
@@ -39,6 +42,7 @@ pub struct Piece {
 
 /// A call, or in a [`Piece`] a part of one. Only its first part has the `id` and `name`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ToolCall {
     /// Among the answer's calls.
     pub index: usize,
@@ -48,13 +52,15 @@ pub struct ToolCall {
     pub arguments: String,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Label {
     pub name: String,
     pub probability: f32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Token {
     pub id: u32,
     /// How the token is spelled, which need not be whole characters.
@@ -67,7 +73,8 @@ pub struct Token {
     pub top: Vec<Candidate>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Candidate {
     pub id: u32,
     pub bytes: Vec<u8>,
@@ -75,7 +82,8 @@ pub struct Candidate {
     pub logprob: f32,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct End {
     pub reason: FinishReason,
     pub usage: Usage,
@@ -83,18 +91,20 @@ pub struct End {
     pub labels: Vec<Label>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum FinishReason {
+    #[default]
     EndToken,
     /// The stop string that matched, which is empty if a remote endpoint did not name it.
     Stop(String),
     Length,
-    /// A remote endpoint's own word, or none.
+    /// Any other word, such as a remote endpoint's own, or none.
     Other(Option<String>),
 }
 
 /// A count is `None` if a remote endpoint did not state it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Usage {
     pub prompt_tokens: Option<usize>,
     /// Prompt tokens that the prefix cache supplied.
@@ -106,7 +116,8 @@ pub struct Usage {
 }
 
 /// A whole event stream, folded. Unstreamed replies are made from it, so they cannot differ from streamed ones.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Answer {
     pub start: Start,
     pub pieces: Vec<Piece>,

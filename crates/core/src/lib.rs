@@ -7,6 +7,7 @@ mod event;
 mod request;
 mod sampling;
 mod stop;
+mod utf8;
 
 pub use error::{Error, ErrorKind};
 pub use event::{Answer, Candidate, End, Event, FinishReason, Label, Piece, Start, Token, ToolCall, Usage};
@@ -18,9 +19,24 @@ pub use request::{MAX_STOP_STRINGS, MAX_TOP_LOGPROBS};
 pub use sampling::Sampling;
 #[doc(hidden)]
 pub use stop::StopFilter;
+#[doc(hidden)]
+pub use utf8::settled_len;
 
 /// A `Start`, any number of `Piece`s and an `End`; an error cuts it short. Dropping it cancels the work.
 pub type EventStream = BoxStream<'static, Result<Event, Error>>;
+
+/// A struct literal whose other fields have their defaults. Outside this crate, `#[non_exhaustive]` forbids a plain one.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! filled {
+    ($kind:ident { $($field:ident $(: $value:expr)?),+ $(,)? }) => {{
+        let mut filled = $kind::default();
+        $(filled.$field = $crate::filled!(@value $field $(, $value)?);)+
+        filled
+    }};
+    (@value $field:ident) => { $field };
+    (@value $field:ident, $value:expr) => { $value };
+}
 
 /// Something that generates text.
 pub trait Generate: Send + Sync {
@@ -38,7 +54,8 @@ pub trait Generate: Send + Sync {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct TokenSpan {
     pub id: u32,
     /// Its bytes in the text. A token that the tokenizer added has none.
@@ -46,6 +63,7 @@ pub struct TokenSpan {
 }
 
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct ModelInfo {
     pub id: String,
     /// The most tokens that a prompt and its answer may have together, if that is known.
@@ -65,6 +83,7 @@ pub struct ModelInfo {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Stats {
     pub running: usize,
     pub waiting: usize,

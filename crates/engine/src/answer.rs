@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use tailrace_core::{
-    Candidate, End, Error, Event, EventStream, FinishReason, Piece, Request, Start, StopFilter, Token, Usage,
+    Candidate, End, Error, Event, EventStream, FinishReason, Piece, Request, Start, StopFilter, Token, Usage, filled,
 };
 
 use crate::admission::Place;
@@ -35,7 +35,7 @@ impl Narrator {
             characters: text.characters_after(&prompt.ids),
             stops: StopFilter::new(std::mem::take(&mut request.stop), request.keep_stop),
             splitter: Splitter::new(prompt.reasoning, prompt.call_form, &request.chat),
-            usage: Usage { prompt_tokens: Some(prompt.ids.len()), ..Usage::default() },
+            usage: filled!(Usage { prompt_tokens: Some(prompt.ids.len()) }),
             num_told: 0,
             ready: VecDeque::new(),
             is_over: false,
@@ -68,7 +68,7 @@ impl Narrator {
 
     fn start(&mut self, cached_tokens: usize, scores: Vec<Score>) {
         self.usage.cached_tokens = cached_tokens;
-        let mut start = Start { seed: self.request.sampling.seed, ..Start::default() };
+        let mut start = filled!(Start { seed: self.request.sampling.seed });
         if self.request.echo {
             start.prompt_pieces = self.echo(scores);
             let joined = || start.prompt_pieces.iter().map(|piece| piece.text.as_str()).collect();
@@ -91,7 +91,7 @@ impl Narrator {
             let is_text = !token.special || unread.as_bytes().starts_with(&token.bytes);
             let text = if is_text { characters.push(&token.bytes) } else { String::new() };
             unread = unread.strip_prefix(&text).unwrap_or(unread);
-            pieces.push(Piece { text, token, ..Piece::default() });
+            pieces.push(filled!(Piece { text, token }));
         }
         if let Some(last) = pieces.last_mut() {
             last.text += characters.finish();
@@ -115,7 +115,7 @@ impl Narrator {
             Ending::Length => FinishReason::Length,
         }));
         self.num_told += 1;
-        let mut piece = Piece { token, is_last: reason.is_some(), ..Piece::default() };
+        let mut piece = filled!(Piece { token, is_last: reason.is_some() });
         self.splitter.push(&text, piece.is_last, &mut piece);
         self.ready.push_back(Ok(Event::Piece(piece)));
         if let Some(reason) = reason {
@@ -124,24 +124,26 @@ impl Narrator {
     }
 
     fn token(&self, id: u32, score: Option<Score>) -> Token {
-        let candidate = |(id, logprob)| Candidate {
-            id,
-            bytes: self.text.spelling(id).to_vec(),
-            special: self.text.is_special(id),
-            logprob,
+        let candidate = |(id, logprob)| {
+            filled!(Candidate {
+                id,
+                bytes: self.text.spelling(id).to_vec(),
+                special: self.text.is_special(id),
+                logprob,
+            })
         };
-        Token {
+        filled!(Token {
             id,
             bytes: self.text.spelling(id).to_vec(),
             special: self.text.is_special(id),
             logprob: score.as_ref().map(|score| score.logprob),
             top: score.into_iter().flat_map(|score| score.top).map(candidate).collect(),
-        }
+        })
     }
 
     fn end(&mut self, reason: FinishReason) {
-        let usage = Usage { completion_tokens: Some(self.num_told), ..self.usage };
-        self.close(Ok(Event::End(End { reason, usage, labels: Vec::new() })));
+        self.usage.completion_tokens = Some(self.num_told);
+        self.close(Ok(Event::End(filled!(End { reason, usage: self.usage }))));
     }
 
     /// Closing the channel is what tells the scheduler of a stop string.

@@ -4,8 +4,8 @@ use std::sync::{Arc, mpsc};
 
 use futures_util::{FutureExt, StreamExt, stream};
 use tailrace_core::{
-    BoxFuture, End, Error, ErrorKind, Event, EventStream, FinishReason, Generate, Label, ModelInfo, Piece, Prompt,
-    Request, Start, Stats, TokenSpan, Usage,
+    BoxFuture, End, Error, Event, EventStream, FinishReason, Generate, Label, ModelInfo, Piece, Prompt, Request, Start,
+    Stats, TokenSpan, Usage, filled,
 };
 use tailrace_model::{BLOCK_TOKENS, Backend, Batch, Output, TextFiles, Want};
 use tokenizers::Tokenizer;
@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 use crate::admission::{Limits, Place, Places};
 use crate::text::{read_tokenizer, token_spans, tokenize};
 use crate::thread::{EngineThread, Turns, stopped};
-use crate::{Options, off_thread};
+use crate::{Options, describe, not_finite, off_thread};
 
 /// Of text for each token of the context. No real text comes near it.
 const MAX_BYTES_PER_TOKEN: usize = 128;
@@ -46,16 +46,10 @@ impl Classifier {
     ) -> Result<Self, Box<dyn std::error::Error + Send + Sync>> {
         let (capacity, (jobs, queue)) = (backend.capacity(), mpsc::channel());
         let (context, max_requests) = (capacity.context, capacity.max_batch.saturating_add(options.max_queue));
+        let mut info = describe(id, &*backend, context, max_requests);
+        info.is_classifier = true;
         Ok(Self {
-            info: ModelInfo {
-                id: id.to_owned(),
-                context: Some(context),
-                max_batch: Some(capacity.max_batch),
-                max_requests: Some(max_requests),
-                has_chat_template: false,
-                is_classifier: true,
-                ..crate::placed(&*backend)
-            },
+            info,
             tokenizer: Arc::new(read_tokenizer(&files.tokenizer)?),
             limits: Limits { context, kv_tokens: context, vocab_size: capacity.vocab_size },
             places: Places::new(max_requests),
@@ -68,17 +62,12 @@ impl Classifier {
     async fn admit(&self, request: Request) -> Result<EventStream, Error> {
         let (place, tokenizer, limits) = (self.places.take()?, Arc::clone(&self.tokenizer), self.limits);
         let ids = off_thread(move || encode(&tokenizer, request, limits)).await?;
-        let (usage, (reply, labels)) = (
-            Usage { prompt_tokens: Some(ids.len()), completion_tokens: Some(0), ..Usage::default() },
-            oneshot::channel(),
-        );
+        let (usage, (reply, labels)) =
+            (filled!(Usage { prompt_tokens: Some(ids.len()), completion_tokens: Some(0) }), oneshot::channel());
         self.jobs.send(Job { ids, reply, place }).map_err(|_| stopped())?;
         let events = labels.map(move |labels| match labels {
             Ok(Some(labels)) => tell(labels, usage).map(Ok).into(),
-            Ok(None) => vec![Err(Error::new(
-                ErrorKind::Failed,
-                "the model's logits are not finite; its weights may be damaged",
-            ))],
+            Ok(None) => vec![Err(not_finite())],
             Err(_) => vec![Err(stopped())],
         });
         Ok(events.map(stream::iter).flatten_stream().boxed())
@@ -111,15 +100,11 @@ fn encode(tokenizer: &Tokenizer, mut request: Request, limits: Limits) -> Result
 
 fn tell(labels: Vec<Label>, usage: Usage) -> [Event; 3] {
     let likeliest = labels.iter().rev().max_by(|a, b| a.probability.total_cmp(&b.probability));
-    let piece = Piece {
-        text: likeliest.map(|label| label.name.clone()).unwrap_or_default(),
-        is_last: true,
-        ..Piece::default()
-    };
+    let piece = filled!(Piece { text: likeliest.map(|label| label.name.clone()).unwrap_or_default(), is_last: true });
     [
         Event::Start(Start::default()),
         Event::Piece(piece),
-        Event::End(End { reason: FinishReason::EndToken, usage, labels }),
+        Event::End(filled!(End { reason: FinishReason::EndToken, usage, labels })),
     ]
 }
 
@@ -160,7 +145,9 @@ fn run(
             let probability = |logit: f32| {
                 if head.is_multi_label { 1.0 / (1.0 + (-logit).exp()) } else { (logit - logits.log_sum_exp).exp() }
             };
-            let label = |(name, &logit): (&String, &f32)| Label { name: name.clone(), probability: probability(logit) };
+            let label = |(name, &logit): (&String, &f32)| {
+                filled!(Label { name: name.clone(), probability: probability(logit) })
+            };
             _ = reply.send(Some(head.labels.iter().zip(logits.values).map(label).collect()));
         };
         turns.take(|| backend.step(&batch, &mut answer))?;
@@ -179,7 +166,7 @@ impl Generate for Classifier {
 
     fn health(&self) -> Result<Stats, Error> {
         let (taken, running) = (self.places.taken(), self.places.taken().min(self.max_batch));
-        self.thread.check().map(|()| Stats { running, waiting: taken.saturating_sub(running), ..Stats::default() })
+        self.thread.check().map(|()| filled!(Stats { running, waiting: taken.saturating_sub(running) }))
     }
 
     fn tokenize(&self, text: String) -> BoxFuture<'_, Result<Vec<TokenSpan>, Error>> {

@@ -29,7 +29,7 @@ pub use classifier::Classifier;
 pub use cores::Cores;
 use futures_util::FutureExt;
 pub use speculation::Speculation;
-use tailrace_core::{BoxFuture, Error, ErrorKind, EventStream, Generate, ModelInfo, Request, Stats, TokenSpan};
+use tailrace_core::{BoxFuture, Error, ErrorKind, EventStream, Generate, ModelInfo, Request, Stats, TokenSpan, filled};
 use tailrace_model::{BLOCK_TOKENS, Backend, Placement};
 pub use templated::Templated;
 pub use text::{Text, TextError, token_counter};
@@ -80,10 +80,22 @@ async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> +
         .map_err(|_| Error::new(ErrorKind::Failed, "the prompt could not be prepared"))?
 }
 
-/// The part that says where a model runs.
-fn placed(backend: &dyn Backend) -> ModelInfo {
+/// What an engine and a classifier both say of their model.
+fn describe(id: &str, backend: &dyn Backend, context: usize, max_requests: usize) -> ModelInfo {
     let Placement { description, shards, is_on_gpu } = backend.placement();
-    ModelInfo { device: description, tensor_parallel: Some(shards), is_on_gpu, ..ModelInfo::default() }
+    filled!(ModelInfo {
+        id: id.to_owned(),
+        context: Some(context),
+        max_batch: Some(backend.capacity().max_batch),
+        max_requests: Some(max_requests),
+        device: description,
+        tensor_parallel: Some(shards),
+        is_on_gpu,
+    })
+}
+
+fn not_finite() -> Error {
+    Error::new(ErrorKind::Failed, "the model's logits are not finite; its weights may be damaged")
 }
 
 impl Engine {
@@ -101,16 +113,10 @@ impl Engine {
             vocab_size: capacity.vocab_size,
         };
         let max_requests = capacity.max_batch.saturating_add(options.max_queue);
+        let mut info = describe(id, &*backend, limits.max_len(), max_requests);
+        info.has_chat_template = text.template_error().is_none();
         Ok(Self {
-            info: ModelInfo {
-                id: id.to_owned(),
-                context: Some(limits.max_len()),
-                max_batch: Some(capacity.max_batch),
-                max_requests: Some(max_requests),
-                has_chat_template: text.template_error().is_none(),
-                is_classifier: false,
-                ..placed(&*backend)
-            },
+            info,
             reception: Arc::new(Reception::new(text, limits)),
             places: Places::new(max_requests),
             step_loop: StepLoop::spawn(Stepper::new(backend, speculation, options), options)?,
@@ -136,9 +142,10 @@ impl Generate for Engine {
     }
 
     fn health(&self) -> Result<Stats, Error> {
-        let stats = self.step_loop.stats()?;
+        let mut stats = self.step_loop.stats()?;
         // Requests that arrived during this step are not in the scheduler yet.
-        Ok(Stats { waiting: stats.waiting.max(self.places.taken().saturating_sub(stats.running)), ..stats })
+        stats.waiting = stats.waiting.max(self.places.taken().saturating_sub(stats.running));
+        Ok(stats)
     }
 
     fn tokenize(&self, prompt: String) -> BoxFuture<'_, Result<Vec<TokenSpan>, Error>> {

@@ -8,6 +8,7 @@ mod attention;
 mod cpu;
 mod epilogue;
 mod experts;
+mod heap;
 mod matmul;
 mod matrix;
 mod memory;
@@ -23,6 +24,7 @@ pub use attention::{Attention, AttentionLayer, AttentionSpec, BLOCK_TOKENS, Head
 pub use cpu::Cpu;
 pub use epilogue::{Activation, Epilogue};
 pub use experts::Routing;
+pub use heap::keep_heap_lean;
 pub use matrix::{CodedBlock, Format, Fusion, Matrix, Part, Piece, Shape};
 pub use memory::Mapped;
 pub use quantized::INT4_LEVELS;

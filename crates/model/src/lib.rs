@@ -30,7 +30,7 @@ pub use compiled::MANIFEST_FILE;
 pub use load::{Loaded, Model};
 pub use precision::Precision;
 pub use tailrace_checkpoint::{Classifier, SamplingDefaults, TextFiles};
-pub use tailrace_kernels::Isa;
+pub use tailrace_kernels::{Isa, keep_heap_lean};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

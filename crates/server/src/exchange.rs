@@ -9,13 +9,15 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use futures_util::{Stream, StreamExt, stream};
 use tailrace_core::{Answer, Error, ErrorKind, Event, EventStream};
-use tailrace_wire::{Body, Dialect, Reply, Writer};
+use tailrace_wire::{Body, Dialect, MAX_ANSWERS, Reply, Writer};
+use tokio::sync::Semaphore;
 
 use crate::Served;
-use crate::gate::panicked;
 
 /// In a whole reply, where each takes most of a kilobyte while it is written.
 const MAX_CANDIDATES: usize = 500_000;
+/// Of one call's requests to a model in this process, so that other calls get their turns in between.
+const PREPARED_AT_ONCE: usize = 2;
 
 pub(crate) struct Exchange {
     pub streams: bool,
@@ -51,7 +53,12 @@ impl Exchange {
                 let message = format!("this server takes {limit} prompts at once; send fewer, or raise --max-queue");
                 return Err((dialect, Error::invalid(message)));
             }
-            let choices = try_join_all(call.requests.into_iter().map(|request| model.generate(request))).await;
+            let turns = Semaphore::new(if model.model().max_batch.is_some() { PREPARED_AT_ONCE } else { MAX_ANSWERS });
+            let in_turn = |request| async {
+                let _turn = turns.acquire().await;
+                model.generate(request).await
+            };
+            let choices = try_join_all(call.requests.into_iter().map(in_turn)).await;
             let watch = |events| served.metrics.watch(without_panics(events), arrived);
             let choices = choices.map_err(|error| (dialect, error))?.into_iter().map(watch).collect();
             let (timeout, admitted) = (served.response_timeout, Instant::now());
@@ -126,7 +133,7 @@ fn count_candidates(event: &Event, total: &AtomicUsize) -> Result<(), Error> {
 
 /// So that a stream ends in an error of its dialect, and not just in a broken connection.
 fn without_panics(events: EventStream) -> EventStream {
-    AssertUnwindSafe(events).catch_unwind().map(|event| event.unwrap_or_else(|_| Err(panicked()))).boxed()
+    AssertUnwindSafe(events).catch_unwind().map(|event| event.unwrap_or_else(|_| Err(Error::bug()))).boxed()
 }
 
 async fn within<T>(limit: Option<Duration>, work: impl Future<Output = T>) -> Result<T, Error> {

@@ -16,6 +16,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::middleware::from_fn_with_state;
+pub use gate::browsers::OnLoopback;
 pub use gate::{ApiKey, Log, Record};
 pub use models::{Archive, Served};
 use tailrace_core::{Error, ErrorKind, Stats};
@@ -35,11 +36,11 @@ pub struct Options {
     pub read_timeout: Duration,
     pub api_key: Option<ApiKey>,
     pub log: Option<Log>,
-    // The rest are for `Server::serve`.
-    pub max_connections: usize,
     /// Names for a server on loopback, beside `localhost`. `*` is any, here and below.
     pub allowed_hosts: Vec<String>,
     pub allowed_origins: Vec<String>,
+    // The rest are for `Server::serve`.
+    pub max_connections: usize,
     pub grace: Duration,
 }
 
@@ -94,7 +95,8 @@ impl Server {
 
     pub fn router(&self) -> Router {
         let gate = from_fn_with_state(self.clone(), gate::pass);
-        routes::all().layer(DefaultBodyLimit::disable()).layer(gate).with_state(self.clone())
+        let browsers = from_fn_with_state(self.clone(), gate::browsers::guard);
+        routes::all().layer(DefaultBodyLimit::disable()).layer(gate).layer(browsers).with_state(self.clone())
     }
 
     /// Waits until a model has stopped for good, and says why.

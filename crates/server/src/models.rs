@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::HeaderMap;
-use tailrace_core::{Error, ErrorKind, Generate, Stats};
+use tailrace_core::{Error, ErrorKind, Generate, Stats, filled};
 use tailrace_wire::{Context, Profile};
 
 use crate::metrics::Metrics;
@@ -116,12 +116,12 @@ impl Models {
     pub fn health(&self) -> Result<Stats, Error> {
         self.0.iter().try_fold(Stats::default(), |sum, served| {
             let stats = served.model.health()?;
-            Ok(Stats {
+            Ok(filled!(Stats {
                 running: sum.running + stats.running,
                 waiting: sum.waiting + stats.waiting,
                 kv_blocks_used: sum.kv_blocks_used + stats.kv_blocks_used,
                 kv_blocks_total: sum.kv_blocks_total + stats.kv_blocks_total,
-            })
+            }))
         })
     }
 }

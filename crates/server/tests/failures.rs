@@ -1,21 +1,24 @@
 //! What each route does when there is no model yet, or when an answer breaks off. No socket is needed.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use axum::body::{Body, to_bytes};
 use axum::http::Request as HttpRequest;
+use futures_util::future::join;
 use futures_util::{FutureExt, StreamExt, stream};
 use tailrace_core::{
-    BoxFuture, Error, ErrorKind, Event, EventStream, Generate, ModelInfo, Piece, Request, Start, Stats,
+    BoxFuture, End, Error, ErrorKind, Event, EventStream, Generate, ModelInfo, Piece, Prompt, Request, Start, Stats,
+    filled,
 };
 use tailrace_server::{Options, Served, Server};
+use tokio::sync::Semaphore;
 use tower::ServiceExt;
 
 struct BreaksOff(ModelInfo);
 
 impl Generate for BreaksOff {
     fn generate(&self, _: Request) -> BoxFuture<'_, Result<EventStream, Error>> {
-        let piece = Piece { text: " so far ".to_owned(), ..Piece::default() };
+        let piece = filled!(Piece { text: " so far ".to_owned() });
         let events = [
             Ok(Event::Start(Start::default())),
             Ok(Event::Piece(piece)),
@@ -117,4 +120,39 @@ async fn a_response_timeout_ends_the_wait() {
         let (actual, reply) = send(&server, "POST", path, r#"{"inputs": "a"}"#).await;
         assert!(actual == status && reply.unwrap().contains("timeout of 20ms"), "{path}");
     }
+}
+
+/// Prepares four requests at a time, first come, first served, as the engine does. It notes each one's prompt.
+struct Busy(ModelInfo, Semaphore, Mutex<Vec<Prompt>>);
+
+impl Generate for Busy {
+    fn generate(&self, request: Request) -> BoxFuture<'_, Result<EventStream, Error>> {
+        let prepare = async move {
+            let _turn = self.1.acquire().await;
+            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+            self.2.lock().unwrap().push(request.prompt);
+            Ok(stream::iter([Ok(Event::End(End::default()))]).boxed())
+        };
+        prepare.boxed()
+    }
+
+    fn model(&self) -> &ModelInfo {
+        &self.0
+    }
+
+    fn health(&self) -> Result<Stats, Error> {
+        Ok(Stats::default())
+    }
+}
+
+#[tokio::test]
+async fn a_call_for_many_answers_does_not_hold_up_the_next() {
+    let model = Arc::new(Busy(filled!(ModelInfo { max_batch: Some(64) }), Semaphore::new(4), Mutex::default()));
+    let server = loading();
+    server.set_models(vec![Served::new(model.clone())]).unwrap();
+    let [many, one] = [r#"{"prompt": "many", "n": 100}"#, r#"{"prompt": "one"}"#];
+    let replies = join(send(&server, "POST", "/v1/completions", many), send(&server, "POST", "/v1/completions", one));
+    assert!(matches!(replies.await, ((200, _), (200, _))));
+    let prepared = model.2.lock().unwrap();
+    assert!(prepared.len() == 101 && prepared[..8].contains(&Prompt::Text("one".to_owned())));
 }

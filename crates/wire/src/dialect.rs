@@ -53,6 +53,7 @@ impl fmt::Display for Dialect {
 
 impl Dialect {
     /// The reply to a request that failed before its first byte was sent.
+    #[doc(hidden)]
     pub fn error(self, error: &Error) -> Reply {
         let is_djl = self.is_djl();
         let status = match error.kind() {
@@ -78,6 +79,7 @@ impl Dialect {
     }
 
     /// For what HTTP itself has a status for, such as a missing key.
+    #[doc(hidden)]
     pub fn error_with_status(self, error: &Error, status: u16) -> Reply {
         let body = match self {
             _ if self.is_djl() => json!({"error": error.message(), "code": status}),

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use serde_json::Value;
-use tailrace_core::{Answer, Error, Event, Piece, Request, Start};
+use tailrace_core::{Answer, Error, Event, Piece, Request, Start, filled};
 
 use crate::{Call, Dialect, JSON, Reply, Writer};
 
@@ -41,7 +41,7 @@ impl<F: Fn(&[Answer]) -> Value + Send> Writer for DocumentWriter<F> {
             Event::Piece(piece) => self.begun[choice].1.push(piece),
             Event::End(end) => {
                 let (start, pieces) = std::mem::take(&mut self.begun[choice]);
-                self.ended[choice] = Some(Answer { start, pieces, end });
+                self.ended[choice] = Some(filled!(Answer { start, pieces, end }));
             }
         }
         Vec::new()

@@ -6,22 +6,20 @@ use tailrace_core::{Answer, Error, Prompt, Request};
 use crate::choices::{Choices, MAX_ANSWERS, for_each};
 use crate::decode::{Json, Outcome, Progress};
 use crate::fields::{Fields, texts, wrong};
-use crate::outgoing::Settings;
-use crate::{Call, Dialect, document, openai, tgi};
+use crate::parameters::{self, Several};
+use crate::settings::Settings;
+use crate::{Call, Dialect, document, openai};
 
 /// They sample unless they are told not to.
 fn requests(body: Fields<'_>, given: Fields<'_>, prompts: Vec<Prompt>) -> Result<Vec<Request>, Error> {
-    tgi::refuse_several_answers(given)?;
-    let mut shared = tgi::parameters(given, Prompt::Tokens(Vec::new()))?;
-    if given.flag("do_sample")? == Some(false) {
-        tgi::make_greedy(&mut shared, given);
-    }
+    let mut shared = parameters::read(given, Prompt::Tokens(Vec::new()), Several::Never)?;
+    parameters::heed_do_sample(&mut shared, given, true)?;
     for_each(body, &shared, prompts)
 }
 
 pub(crate) fn read(body: Fields<'_>) -> Result<Call, Error> {
     let (prompts, given) = (texts("inputs", body.value("inputs").unwrap_or_default())?, body.object("parameters")?);
-    let echoes = if given.is_set("return_full_text")? { prompts.clone() } else { vec![String::new(); prompts.len()] };
+    let echoes = parameters::echoes(given, &prompts)?;
     let requests = requests(body, given, prompts.into_iter().map(Prompt::Text).collect())?;
     Ok(document::call(Dialect::JumpStart, requests, move |answers| {
         echoes
@@ -46,12 +44,9 @@ pub(crate) fn read_dialogs(body: Fields<'_>) -> Result<Call, Error> {
 /// Flan-T5's form, in which `max_length` bounds the answer alone.
 pub(crate) fn read_text_inputs(body: Fields<'_>) -> Result<Call, Error> {
     let prompts = texts("text_inputs", body.value("text_inputs").unwrap_or_default())?;
-    body.refuse_unsupported(&[("best_of", crate::fields::Neutral::Number(1.0))])?;
-    let mut shared = tgi::parameters(body, Prompt::Tokens(Vec::new()))?;
+    let mut shared = parameters::read(body, Prompt::Tokens(Vec::new()), Several::ReturnedSequences)?;
     shared.max_tokens = shared.max_tokens.or(body.count("max_length", 1)?);
-    if !body.is_set("do_sample")? {
-        tgi::make_greedy(&mut shared, body);
-    }
+    parameters::heed_do_sample(&mut shared, body, false)?;
     let choices = Choices::new(body.count("num_return_sequences", 1)?.unwrap_or(1), None, false)?;
     let requests = choices.spread(body, for_each(body, &shared, prompts.into_iter().map(Prompt::Text).collect())?)?;
     Ok(document::call(

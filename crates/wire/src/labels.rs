@@ -1,7 +1,7 @@
 //! Text classification, as SageMaker JumpStart's containers answer it.
 
 use serde_json::{Value, json};
-use tailrace_core::{Answer, Error, Label, Prompt, Request};
+use tailrace_core::{Answer, Error, Label, Prompt, Request, filled};
 
 use crate::decode::Json;
 use crate::fields::{Fields, texts};
@@ -35,7 +35,7 @@ pub(crate) fn read_result(document: Json<'_>) -> Vec<Label> {
     let [names, probabilities] =
         document.pick(["labels", "probabilities"]).map(|list| list.into_iter().flat_map(Json::items));
     let label = |(name, probability): (Json<'_>, Json<'_>)| {
-        Some(Label { name: name.word()?.into(), probability: probability.number()? })
+        Some(filled!(Label { name: name.word()?.into(), probability: probability.number()? }))
     };
     names.zip(probabilities).filter_map(label).collect()
 }

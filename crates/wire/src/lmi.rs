@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 use tailrace_core::{Answer, Error, Event, Prompt, Request};
 
 use crate::choices::for_each;
-use crate::fields::{Fields, Neutral, texts};
-use crate::outgoing::Settings;
+use crate::fields::{Fields, texts};
+use crate::parameters::{self, Several};
+use crate::settings::Settings;
 use crate::tokens::{self, Style};
 use crate::{Call, Context, Dialect, JSON, JSON_LINES, Reply, Writer, python, tgi};
 
@@ -21,16 +22,14 @@ pub enum LmiFormat {
 }
 
 /// Greedy, unless it is told to sample or given a temperature.
-fn parameters(given: Fields<'_>, prompt: Prompt) -> Result<Request, Error> {
-    let mut request = tgi::parameters(given, prompt)?;
-    given.refuse_unsupported(&[("num_return_sequences", Neutral::Number(1.0))])?;
+fn request(given: Fields<'_>, prompt: Prompt, several: Several) -> Result<Request, Error> {
+    let mut request = parameters::read(given, prompt, several)?;
     request.max_length = given.count("max_length", 1)?.filter(|_| request.max_tokens.is_none());
     if request.max_tokens.or(request.max_length).is_none() {
         (request.max_tokens, request.implied.max_tokens) = (Some(NEW_TOKENS), true);
     }
-    if !given.flag("do_sample")?.unwrap_or(request.sampling.temperature.is_some()) {
-        tgi::make_greedy(&mut request, given);
-    }
+    let has_temperature = request.sampling.temperature.is_some();
+    parameters::heed_do_sample(&mut request, given, has_temperature)?;
     Ok(request)
 }
 
@@ -39,7 +38,7 @@ fn asks_to_stream(body: Fields<'_>) -> Result<Option<bool>, Error> {
 }
 
 pub(crate) fn read(body: Fields<'_>, Context { always_stream, profile, .. }: Context<'_>) -> Result<Call, Error> {
-    let request = parameters(body.object("parameters")?, Prompt::Text(tgi::inputs(body)?.to_owned()))?;
+    let request = request(body.object("parameters")?, Prompt::Text(tgi::inputs(body)?.to_owned()), Several::BestOf)?;
     let (format, is_tgi_compatible) = (profile.lmi_format, profile.lmi_is_tgi_compatible);
     let stream = format.map_or(asks_to_stream(body)? == Some(true), |format| format != LmiFormat::Json);
     let has_events = format.map_or(is_tgi_compatible, |format| format == LmiFormat::ServerSentEvents);
@@ -49,9 +48,8 @@ pub(crate) fn read(body: Fields<'_>, Context { always_stream, profile, .. }: Con
 /// One prompt or several, answered with a list of documents or with `outputs` lines.
 pub(crate) fn read_batch(body: Fields<'_>, context: Context<'_>) -> Result<Call, Error> {
     let (prompts, given) = (texts("inputs", body.value("inputs").unwrap_or_default())?, body.object("parameters")?);
-    given.refuse_unsupported(&[("best_of", Neutral::Number(1.0))])?;
-    let echoes = if given.is_set("return_full_text")? { prompts.clone() } else { vec![String::new(); prompts.len()] };
-    let shared = parameters(given, Prompt::Tokens(Vec::new()))?;
+    let echoes = parameters::echoes(given, &prompts)?;
+    let shared = request(given, Prompt::Tokens(Vec::new()), Several::Never)?;
     let stream =
         context.always_stream || asks_to_stream(body)?.unwrap_or(context.profile.dialect == Dialect::LmiOutputs);
     let requests = for_each(body, &shared, prompts.into_iter().map(Prompt::Text).collect())?;

@@ -5,7 +5,8 @@ use tailrace_core::{Error, Prompt};
 
 use crate::choices::{MAX_ANSWERS, check_copies, for_each};
 use crate::fields::{Fields, texts};
-use crate::{Call, Dialect, document, tgi};
+use crate::parameters::{self, Several};
+use crate::{Call, Dialect, document};
 
 const TEMPERATURE: f32 = 0.9;
 /// With the prompt.
@@ -20,17 +21,14 @@ pub(crate) fn read(rows: &[Value]) -> Result<Call, Error> {
         if echoes.len() > MAX_ANSWERS {
             return Err(Error::invalid(format!("a batch may have at most {MAX_ANSWERS} texts")));
         }
-        tgi::refuse_several_answers(row)?;
-        let mut shared = tgi::parameters(row, Prompt::Tokens(Vec::new()))?;
+        let mut shared = parameters::read(row, Prompt::Tokens(Vec::new()), Several::Never)?;
         shared.max_length = row.count("max_length", 1)?;
         if shared.max_tokens.or(shared.max_length).is_none() {
             (shared.max_length, shared.max_tokens, shared.implied.max_tokens) = (Some(LENGTH), Some(LENGTH), true);
         }
         shared.implied.temperature = shared.sampling.temperature.is_none();
         shared.sampling.temperature.get_or_insert(TEMPERATURE);
-        if row.flag("do_sample")? == Some(false) {
-            tgi::make_greedy(&mut shared, row);
-        }
+        parameters::heed_do_sample(&mut shared, row, true)?;
         // Each row gets its share of the limit.
         check_copies(row, &shared, MAX_ANSWERS, 1)?;
         requests.extend(for_each(row, &shared, prompts.into_iter().map(Prompt::Text).collect())?);

@@ -5,7 +5,8 @@ use serde_json::{Map, Value, json};
 use tailrace_core::{Answer, Error, Event, Prompt, Request};
 
 use crate::fields::{Fields, wrong};
-use crate::{Call, Context, Dialect, JSON, Reply, Writer, openai, tgi};
+use crate::parameters::{self, Several};
+use crate::{Call, Context, Dialect, JSON, Reply, Writer, openai};
 
 pub(crate) const CONTENT_TYPE: &str = "text/plain; charset=utf-8";
 const NEW_TOKENS: usize = 100;
@@ -31,13 +32,12 @@ pub(crate) fn read_instance(body: Fields<'_>, Context { profile, .. }: Context<'
     let respelled =
         Value::Object(Map::from_iter(configuration.entries().map(|(key, value)| (snake_case(key), value.clone()))));
     let given = Fields::of("configuration", &respelled)?;
-    tgi::refuse_several_answers(given)?;
-    let mut request = tgi::parameters(given, Prompt::Chat(openai::messages("messages", &instance["messages"])?))?;
+    let chat = Prompt::Chat(openai::messages("messages", &instance["messages"])?);
+    let mut request = parameters::read(given, chat, Several::Never)?;
     request.implied.max_tokens = request.max_tokens.is_none();
     request.max_tokens = request.max_tokens.or(profile.new_tokens);
-    if !given.flag("do_sample")?.unwrap_or(request.sampling.temperature.is_some()) {
-        tgi::make_greedy(&mut request, given);
-    }
+    let has_temperature = request.sampling.temperature.is_some();
+    parameters::heed_do_sample(&mut request, given, has_temperature)?;
     let writer = TextWriter { unsent: String::new(), in_objects: false };
     Ok(Call { requests: vec![request], stream: true, writer: Box::new(writer) })
 }

@@ -135,4 +135,7 @@ fn a_record_has_limits() {
     let endless = [r#"{"text": ""#].into_iter().map(Vec::from).chain(std::iter::repeat(vec![b'a'; 1 << 20]));
     assert_eq!(decode(Some(Dialect::TorchServe), endless)["error"], "too_large");
     assert_eq!(decode(Some(Dialect::Tgi), ["[".repeat(129)])["error"], "malformed");
+    let with_list = |items: usize| format!(r#"{{"generated_text": "a", "b": {{"c": [{}0]}}}}"#, "0,".repeat(items - 1));
+    assert_eq!(decode(None, [with_list(1 << 20)]), json!({"text": "a"}));
+    assert_eq!(decode(None, [with_list((1 << 20) + 1)])["error"], "too_large");
 }

@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use tailrace_core::{End, Error, Event, FinishReason, Piece, Prompt, Request, Start, Token, Usage};
+use tailrace_core::{End, Error, Event, FinishReason, Piece, Prompt, Request, Start, Token, Usage, filled};
 use tailrace_wire::{Body, Call, Context, Dialect, Route};
 
 fn read_invocation(content_type: Option<&str>, body: &[u8], context: Context<'_>) -> Result<Call, (Dialect, Error)> {
@@ -24,11 +24,11 @@ fn request(body: Value) -> Request {
 fn records(mut call: Call, texts: &[&str]) -> Vec<String> {
     let piece = |(index, text): (usize, &&str)| {
         let token =
-            Token { id: 5, bytes: text.as_bytes().into(), special: text.is_empty(), logprob: Some(-0.5), top: vec![] };
-        Event::Piece(Piece { text: text.to_string(), token, is_last: index + 1 == texts.len(), ..Piece::default() })
+            filled!(Token { id: 5, bytes: text.as_bytes().into(), special: text.is_empty(), logprob: Some(-0.5) });
+        Event::Piece(filled!(Piece { text: text.to_string(), token, is_last: index + 1 == texts.len() }))
     };
-    let usage = Usage { prompt_tokens: Some(3), completion_tokens: Some(texts.len()), ..Usage::default() };
-    let end = Event::End(End { reason: FinishReason::EndToken, usage, labels: Vec::new() });
+    let usage = filled!(Usage { prompt_tokens: Some(3), completion_tokens: Some(texts.len()) });
+    let end = Event::End(filled!(End { reason: FinishReason::EndToken, usage }));
     let events = [Event::Start(Start::default())].into_iter().chain(texts.iter().enumerate().map(piece)).chain([end]);
     let mut records: Vec<_> = events.flat_map(|event| call.writer.event(0, event)).collect();
     records.extend(call.writer.end());
@@ -120,11 +120,40 @@ fn tgi_samples_when_any_control_is_in_use() {
         (json!({"do_sample": true}), 1.0),
         (json!({"do_sample": false, "temperature": 0.5}), 0.5),
         (json!({"top_k": 5}), 1.0),
+        (json!({"min_p": 0.1}), 1.0),
     ] {
         assert_eq!(
             request(json!({"inputs": "x", "parameters": parameters})).sampling.temperature.unwrap_or(1.0),
             temperature
         );
+    }
+}
+
+#[test]
+fn a_wish_for_several_answers_is_met_or_refused() {
+    let messages = json!([{"role": "user", "content": "x"}]);
+    for key in ["best_of", "num_return_sequences"] {
+        let given = json!({"do_sample": true, key: 2});
+        for (dialect, body, taken) in [
+            ("tgi", json!({"inputs": "x", "parameters": given}), "best_of"),
+            ("lmi", json!({"inputs": "x", "parameters": given}), "best_of"),
+            ("lmi", json!({"inputs": ["x"], "parameters": given}), ""),
+            ("jumpstart", json!({"inputs": "x", "parameters": given}), ""),
+            ("tgi", json!({"inputs": [messages], "parameters": given}), ""),
+            ("tgi", json!({"text_inputs": "x", "do_sample": true, key: 2}), "num_return_sequences"),
+            ("tgi", json!({"instances": [{"messages": messages, "configuration": given}]}), ""),
+            ("tgi", json!([{"text": "x", key: 2}]), ""),
+        ] {
+            let mut context = Context::default();
+            context.profile.dialect = dialect.parse().unwrap();
+            let call = read_invocation(None, body.to_string().as_bytes(), context);
+            let expected = if key == taken { Ok(2) } else { Err(format!("`{key}` is not supported; leave it out")) };
+            assert_eq!(
+                call.map(|call| call.requests.len()).map_err(|(_, error)| error.to_string()),
+                expected,
+                "{body}"
+            );
+        }
     }
 }
 
@@ -142,13 +171,8 @@ fn openai_prompts_come_in_four_shapes() {
 
 #[test]
 fn offsets_count_the_echoed_text_and_not_the_space_that_a_tokenizer_adds() {
-    let piece = |text: &str| Piece {
-        text: text.to_owned(),
-        token: Token { bytes: b" in".into(), ..Token::default() },
-        ..Piece::default()
-    };
-    let start =
-        Start { prompt: "in in".to_owned(), prompt_pieces: vec![piece("in"), piece(" in")], ..Start::default() };
+    let piece = |text: &str| filled!(Piece { text: text.to_owned(), token: filled!(Token { bytes: b" in".into() }) });
+    let start = filled!(Start { prompt: "in in".to_owned(), prompt_pieces: vec![piece("in"), piece(" in")] });
     let record = read(r#"{"prompt": "in in", "echo": true, "logprobs": 0}"#).writer.event(0, Event::Start(start));
     assert!(String::from_utf8_lossy(&record[0]).contains(r#""text_offset":[0,2]"#));
 }

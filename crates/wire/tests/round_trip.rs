@@ -23,15 +23,12 @@ fn plain_request() -> Request {
 
 fn random_answer(rng: &mut Rng) -> Answer {
     let count = rng.usize(1..9);
-    let piece = |index| Piece {
-        text: WORDS[rng.usize(..WORDS.len())].to_owned(),
-        is_last: index + 1 == count,
-        ..Piece::default()
-    };
+    let piece =
+        |index| filled!(Piece { text: WORDS[rng.usize(..WORDS.len())].to_owned(), is_last: index + 1 == count });
     let pieces = (0..count).map(piece).collect();
-    let usage = Usage { prompt_tokens: Some(rng.usize(1..99)), completion_tokens: Some(count), ..Usage::default() };
+    let usage = filled!(Usage { prompt_tokens: Some(rng.usize(1..99)), completion_tokens: Some(count) });
     let reason = if rng.bool() { FinishReason::Length } else { FinishReason::EndToken };
-    Answer { start: Start::default(), pieces, end: End { reason, usage, labels: Vec::new() } }
+    filled!(Answer { pieces, end: filled!(End { reason, usage }) })
 }
 
 #[test]
@@ -44,10 +41,9 @@ fn what_a_writer_writes_the_decoder_reads() {
         let outgoing = Outgoing::new(dialect, &plain_request(), None, round % 2 == 1).unwrap();
         let Call { mut writer, stream, .. } = serve(dialect, &outgoing);
         let bytes = if stream {
-            let pieces = answer
-                .pieces
-                .iter()
-                .map(|piece| Event::Piece(Piece { is_last: piece.is_last && !fails, ..piece.clone() }));
+            let pieces = answer.pieces.iter().map(|piece| {
+                Event::Piece(filled!(Piece { text: piece.text.clone(), is_last: piece.is_last && !fails }))
+            });
             let events = [Event::Start(Start::default())]
                 .into_iter()
                 .chain(pieces)
@@ -151,13 +147,17 @@ fn a_chat_with_tools_goes_there_and_back() {
     let mut call = serve(Dialect::OpenAi, &Outgoing::new(Dialect::OpenAi, &request, None, true).unwrap());
     assert_eq!(call.requests, [request]);
 
-    let top = vec![Candidate { id: 0, bytes: vec![0xc3], special: false, logprob: -0.25 }];
-    let piece = Piece {
+    let top = vec![filled!(Candidate { id: 0, bytes: vec![0xc3], special: false, logprob: -0.25 })];
+    let piece = filled!(Piece {
         reasoning: "Hm".to_owned(),
-        tool_calls: vec![ToolCall { index: 1, id: "c".to_owned(), name: "f".to_owned(), arguments: "{".to_owned() }],
-        token: Token { bytes: b"{".into(), logprob: Some(-0.5), top, ..Token::default() },
-        ..Piece::default()
-    };
+        tool_calls: vec![filled!(ToolCall {
+            index: 1,
+            id: "c".to_owned(),
+            name: "f".to_owned(),
+            arguments: "{".to_owned()
+        })],
+        token: filled!(Token { bytes: b"{".into(), logprob: Some(-0.5), top })
+    });
     let mut pieces = Vec::new();
     Decoder::new(None).push(&call.writer.event(0, Event::Piece(piece.clone()))[0], &mut pieces).unwrap();
     assert_eq!(pieces, [piece]);

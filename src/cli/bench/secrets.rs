@@ -1,7 +1,7 @@
 //! The credentials that must never reach the results.
 
 use anyhow::Result;
-use tailrace::Options;
+use tailrace::{Generate, Options};
 use tailrace_bench::Plan;
 use tailrace_client::Client;
 

@@ -6,7 +6,7 @@ mod call;
 #[cfg(test)]
 mod tests;
 
-use tailrace_core::{ChatOptions, Piece, ToolCall};
+use tailrace_core::{ChatOptions, Piece, ToolCall, filled};
 
 use self::call::CallReader;
 
@@ -120,8 +120,10 @@ impl Splitter {
     }
 
     pub fn push(&mut self, text: &str, is_last: bool, out: &mut Piece) {
+        // More of the white space that is held back decides nothing, so a long run of it is read only once.
+        let is_still_held = !is_last && self.pending.ends_with(char::is_whitespace) && text.trim().is_empty();
         self.pending += text;
-        while let Some(next) = self.advance(is_last, out) {
+        while !is_still_held && let Some(next) = self.advance(is_last, out) {
             self.state = next;
         }
     }
@@ -226,8 +228,7 @@ impl Splitter {
                 State::Text
             });
         };
-        let mut part =
-            ToolCall { index: self.num_calls, arguments: reader.take_arguments(is_over), ..ToolCall::default() };
+        let mut part = filled!(ToolCall { index: self.num_calls, arguments: reader.take_arguments(is_over) });
         if !std::mem::replace(&mut reader.is_announced, true) {
             (part.id, part.name) = ((0..ID_CHARS).map(|_| fastrand::alphanumeric()).collect(), name);
         }

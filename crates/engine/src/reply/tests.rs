@@ -1,5 +1,5 @@
 use serde_json::json;
-use tailrace_core::{Answer, End, FinishReason, Start, Usage};
+use tailrace_core::Answer;
 
 use super::*;
 
@@ -12,8 +12,7 @@ fn split(reasoning: Reasoning, form: CallForm, output: &str) -> (String, String,
         let mut splitter = Splitter::new(reasoning, Some(form), &chat);
         let mut pieces = vec![Piece::default(); chunks.len()];
         pieces.iter_mut().enumerate().for_each(|(at, piece)| splitter.push(chunks[at], at + 1 == chunks.len(), piece));
-        let end = End { reason: FinishReason::EndToken, usage: Usage::default(), labels: Vec::new() };
-        let answer = Answer { start: Start::default(), pieces, end };
+        let answer = filled!(Answer { pieces });
         assert!(answer.tool_calls().iter().enumerate().all(|(index, call)| call.index == index && call.id.len() == 9));
         (
             answer.reasoning(),

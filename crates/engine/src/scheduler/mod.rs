@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use blocks::BlockPool;
 pub(crate) use sequence::{Ending, Score, Sequence, Update, Updates};
-use tailrace_core::Stats;
+use tailrace_core::{Stats, filled};
 use tailrace_model::{Batch, Capacity, Output};
 
 use crate::Options;
@@ -55,12 +55,12 @@ impl Scheduler {
     }
 
     pub fn stats(&self) -> Stats {
-        Stats {
+        filled!(Stats {
             running: self.running.len(),
             waiting: self.waiting.len() + self.set_aside.len(),
             kv_blocks_used: self.pool.num_used(),
             kv_blocks_total: self.capacity.kv_blocks + self.capacity.window.map_or(0, |window| window.blocks),
-        }
+        })
     }
 
     /// Plans a token of every decoding sequence, and fills the rest of the budget with prompts.

@@ -12,6 +12,7 @@ use tokio::sync::mpsc;
 
 use super::blocks::{BlockPool, BlockTable};
 use crate::admission::Place;
+use crate::not_finite;
 use crate::sampler::{Chooser, Sampler, likeliest};
 use crate::speculation::{Guesses, MAX_GUESSES};
 
@@ -207,12 +208,7 @@ impl Sequence {
             return;
         }
         let (id, score) = match output {
-            Output::NotFinite => {
-                return self.fail(Error::new(
-                    ErrorKind::Failed,
-                    "the model's logits are not finite; its weights may be damaged",
-                ));
-            }
+            Output::NotFinite => return self.fail(not_finite()),
             Output::ArgMax(id) => (id, None),
             Output::Logits(logits) => {
                 let known = self.tokens.get(position + 1).copied();
@@ -263,7 +259,7 @@ impl Sequence {
     pub(crate) fn alone<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Option<T> {
         let result = catch_unwind(AssertUnwindSafe(|| work(self))).ok();
         if result.is_none() {
-            self.fail(Error::new(ErrorKind::Failed, "this request met a bug in Tailrace; others are not affected"));
+            self.fail(Error::bug());
         }
         result
     }

@@ -1,3 +1,5 @@
+use tailrace_core::settled_len;
+
 /// Turns tokens' bytes into whole characters. Joined, its results are what
 /// [`String::from_utf8_lossy`] makes of the joined bytes.
 pub(crate) struct Characters {
@@ -16,9 +18,7 @@ impl Characters {
             bytes = bytes.strip_prefix(b" ").unwrap_or(bytes);
         }
         self.unfinished.extend_from_slice(bytes);
-        let tail = self.unfinished.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let may_continue = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let settled = self.unfinished.len() - if may_continue { tail.len() } else { 0 };
+        let settled = settled_len(&self.unfinished);
         String::from_utf8_lossy(self.unfinished.drain(..settled).as_slice()).into_owned()
     }
 

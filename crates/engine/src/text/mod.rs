@@ -6,7 +6,7 @@ mod spelling;
 mod template;
 
 pub(crate) use characters::Characters;
-use tailrace_core::{ChatOptions, Error, Message, NextTurn, Prompt, Request, TokenSpan, ToolChoice};
+use tailrace_core::{ChatOptions, Error, Message, NextTurn, Prompt, Request, TokenSpan, ToolChoice, filled};
 use tailrace_model::{SamplingDefaults, TextFiles};
 use tokenizers::Tokenizer;
 
@@ -68,7 +68,7 @@ pub(crate) fn token_spans(tokenizer: &Tokenizer, text: &str) -> Result<Vec<Token
     let encoding = tokenizer
         .encode(text, true)
         .map_err(|error| Error::invalid(format!("the text cannot be tokenised: {error}")))?;
-    let span = |(&id, &(start, end))| TokenSpan { id, bytes: start..end };
+    let span = |(&id, &(start, end))| filled!(TokenSpan { id, bytes: start..end });
     Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(span).collect())
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use tailrace_checkpoint::Source;
 use tailrace_kernels::{Cpu, Mapped, Matrix, Rows, Shape};

@@ -1,5 +1,6 @@
-//! What every request passes before its route: the key, the limits on its body, and the log.
+//! What every request passes before its route: the check for web pages, the key, the limits on its body, and the log.
 
+pub(crate) mod browsers;
 mod key;
 mod log;
 
@@ -28,7 +29,7 @@ use crate::{Server, body};
 /// Parsing less takes a few milliseconds at most.
 const LARGE_BODY_BYTES: usize = 128 << 10;
 
-/// Why the socket's side has turned a request away, and with what status. It is told here, so that it is logged too.
+/// Why a request was turned away before it came here, and with what status. It is told here, so that it is logged too.
 #[derive(Clone)]
 pub(crate) struct TurnedAway(pub Option<u16>, pub Error);
 
@@ -57,7 +58,7 @@ pub(crate) async fn pass(State(server): State<Server>, request: Request, next: N
         let (is_large, route) = (bytes.len() > LARGE_BODY_BYTES, next.run(Request::from_parts(head, bytes.into())));
         if is_large { begin_apart(route).await.map_err(|error| (None, error)) } else { Ok(route.await) }
     };
-    let response = AssertUnwindSafe(respond).catch_unwind().await.unwrap_or_else(|_| Err((None, panicked())));
+    let response = AssertUnwindSafe(respond).catch_unwind().await.unwrap_or_else(|_| Err((None, Error::bug())));
     let mut response = response.unwrap_or_else(|(status, error)| refuse(&server, &path, status, &error));
 
     let headers = response.headers_mut();
@@ -71,10 +72,6 @@ pub(crate) async fn pass(State(server): State<Server>, request: Request, next: N
         headers.insert(CONNECTION, HeaderValue::from_static("close"));
     }
     record.follow(response, open)
-}
-
-pub(crate) fn panicked() -> Error {
-    Error::new(ErrorKind::Failed, "this request met a bug in Tailrace; others are not affected")
 }
 
 async fn admit(server: &Server, head: &Parts, body: Body) -> Result<(Vec<u8>, Share), (Option<u16>, Error)> {
@@ -106,7 +103,7 @@ async fn begin_apart(route: impl Future<Output = Response> + Send + 'static) -> 
     static PARSING: Semaphore = Semaphore::const_new(2);
     let (permit, mut route) = (PARSING.acquire().await, Box::pin(route));
     let begun =
-        spawn_blocking(move || (((&mut route).now_or_never(), route), permit).0).await.map_err(|_| panicked())?;
+        spawn_blocking(move || (((&mut route).now_or_never(), route), permit).0).await.map_err(|_| Error::bug())?;
     match begun {
         (Some(response), _) => Ok(response),
         (None, rest) => Ok(rest.await),

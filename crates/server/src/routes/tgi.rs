@@ -6,12 +6,11 @@ use axum::http::request::Parts;
 use axum::response::Response;
 use bytes::Bytes;
 use serde_json::json;
-use tailrace_core::{MAX_STOP_STRINGS, TokenSpan};
+use tailrace_core::{Error, MAX_STOP_STRINGS, TokenSpan};
 use tailrace_wire::{Dialect, MAX_ANSWERS, Reply, Route};
 use tokio::task::spawn_blocking;
 
 use super::{describe, named_in, receive};
-use crate::gate::panicked;
 use crate::{Server, body};
 
 pub(super) async fn info(State(server): State<Server>, uri: Uri) -> Response {
@@ -46,7 +45,7 @@ pub(super) async fn tokenize(State(server): State<Server>, head: Parts, bytes: B
         drop(body);
         let spans = model.tokenize(text.clone()).await?;
         // There may be a million.
-        spawn_blocking(move || spell_out(&text, spans)).await.map_err(|_| panicked())
+        spawn_blocking(move || spell_out(&text, spans)).await.map_err(|_| Error::bug())
     };
     body::whole(
         tokens.await.map_or_else(|error| Dialect::Tgi.error(&error), |list| Reply::new(200, "application/json", list)),
@@ -55,7 +54,7 @@ pub(super) async fn tokenize(State(server): State<Server>, head: Parts, bytes: B
 
 fn spell_out(text: &str, spans: Vec<TokenSpan>) -> String {
     let mut list = "[".to_owned();
-    for (index, TokenSpan { id, bytes }) in spans.into_iter().enumerate() {
+    for (index, TokenSpan { id, bytes, .. }) in spans.into_iter().enumerate() {
         let spelled = String::from_utf8_lossy(text.as_bytes().get(bytes.clone()).unwrap_or_default());
         let token = json!({"id": id, "text": spelled, "start": bytes.start, "stop": bytes.end});
         _ = write!(list, "{}{token}", if index == 0 { "" } else { "," });

@@ -1,6 +1,5 @@
 //! Serves the routes on a socket, within limits on connections and on how long a client may take.
 
-mod browsers;
 mod link;
 
 use std::convert::Infallible;
@@ -12,8 +11,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{Method, StatusCode};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use futures_util::future::select;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -27,9 +25,9 @@ use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
 use self::link::Link;
-use crate::Server;
 use crate::gate::{TurnedAway, is_health_check};
 use crate::tally::Tally;
+use crate::{OnLoopback, Server};
 
 /// Beyond the limit, so many more get one reply each: to a health check, or else a refusal. Further ones are closed.
 const SPARE_CONNECTIONS: usize = 512;
@@ -132,20 +130,15 @@ impl Listening {
 
     async fn respond(&self, mut request: Request, is_spare: bool) -> Response {
         let options = &self.server.options;
-        let granted = browsers::check(request.headers(), options, self.is_on_loopback).unwrap_or_else(|error| {
-            request.extensions_mut().insert(TurnedAway(Some(403), error));
-            Default::default()
-        });
+        if self.is_on_loopback {
+            request.extensions_mut().insert(OnLoopback);
+        }
         if is_spare && !is_health_check(request.method(), request.uri().path()) {
             let message =
                 format!("{} connections are open; retry, or raise --max-connections", options.max_connections);
             request.extensions_mut().insert(TurnedAway(None, Error::new(ErrorKind::Overloaded, message)));
         }
-        let Ok(mut response) = match request.method() == Method::OPTIONS && !granted.is_empty() {
-            true => Ok(StatusCode::NO_CONTENT.into_response()),
-            false => self.router.clone().call(request).await,
-        };
-        response.headers_mut().extend(granted);
+        let Ok(response) = self.router.clone().call(request).await;
         response
     }
 }

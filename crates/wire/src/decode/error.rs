@@ -1,6 +1,6 @@
 use tailrace_core::{Error, ErrorKind};
 
-use super::MAX_RECORD_BYTES;
+use super::{MAX_LIST_ITEMS, MAX_RECORD_BYTES};
 
 /// Why a reply ended before its answer did. The text before it stands.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -8,15 +8,17 @@ use super::MAX_RECORD_BYTES;
 pub enum DecodeError {
     /// What the container said, in its own dialect.
     #[error("the endpoint reported an error: {message}")]
+    #[non_exhaustive]
     Container { message: String, kind: ErrorKind },
     /// A frame from AWS, such as `ModelStreamError`.
     #[error("{name}{}: {message}", code.as_ref().map(|code| format!(" ({code})")).unwrap_or_default())]
+    #[non_exhaustive]
     Exception { name: String, message: String, code: Option<String> },
     #[error("the reply is truncated: it ends before its answer does")]
     Truncated,
     #[error("the reply is malformed: a record is not JSON in UTF-8; for raw text, name the dialect `text`")]
     Malformed,
-    #[error("the reply has a record over the limit of {} MiB", MAX_RECORD_BYTES >> 20)]
+    #[error("the reply has a record over the limit of {} MiB, or of {MAX_LIST_ITEMS} items in a list", MAX_RECORD_BYTES >> 20)]
     TooLarge,
     #[error("a frame's first checksum is wrong: the reply is damaged, or not an event stream")]
     PreludeChecksum,

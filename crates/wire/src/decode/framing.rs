@@ -2,7 +2,7 @@
 
 use super::json::{Json, Kind};
 use super::scan::{NotJson, Scanner, is_space};
-use super::{DecodeError, MAX_RECORD_BYTES};
+use super::{DecodeError, MAX_LIST_ITEMS, MAX_RECORD_BYTES};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Only these open a stream of events. Later, any other field is skipped.
@@ -84,7 +84,10 @@ impl Framing {
     fn record(&mut self) -> Result<Json<'_>, DecodeError> {
         let is_fit = self.is_settled || !self.has_events() || self.scanner.is_object();
         (self.is_settled, self.is_spent) = (true, true);
-        self.scanner.json().filter(|record| is_fit || record.kind() == Kind::Done).ok_or(DecodeError::Malformed)
+        match self.scanner.json().filter(|record| is_fit || record.kind() == Kind::Done) {
+            Some(record) if record.has_list_over(MAX_LIST_ITEMS) => Err(DecodeError::TooLarge),
+            record => record.ok_or(DecodeError::Malformed),
+        }
     }
 
     fn scan(&mut self, bytes: &[u8]) -> Result<usize, DecodeError> {

@@ -61,6 +61,12 @@ impl<'a> Json<'a> {
         self.children(Kind::Array)
     }
 
+    /// Anywhere in the record.
+    pub(super) fn has_list_over(self, items: usize) -> bool {
+        let is_long = |index| Self { index, ..self }.items().nth(items).is_some();
+        self.nodes.len() > items && (0..self.nodes.len()).any(is_long)
+    }
+
     /// Values, and their keys as written: none that we look for has an escape.
     pub fn entries(self) -> impl Iterator<Item = (&'a str, Self)> {
         let mut children = self.children(Kind::Object);

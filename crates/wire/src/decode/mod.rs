@@ -14,7 +14,7 @@ mod shape;
 pub use error::DecodeError;
 pub(crate) use json::{Json, unescape};
 pub(crate) use shape::Progress;
-use tailrace_core::{End, FinishReason, Label, Piece, Usage};
+use tailrace_core::{End, FinishReason, Label, Piece, Usage, filled, settled_len};
 
 use self::frames::Frames;
 use self::framing::Framing;
@@ -23,6 +23,8 @@ use self::shape::{DOCUMENT_KEYS, Shape, error_in};
 use crate::Dialect;
 
 const MAX_RECORD_BYTES: usize = 32 << 20;
+/// An item of two bytes may become a piece of a hundred times that.
+const MAX_LIST_ITEMS: usize = 1 << 20;
 /// With the documents' keys, these tell a record that was cut off from text that begins with a brace.
 const FIRST_KEYS: [&str; 9] = ["error", "object", "code", "choices", "token", "outputs", "text", "index", "id"];
 
@@ -64,7 +66,7 @@ impl From<Outcome> for End {
             (Some("eos_token" | "stop" | "tool_calls"), _) => FinishReason::EndToken,
             _ => FinishReason::Other(finish_reason),
         };
-        Self { reason, usage, labels }
+        filled!(End { reason, usage, labels })
     }
 }
 
@@ -203,7 +205,7 @@ impl Content {
             self.outcome.dialect = Some(Dialect::Text);
         }
         let text = String::from_utf8_lossy(&self.held).into_owned();
-        pieces.extend((!text.is_empty()).then(|| Piece { text, ..Piece::default() }));
+        pieces.extend((!text.is_empty()).then(|| filled!(Piece { text })));
         Ok(())
     }
 
@@ -257,11 +259,9 @@ impl Content {
     }
 
     fn release_text(&mut self, pieces: &mut Vec<Piece>) {
-        let last = self.held.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let is_unfinished = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
-        let whole = self.held.len() - if is_unfinished { last.len() } else { 0 };
+        let whole = settled_len(&self.held);
         if whole > 0 {
-            pieces.push(Piece { text: String::from_utf8_lossy(&self.held[..whole]).into_owned(), ..Piece::default() });
+            pieces.push(filled!(Piece { text: String::from_utf8_lossy(&self.held[..whole]).into_owned() }));
             self.held.drain(..whole);
         }
     }

@@ -1,6 +1,6 @@
 //! What a record means. Each shape occurs in more than one framing.
 
-use tailrace_core::{ErrorKind, Piece};
+use tailrace_core::{ErrorKind, Piece, filled};
 
 use super::json::{Json, Kind};
 use super::{DecodeError, Outcome};
@@ -62,7 +62,7 @@ impl Shape {
     ) -> Result<Progress, DecodeError> {
         let mut say = |text: Option<Json<'_>>, is_last| {
             let text = text.and_then(Json::word).filter(|text| !text.is_empty());
-            pieces.extend(text.map(|text| Piece { text: text.into_owned(), is_last, ..Piece::default() }));
+            pieces.extend(text.map(|text| filled!(Piece { text: text.into_owned(), is_last })));
         };
         let progress = match self {
             Self::Choices => openai::read_record(record, outcome, pieces),

@@ -1,11 +1,11 @@
 //! The caller's side: writes a request, and reads the records of its reply.
 
 use serde_json::{Value, json};
-use tailrace_core::{Constraint, Error, Piece, Prompt, Request, ToolCall, ToolChoice};
+use tailrace_core::{Constraint, Error, Piece, Prompt, Request, ToolCall, ToolChoice, filled};
 
 use super::{logprobs, write_messages};
 use crate::decode::{Json, Outcome, Progress};
-use crate::outgoing::Settings;
+use crate::settings::Settings;
 
 /// OpenAI's own, then vLLM's.
 #[rustfmt::skip]
@@ -87,7 +87,7 @@ fn read_call((position, call): (usize, Json<'_>)) -> ToolCall {
     let (index, name) = (index.and_then(Json::number).unwrap_or(position), owned(name));
     // A part with a name opens a call, and must have an id.
     let id = Some(owned(id)).filter(|id| !id.is_empty() || name.is_empty()).unwrap_or_else(|| format!("call_{index}"));
-    ToolCall { index, id, name, arguments: owned(arguments) }
+    filled!(ToolCall { index, id, name, arguments: owned(arguments) })
 }
 
 pub(crate) fn read_record(record: Json<'_>, outcome: &mut Outcome, pieces: &mut Vec<Piece>) -> Progress {
@@ -108,17 +108,16 @@ pub(crate) fn read_record(record: Json<'_>, outcome: &mut Outcome, pieces: &mut 
     let keys = ["content", "reasoning", "reasoning_content", "tool_calls"];
     let [content, reasoning, older_reasoning, calls] = delta.or(message).map_or([None; 4], |said| said.pick(keys));
     let mut tokens = logprobs.map(logprobs::read).unwrap_or_default().into_iter();
-    let piece = Piece {
+    let piece = filled!(Piece {
         text: owned(content.or(text)),
         reasoning: owned(reasoning.or(older_reasoning)),
         tool_calls: calls.into_iter().flat_map(Json::items).enumerate().map(read_call).collect(),
         token: tokens.next().unwrap_or_default(),
-        is_last: false,
-    };
+    });
     if !piece.text.is_empty() || piece != Piece::default() {
         pieces.push(piece);
     }
-    pieces.extend(tokens.map(|token| Piece { token, ..Piece::default() }));
+    pieces.extend(tokens.map(|token| filled!(Piece { token })));
     if let Some(stop) = stop.and_then(Json::string) {
         outcome.stop = Some(stop.into());
     }

@@ -1,7 +1,7 @@
 //! The two shapes of `logprobs`.
 
 use serde_json::{Map, Value, json};
-use tailrace_core::{Candidate, Piece, Token};
+use tailrace_core::{Candidate, Piece, Token, filled};
 
 use crate::decode::{Json, unescape};
 
@@ -47,7 +47,8 @@ pub(super) fn completion(echoed: &[Piece], generated: &[Piece], offset: &mut usi
 pub(super) fn read(logprobs: Json<'_>) -> Vec<Token> {
     let list = |key| logprobs.unwrapped().and_then(|logprobs| logprobs.get(key)).into_iter().flat_map(Json::items);
     let text = |token: Option<Json<'_>>| Vec::from(token.and_then(Json::string).unwrap_or_default().into_owned());
-    let candidate = |bytes, logprob: Option<f32>| Some(Candidate { id: 0, bytes, special: false, logprob: logprob? });
+    let candidate =
+        |bytes, logprob: Option<f32>| Some(filled!(Candidate { id: 0, bytes, special: false, logprob: logprob? }));
     let entry = |entry: Json<'_>| {
         let [token, bytes, logprob] = entry.pick(["token", "bytes", "logprob"]);
         (
@@ -58,12 +59,7 @@ pub(super) fn read(logprobs: Json<'_>) -> Vec<Token> {
     let of_chat = list("content").map(|chosen| {
         let top = chosen.get("top_logprobs").into_iter().flat_map(Json::items).map(entry);
         let (bytes, logprob) = entry(chosen);
-        Token {
-            bytes,
-            logprob,
-            top: top.filter_map(|(bytes, logprob)| candidate(bytes, logprob)).collect(),
-            ..Token::default()
-        }
+        filled!(Token { bytes, logprob, top: top.filter_map(|(bytes, logprob)| candidate(bytes, logprob)).collect() })
     });
     let mut tops = list("top_logprobs");
     let of_completion = list("tokens").zip(list("token_logprobs")).map(|(token, logprob)| {
@@ -71,7 +67,7 @@ pub(super) fn read(logprobs: Json<'_>) -> Vec<Token> {
         let top = top
             .filter_map(|(token, logprob)| candidate(unescape(token).into_owned().into(), logprob.number()))
             .collect();
-        Token { bytes: text(Some(token)), logprob: logprob.number(), top, ..Token::default() }
+        filled!(Token { bytes: text(Some(token)), logprob: logprob.number(), top })
     });
     of_chat.chain(of_completion).collect()
 }

@@ -54,7 +54,7 @@ struct Content<'a> {
     reason: Option<&'a FinishReason>,
 }
 
-fn tool_call(ToolCall { index, id, name, arguments }: &ToolCall) -> Value {
+fn tool_call(ToolCall { index, id, name, arguments, .. }: &ToolCall) -> Value {
     match id.is_empty() {
         true => json!({"index": index, "function": {"arguments": arguments}}),
         false => {

@@ -1,13 +1,15 @@
 //! A record for each token, as TGI and LMI stream them, and the documents that those add up to.
 
+mod client;
+
 use bytes::Bytes;
+pub(crate) use client::{read_details, read_record};
 use serde_json::{Value, json};
 use tailrace_core::{
-    Answer, Candidate, End, Error, Event, FinishReason, MAX_TOP_LOGPROBS, Piece, Prompt, Request, Token,
+    Answer, Candidate, End, Error, Event, FinishReason, MAX_TOP_LOGPROBS, Piece, Prompt, Request, Token, filled,
 };
 
 use crate::choices::Choices;
-use crate::decode::{Json, Outcome, Progress};
 use crate::fields::{Fields, wrong};
 use crate::tgi::{self, Wrapping};
 use crate::{Call, Dialect, JSON, JSON_LINES, Reply, SERVER_SENT_EVENTS, Writer, data_record, lmi, python};
@@ -186,7 +188,7 @@ impl Writer for TokenWriter {
             Event::Piece(piece) => return self.record(&piece, None),
             Event::End(end) => {
                 // A remote endpoint may not have said which piece was its last.
-                let marker = || Piece { token: Token { special: true, ..Token::default() }, ..Piece::default() };
+                let marker = || filled!(Piece { token: filled!(Token { special: true }) });
                 let last = self.last.take().unwrap_or_else(marker);
                 return self.record(&last, Some(&end));
             }
@@ -200,35 +202,4 @@ impl Writer for TokenWriter {
             Style::Lmi { .. } => lmi::error_line(error),
         }])
     }
-}
-
-fn read_token(token: Json<'_>) -> Token {
-    let [id, text, logprob, log_prob, special, special_token] =
-        token.pick(["id", "text", "logprob", "log_prob", "special", "special_token"]);
-    Token {
-        id: id.and_then(|id| id.unwrapped()?.number()).unwrap_or(0),
-        bytes: text.and_then(Json::string).unwrap_or_default().into_owned().into(),
-        special: special.is_some_and(Json::is_true) || special_token.is_some_and(Json::is_true),
-        logprob: logprob.or(log_prob).and_then(Json::number),
-        top: Vec::new(),
-    }
-}
-
-pub(crate) fn read_record(record: Json<'_>, outcome: &mut Outcome, pieces: &mut Vec<Piece>) -> Progress {
-    let [token, top, whole_text, details] = record.pick(["token", "top_tokens", "generated_text", "details"]);
-    let candidate =
-        |Token { id, bytes, special, logprob, .. }| Some(Candidate { id, bytes, special, logprob: logprob? });
-    if let Some(mut token) = token.map(read_token) {
-        token.top = top.into_iter().flat_map(Json::items).map(read_token).filter_map(candidate).collect();
-        let text = if token.special { String::new() } else { String::from_utf8_lossy(&token.bytes).into_owned() };
-        pieces.push(Piece { text, token, is_last: whole_text.is_some(), ..Piece::default() });
-    }
-    details.into_iter().for_each(|details| read_details(details, outcome));
-    if whole_text.is_some() { Progress::Ended } else { Progress::Open }
-}
-
-pub(crate) fn read_details(details: Json<'_>, outcome: &mut Outcome) {
-    let [reason, prompt, generated] = details.pick(["finish_reason", "input_length", "generated_tokens"]);
-    outcome.note_reason(reason);
-    outcome.note_counts(prompt, generated);
 }

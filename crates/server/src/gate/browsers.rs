@@ -2,15 +2,37 @@
 
 use std::net::IpAddr;
 
+use axum::extract::{Request, State};
 use axum::http::header::{
     ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
     ACCESS_CONTROL_EXPOSE_HEADERS, ACCESS_CONTROL_MAX_AGE, ACCESS_CONTROL_REQUEST_HEADERS, HOST, ORIGIN, VARY,
 };
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, HeaderValue};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
 use tailrace_core::{Error, ErrorKind};
 
-use crate::Options;
+use super::TurnedAway;
+use crate::{Options, Server};
+
+/// An extension of each request that came to a loopback address.
+#[derive(Clone, Copy)]
+pub struct OnLoopback;
+
+pub(crate) async fn guard(State(server): State<Server>, mut request: Request, next: Next) -> Response {
+    let is_on_loopback = request.extensions().get::<OnLoopback>().is_some();
+    let granted = check(request.headers(), &server.options, is_on_loopback).unwrap_or_else(|error| {
+        request.extensions_mut().insert(TurnedAway(Some(403), error));
+        HeaderMap::new()
+    });
+    let mut response = match request.method() == Method::OPTIONS && !granted.is_empty() {
+        true => StatusCode::NO_CONTENT.into_response(),
+        false => next.run(request).await,
+    };
+    response.headers_mut().extend(granted);
+    response
+}
 
 fn without_port(host: &[u8]) -> String {
     Authority::try_from(host)
@@ -18,7 +40,7 @@ fn without_port(host: &[u8]) -> String {
 }
 
 /// Returns the headers that let an allowed page read the reply, or none if no page is asking.
-pub(super) fn check(headers: &HeaderMap, options: &Options, is_on_loopback: bool) -> Result<HeaderMap, Error> {
+fn check(headers: &HeaderMap, options: &Options, is_on_loopback: bool) -> Result<HeaderMap, Error> {
     let refuse = |message| Err(Error::new(ErrorKind::Denied, message));
     // A page's own name can be made to resolve to loopback, which would make the server part of its origin.
     if let Some(host) = headers.get(HOST).filter(|_| is_on_loopback) {

@@ -1,0 +1,35 @@
+//! The caller's side: reads token records and their details.
+
+use tailrace_core::{Candidate, Piece, Token, filled};
+
+use crate::decode::{Json, Outcome, Progress};
+
+fn read_token(token: Json<'_>) -> Token {
+    let [id, text, logprob, log_prob, special, special_token] =
+        token.pick(["id", "text", "logprob", "log_prob", "special", "special_token"]);
+    filled!(Token {
+        id: id.and_then(|id| id.unwrapped()?.number()).unwrap_or(0),
+        bytes: text.and_then(Json::string).unwrap_or_default().into_owned().into(),
+        special: special.is_some_and(Json::is_true) || special_token.is_some_and(Json::is_true),
+        logprob: logprob.or(log_prob).and_then(Json::number),
+    })
+}
+
+pub(crate) fn read_record(record: Json<'_>, outcome: &mut Outcome, pieces: &mut Vec<Piece>) -> Progress {
+    let [token, top, whole_text, details] = record.pick(["token", "top_tokens", "generated_text", "details"]);
+    let candidate =
+        |Token { id, bytes, special, logprob, .. }| Some(filled!(Candidate { id, bytes, special, logprob: logprob? }));
+    if let Some(mut token) = token.map(read_token) {
+        token.top = top.into_iter().flat_map(Json::items).map(read_token).filter_map(candidate).collect();
+        let text = if token.special { String::new() } else { String::from_utf8_lossy(&token.bytes).into_owned() };
+        pieces.push(filled!(Piece { text, token, is_last: whole_text.is_some() }));
+    }
+    details.into_iter().for_each(|details| read_details(details, outcome));
+    if whole_text.is_some() { Progress::Ended } else { Progress::Open }
+}
+
+pub(crate) fn read_details(details: Json<'_>, outcome: &mut Outcome) {
+    let [reason, prompt, generated] = details.pick(["finish_reason", "input_length", "generated_tokens"]);
+    outcome.note_reason(reason);
+    outcome.note_counts(prompt, generated);
+}
