@@ -265,7 +265,8 @@ fn more_gpus_and_a_draft_repeat_neither_compiling_nor_checking() {
     };
     let (together, alone, again) = (report(2), report(1), report(1));
     assert!(together.contains("download") && !together.contains("graph"));
-    assert!(alone.contains("graph") && again.is_empty());
+    assert!(alone.contains("graph"), "{alone}");
+    assert_eq!(again, "");
     assert_eq!(machine.compilations(), 1);
 }
 

@@ -30,10 +30,12 @@ pub fn check_against_cpu<D: Load>(devices: &mut [D], head_dims: &[usize]) -> Res
     let cpu = Cpu::new(Isa::PORTABLE, 1)?;
     let mut references = Vec::from_iter(devices.iter().map(|_| CpuDevice::<Matrix>::new(cpu.with_same_threads())));
     let expected = Probe::all(&mut references[0], &cpu, head_dims)?;
+    // Run first, since a device that has routed to experts replays nothing. Compared last, since it names no one operation.
+    let stepped = steps(devices, &cpu)?;
     for device in devices.iter_mut() {
         compare(&Probe::all(device, &cpu, head_dims)?, &expected)?;
     }
-    compare(&steps(devices, &cpu)?, &steps(&mut references, &cpu)?)
+    compare(&stepped, &steps(&mut references, &cpu)?)
 }
 
 fn compare(found: &[Finding], expected: &[Finding]) -> Result<(), Error> {
