@@ -185,8 +185,18 @@ def test_a_slow_or_oversized_request_is_refused_by_name(tiny):
         assert server.call("GET", "/info", None, {"X-Long": "a" * 70_000})[0] == 431
 
     with Server(tiny, "--max-body", "1KiB") as server:
-        held = [connect(server, post(" " * 1023, 1024)) for _ in range(64)]
-        reply = wait_for(lambda: (it := server.send("POST", "/generate", " " * 100).getresponse()).status == 429 and it)
+        held = []
+
+        def refusal():
+            # A probe that overtakes one of the 64 has that one refused instead, so each try starts afresh.
+            while held:
+                held.pop().close()
+            time.sleep(0.2)
+            held.extend(connect(server, post(" " * 1023, 1024)) for _ in range(64))
+            time.sleep(0.2)
+            return (it := server.send("POST", "/generate", " " * 100).getresponse()).status == 429 and it
+
+        reply = wait_for(refusal)
         assert reply.headers["Retry-After"] == "1" and "64 times --max-body" in reply.read().decode()
         held.pop().close()
         wait_for(lambda: server.call("POST", "/v1/completions", ASK | {"user": "a" * 100})[0] == 200)

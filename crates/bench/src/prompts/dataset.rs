@@ -122,6 +122,7 @@ mod tests {
                 {"MESSAGES": [{"Role": "User", "Content": [{"Text": "é\nd"}]}, {"Role": "Assistant", "Content": "x"}]}"#,
             "id,prompt\n1,\"a, b\"\n2,\"é\nd\"\n",
             "sep=;\nMy prompts;;\n\n Prompt ;Max Tokens;\na, b;5;\n;;\n\"é\nd\";7.0;\n",
+            "```csv\nprompt,id\n\"a, b\",1\n\"é\nd\",2\n```",
             "inputs\tid\na, b\t1\n\"é\nd\"\t2",
         ] {
             let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();

@@ -10,6 +10,8 @@ use crate::files::{count_lines, plain};
 
 /// It is read as a last line, which an open quote would swallow.
 const END: &str = "\0";
+/// It closes a table that was pasted from Markdown. The opening one passes as a title.
+const FENCE: &str = "```";
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// A spreadsheet may have a title above its header.
 const LINES_BEFORE_HEADER: usize = 10;
@@ -120,7 +122,7 @@ fn read_table(
         let fields = Map::from_iter(header.iter().zip(&record).map(|(name, text)| (name.to_owned(), cell(text))));
         if record.iter().any(|cell| cell.ends_with(END) && cell != END) {
             return Err(Error::at(file, line, "a quote opens here, and never closes"));
-        } else if fields.values().any(|cell| !cell.is_null() && cell != END) && record != header {
+        } else if fields.values().any(|cell| !cell.is_null() && cell != END && cell != FENCE) && record != header {
             each(Row { file, line, fields })?;
         }
     }
