@@ -13,6 +13,7 @@ from contextlib import suppress
 from itertools import pairwise
 from urllib.parse import urlsplit
 
+import numpy as np
 from servers import Running, checkpoint, is_healthy, serving, status_bytes, tailrace_command
 
 OVERLOAD, PROMPTS, PROMPT_TOKENS, NEW_TOKENS, BATCH = 5, 2000, 32, 32, 32
@@ -114,13 +115,29 @@ def ping_times(url: str, seconds: float) -> list[float]:
     return times
 
 
+def machine_speeds(seconds: float) -> list[tuple[float, float]]:
+    """Products a second of NumPy's own CPU time, now and then. They fall when other tenants slow a shared machine."""
+    rows, weights = np.ones((4 * BATCH, 1024), np.float32), np.ones((1024, 1024), np.float32)
+    speeds, end = [], time.monotonic() + seconds
+    while time.monotonic() < end:
+        began = time.thread_time()
+        np.matmul(rows, weights)
+        speeds.append((time.monotonic(), 1 / (time.thread_time() - began)))
+        time.sleep(0.25)
+    return speeds
+
+
+def show_rates(title: str, rates: list[float]) -> None:
+    print(f"{title}: {[round(it, 1) for it in rates]}; the least is {min(rates) / max(rates):.0%} of the most")
+
+
 async def soak(server: Running, seconds: float) -> None:
     clients = Clients(server.url)
     capacity = await clients.capacity(20)
     print(f"Its capacity is {capacity:.1f} requests/s", flush=True)
     answered, memory = [], []
-    with ProcessPoolExecutor(1) as pool:
-        pings = pool.submit(ping_times, server.url, seconds)
+    with ProcessPoolExecutor(2) as pool:
+        pings, speeds = pool.submit(ping_times, server.url, seconds), pool.submit(machine_speeds, seconds)
         flood = asyncio.create_task(clients.flood(OVERLOAD * capacity, seconds))
         for _ in range(WINDOWS):
             samples = []
@@ -131,8 +148,16 @@ async def soak(server: Running, seconds: float) -> None:
             memory.append(statistics.median(samples) / 1e6)
         await flood
     rates = [(more - count) / (end - start) for (start, count), (end, more) in pairwise(answered)]
+    machine = [
+        statistics.mean(speed for at, speed in speeds.result() if start <= at < end)
+        for (start, _), (end, _) in pairwise(answered)
+    ]
     print(f"Outcomes: {dict(clients.outcomes)}")
-    print(f"Answers/s: {[round(it, 1) for it in rates]}; the least is {min(rates) / max(rates):.0%} of the most")
+    show_rates("Answers/s", rates)
+    show_rates("The machine's speed, in NumPy's products/s", machine)
+    show_rates(
+        "Answers/s at its best speed", [rate * max(machine) / it for rate, it in zip(rates, machine, strict=True)]
+    )
     print(f"Resident MB: {[round(it) for it in memory[1:]]}; the spread is {max(memory[1:]) / min(memory[1:]) - 1:.1%}")
     times = sorted(pings.result())
     print(f"/ping: {1e3 * times[len(times) * 99 // 100]:.1f} ms at p99, and {1e3 * times[-1]:.1f} at most")
