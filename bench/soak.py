@@ -14,6 +14,7 @@ from itertools import pairwise
 from urllib.parse import urlsplit
 
 import numpy as np
+from numpy.typing import NDArray
 from servers import Running, checkpoint, is_healthy, serving, status_bytes, tailrace_command
 
 OVERLOAD, PROMPTS, PROMPT_TOKENS, NEW_TOKENS, BATCH = 5, 2000, 32, 32, 32
@@ -117,7 +118,8 @@ def ping_times(url: str, seconds: float) -> list[float]:
 
 def machine_speeds(seconds: float) -> list[tuple[float, float]]:
     """Products a second of NumPy's own CPU time, now and then. They fall when other tenants slow a shared machine."""
-    rows, weights = np.ones((4 * BATCH, 1024), np.float32), np.ones((1024, 1024), np.float32)
+    weights: NDArray[np.float32] = np.ones((1024, 1024), np.float32)
+    rows = weights[: 4 * BATCH].copy()
     speeds, end = [], time.monotonic() + seconds
     while time.monotonic() < end:
         began = time.thread_time()

@@ -88,10 +88,13 @@ fn multiply_rates() -> [f64; 3] {
         }),
         false => 0.0,
     };
-    // AVX2's figure leaves out the additions that must follow.
-    let integers = match is_x86_feature_detected!("avx512vnni") {
-        true => rate!("avx512vnni", 64, _mm512_setzero_si512(), |sum, other| _mm512_dpbusd_epi32(sum, other, other)),
-        false => rate!("avx2", 32, _mm256_setzero_si256(), |sum, other| _mm256_maddubs_epi16(sum, other)),
+    // Without VNNI, the figure leaves out the additions that must follow.
+    let integers = if is_x86_feature_detected!("avx512vnni") {
+        rate!("avx512vnni", 64, _mm512_setzero_si512(), |sum, other| _mm512_dpbusd_epi32(sum, other, other))
+    } else if is_x86_feature_detected!("avx512bw") {
+        rate!("avx512bw", 64, _mm512_setzero_si512(), |sum, other| _mm512_maddubs_epi16(sum, other))
+    } else {
+        rate!("avx2", 32, _mm256_setzero_si256(), |sum, other| _mm256_maddubs_epi16(sum, other))
     };
     [floats, pairs.max(floats), integers]
 }

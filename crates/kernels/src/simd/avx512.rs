@@ -17,8 +17,8 @@ impl Avx512 {
         Avx2::detect().filter(|_| present).map(Self)
     }
 
-    pub fn vnni(self) -> Result<Vnni, Avx2> {
-        if is_x86_feature_detected!("avx512vnni") { Ok(Vnni(self)) } else { Err(self.0) }
+    pub fn vnni(self) -> Result<Vnni, Self> {
+        if is_x86_feature_detected!("avx512vnni") { Ok(Vnni(self)) } else { Err(self) }
     }
 
     pub fn bf16_dot(self) -> Option<Bf16Dot> {
@@ -88,6 +88,27 @@ fn opaque(mut sums: __m512) -> __m512 {
     // SAFETY: there is no instruction.
     unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags)) };
     sums
+}
+
+/// Skylake's, which has no VNNI.
+impl Dot for Avx512 {
+    type Simd = Self;
+    const SUMS: Sums = Sums::Paired;
+
+    #[inline(always)]
+    fn simd(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        Simd::enter(self, kernel)
+    }
+
+    intrinsics! {
+        fn dot(sums: __m512i, weights: __m512i, x: __m512i) -> __m512i = _mm512_castps_si512(opaque(_mm512_castsi512_ps(_mm512_add_epi16(sums, _mm512_maddubs_epi16(weights, x)))));
+        fn widen(total: __m512i, sums: __m512i) -> __m512i = _mm512_add_epi32(total, _mm512_madd_epi16(sums, _mm512_set1_epi16(1)));
+    }
 }
 
 /// AVX-512 with `vpdpbusd`: Cascade Lake, Zen 4 and later.
