@@ -1,5 +1,7 @@
 //! What is done to logits before the temperature: bias, penalties and masks.
 
+use std::collections::HashMap;
+
 use tailrace_core::Sampling;
 
 /// No penalty may turn a logit infinite.
@@ -10,7 +12,7 @@ pub(super) fn has_effect(sampling: &Sampling) -> bool {
     !sampling.logit_bias.is_empty() || penalises(sampling)
 }
 
-fn penalises(sampling: &Sampling) -> bool {
+pub(super) fn penalises(sampling: &Sampling) -> bool {
     sampling.repetition_penalty.is_some_and(|penalty| penalty != 1.0)
         || [sampling.presence_penalty, sampling.frequency_penalty, sampling.share_penalty] != [0.0; 3]
 }
@@ -25,36 +27,45 @@ pub(super) fn largest(values: &[f32]) -> f32 {
     lanes.iter().chain(rest).copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
+/// How often a sequence's prompt and its answer have each token.
+#[derive(Default)]
+pub(super) struct Occurrences {
+    by_token: HashMap<u32, [u32; 2]>,
+    len: usize,
+}
+
+impl Occurrences {
+    /// Counts those of `tokens` that have come since the last call.
+    pub fn catch_up(&mut self, tokens: &[u32], prompt_len: usize) {
+        for (position, &token) in tokens.iter().enumerate().skip(self.len) {
+            self.by_token.entry(token).or_default()[usize::from(position >= prompt_len)] += 1;
+        }
+        self.len = tokens.len();
+    }
+}
+
 pub(super) struct Adjuster {
     values: Vec<f32>,
-    /// How often the prompt and the answer have each token. All zero between calls.
-    counts: Vec<[u32; 2]>,
 }
 
 impl Adjuster {
     pub fn new(vocab_size: usize) -> Self {
-        Self { values: vec![0.0; vocab_size], counts: vec![[0; 2]; vocab_size] }
+        Self { values: vec![0.0; vocab_size] }
     }
 
-    pub fn begin(&mut self, logits: &[f32], sampling: &Sampling, tokens: &[u32], prompt_len: usize) {
+    pub fn begin(&mut self, logits: &[f32], sampling: &Sampling) {
         self.values.copy_from_slice(logits);
         sampling.logit_bias.iter().for_each(|(&token, bias)| self.values[token as usize] += bias);
-        if !penalises(sampling) {
-            return;
-        }
-        for (position, &token) in tokens.iter().enumerate() {
-            self.counts[token as usize][usize::from(position >= prompt_len)] += 1;
-        }
+    }
+
+    pub fn penalise(&mut self, sampling: &Sampling, occurrences: &Occurrences) {
         let repetition = sampling.repetition_penalty.unwrap_or(1.0);
-        for &token in tokens {
-            let ([asked, answered], logit) =
-                (std::mem::take(&mut self.counts[token as usize]), &mut self.values[token as usize]);
-            if asked + answered > 0 {
-                *logit = if *logit < 0.0 { *logit * repetition } else { *logit / repetition }.clamp(-LIMIT, LIMIT);
-                *logit -= sampling.presence_penalty * answered.min(1) as f32
-                    + sampling.frequency_penalty * answered as f32
-                    + sampling.share_penalty * (asked + answered) as f32 / tokens.len() as f32;
-            }
+        for (&token, &[asked, answered]) in &occurrences.by_token {
+            let logit = &mut self.values[token as usize];
+            *logit = if *logit < 0.0 { *logit * repetition } else { *logit / repetition }.clamp(-LIMIT, LIMIT);
+            *logit -= sampling.presence_penalty * answered.min(1) as f32
+                + sampling.frequency_penalty * answered as f32
+                + sampling.share_penalty * (asked + answered) as f32 / occurrences.len as f32;
         }
     }
 

@@ -6,11 +6,11 @@ mod draw;
 use tailrace_core::{Error, Request, Sampling};
 use tailrace_model::{Logits, SamplingDefaults};
 
-use self::adjust::Adjuster;
+use self::adjust::{Adjuster, Occurrences};
 use self::draw::Drawer;
 use crate::grammar::Guide;
 
-/// Working memory, which all sequences share.
+/// Working memory, which all sequences share. Nothing in it lasts from one token to the next, so a panic cannot spoil it.
 pub(crate) struct Sampler {
     adjuster: Adjuster,
     drawer: Drawer,
@@ -22,6 +22,7 @@ pub(crate) struct Chooser {
     end_ids: Vec<u32>,
     prompt_len: usize,
     min_tokens: usize,
+    occurrences: Occurrences,
     guide: Option<Guide>,
 }
 
@@ -47,7 +48,8 @@ impl Chooser {
         // A grammar ends its answer with an end token.
         let own = if request.ignore_eos && guide.is_none() { &[] } else { end_ids };
         let end_ids = [own, &request.stop_token_ids].concat();
-        Self { sampling: request.sampling.clone(), end_ids, prompt_len, min_tokens: request.min_tokens, guide }
+        let (sampling, min_tokens) = (request.sampling.clone(), request.min_tokens);
+        Self { sampling, end_ids, prompt_len, min_tokens, occurrences: Occurrences::default(), guide }
     }
 
     pub fn is_end(&self, token: u32) -> bool {
@@ -67,13 +69,18 @@ impl Chooser {
         self.sampling.is_greedy() && !self.adjusts(len)
     }
 
-    /// The token after `tokens`. It depends on nothing but them, their logits and the seed, so it survives pre-emption and any batch.
+    /// The token after `tokens`, which go on from those of the last call. It depends on nothing but them, their logits and
+    /// the seed, so it survives pre-emption and any batch.
     pub fn choose(&mut self, sampler: &mut Sampler, logits: Logits<'_>, tokens: &[u32]) -> Result<u32, Error> {
         if !self.adjusts(tokens.len()) {
             return Ok(self.guess(sampler, logits, tokens.len()));
         }
         let Sampler { adjuster, drawer } = sampler;
-        adjuster.begin(logits.values, &self.sampling, tokens, self.prompt_len);
+        adjuster.begin(logits.values, &self.sampling);
+        if adjust::penalises(&self.sampling) {
+            self.occurrences.catch_up(tokens, self.prompt_len);
+            adjuster.penalise(&self.sampling, &self.occurrences);
+        }
         if let Some(allowed) = self.guide.as_mut().map(Guide::allowed).transpose()?.flatten() {
             adjuster.keep_only(allowed.as_slice());
         }

@@ -85,10 +85,10 @@ fn the_controls_leave_the_distribution_that_transformers_does() {
 #[test]
 fn penalties_count_the_tokens_that_they_should() {
     let adjusted = |adjust: fn(&mut Sampling)| {
-        let mut sampler = Sampler::new(4);
-        chooser(2, |request| adjust(&mut request.sampling))
-            .choose(&mut sampler, logits(&[4.0, -4.0, 4.0, 4.0]), &[0, 1, 1, 2, 2, 2, 2, 0])
-            .unwrap();
+        let (mut sampler, mut chooser) = (Sampler::new(4), chooser(2, |request| adjust(&mut request.sampling)));
+        for len in [2, 3, 3, 7, 8] {
+            chooser.choose(&mut sampler, logits(&[4.0, -4.0, 4.0, 4.0]), &[0, 1, 1, 2, 2, 2, 2, 0][..len]).unwrap();
+        }
         sampler.adjuster.values().to_vec()
     };
     assert_eq!(adjusted(|it| it.presence_penalty = 0.5), [3.5, -4.5, 3.5, 4.0]);

@@ -106,10 +106,7 @@ impl Scheduler {
     /// Takes the output of one row of the batch.
     pub fn accept(&mut self, row: usize, output: Output<'_>) {
         let (index, position) = self.rows[row];
-        if self.running[index].alone(|sequence| sequence.accept(position, output, &mut self.sampler)).is_none() {
-            // Its scratch may have been left in any state.
-            self.sampler = Sampler::new(self.capacity.vocab_size);
-        }
+        self.running[index].alone(|sequence| sequence.accept(position, output, &mut self.sampler));
     }
 
     pub fn finish_step(&mut self) {
