@@ -21,15 +21,13 @@ pub enum LmiFormat {
     ServerSentEvents,
 }
 
-/// Greedy, unless it is told to sample or given a temperature.
 fn request(given: Fields<'_>, prompt: Prompt, several: Several) -> Result<Request, Error> {
     let mut request = parameters::read(given, prompt, several)?;
     request.max_length = given.count("max_length", 1)?.filter(|_| request.max_tokens.is_none());
     if request.max_tokens.or(request.max_length).is_none() {
         (request.max_tokens, request.implied.max_tokens) = (Some(NEW_TOKENS), true);
     }
-    let has_temperature = request.sampling.temperature.is_some();
-    parameters::heed_do_sample(&mut request, given, has_temperature)?;
+    parameters::heed_do_sample_or_temperature(&mut request, given)?;
     Ok(request)
 }
 

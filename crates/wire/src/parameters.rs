@@ -53,6 +53,12 @@ pub(crate) fn heed_do_sample(request: &mut Request, given: Fields<'_>, by_defaul
     Ok(())
 }
 
+/// Without `do_sample`, the request is sampled if it has a temperature.
+pub(crate) fn heed_do_sample_or_temperature(request: &mut Request, given: Fields<'_>) -> Result<(), Error> {
+    let has_temperature = request.sampling.temperature.is_some();
+    heed_do_sample(request, given, has_temperature)
+}
+
 /// What comes before each prompt's answer.
 pub(crate) fn echoes(given: Fields<'_>, prompts: &[String]) -> Result<Vec<String>, Error> {
     Ok(if given.is_set("return_full_text")? { prompts.to_vec() } else { vec![String::new(); prompts.len()] })

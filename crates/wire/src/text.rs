@@ -36,8 +36,7 @@ pub(crate) fn read_instance(body: Fields<'_>, Context { profile, .. }: Context<'
     let mut request = parameters::read(given, chat, Several::Never)?;
     request.implied.max_tokens = request.max_tokens.is_none();
     request.max_tokens = request.max_tokens.or(profile.new_tokens);
-    let has_temperature = request.sampling.temperature.is_some();
-    parameters::heed_do_sample(&mut request, given, has_temperature)?;
+    parameters::heed_do_sample_or_temperature(&mut request, given)?;
     let writer = TextWriter { unsent: String::new(), in_objects: false };
     Ok(Call { requests: vec![request], stream: true, writer: Box::new(writer) })
 }
