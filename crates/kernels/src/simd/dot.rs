@@ -71,3 +71,40 @@ macro_rules! enter_dot {
     };
 }
 pub(crate) use {dispatch_dot, enter_dot};
+
+#[cfg(test)]
+mod tests {
+    use std::array::from_fn;
+
+    use super::*;
+    use crate::simd::Isa;
+
+    fn check<D: Dot>(dot: D) {
+        let (simd, mut rng) = (dot.simd(), fastrand::Rng::with_seed(1));
+        let bias = if D::SUMS == Sums::Centred { 128 } else { 0 };
+        let extremes = [([255; 64], [64; 64]), ([255; 64], [-64; 64]), ([0; 64], [-64; 64])];
+        let random = (0..50).map(|_| (from_fn(|_| rng.u8(..)), from_fn(|_| rng.i8(-64..=64))));
+        for (weights, x) in extremes.into_iter().chain(random) {
+            let (zero, mut sums) = (simd.splat_bits(0), [0.0; 16]);
+            // SAFETY: the arrays are as long as the widest vector.
+            unsafe {
+                let products = dot.dot(zero, simd.load_bits(weights.as_ptr()), simd.load_bits(x.as_ptr().cast()));
+                simd.store(sums.as_mut_ptr(), simd.convert(dot.widen(zero, products)));
+            }
+            for (lane, &sum) in sums[..D::Simd::LANES].iter().enumerate() {
+                let terms = (4 * lane..4 * lane + 4).map(|at| (i32::from(weights[at]) - bias) * i32::from(x[at]));
+                assert_eq!(sum, terms.sum::<i32>() as f32, "{}", std::any::type_name::<D>());
+            }
+        }
+    }
+
+    #[test]
+    fn every_dot_product_is_exact() {
+        for isa in Isa::available() {
+            dispatch_dot!(isa, |dot| check(dot));
+        }
+        // No other test reaches this one on a processor that has VNNI.
+        #[cfg(target_arch = "x86_64")]
+        crate::simd::avx512::Avx512::detect().into_iter().for_each(check);
+    }
+}
