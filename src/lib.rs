@@ -200,7 +200,7 @@ impl Options {
     fn resolve(&self) -> Result<(tailrace_model::Options, tailrace_engine::Options), tailrace_model::Error> {
         let (mut model, mut engine) = (tailrace_model::Options::default(), tailrace_engine::Options::default());
         model.precision = self.weights.as_deref().map(str::parse).transpose()?;
-        model.isa = self.isa.as_deref().map_or(Ok(model.isa), str::parse)?;
+        model.isa = self.isa.as_deref().map(str::parse).transpose()?;
         model.threads = self.threads.map_or(model.threads, |threads| threads.get().into());
         model.max_batch = self.max_batch.map_or(model.max_batch, |batch| batch.get().into());
         model.context = self.context.map(NonZero::get);

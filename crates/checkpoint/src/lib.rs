@@ -1,5 +1,7 @@
 //! Fetches and reads a model: its [`ModelSpec`], its tokenizer's files and its named tensors.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod archive;
 mod config;
 mod family;

@@ -75,7 +75,7 @@ fn options(shards: usize, precision: Precision) -> Options {
     Options {
         shards: Shards::Exactly(NonZero::new(shards).unwrap()),
         precision: Some(precision),
-        isa: Isa::PORTABLE,
+        isa: Some(Isa::PORTABLE),
         kv_cache_bytes: Some(16 << 20),
         ..Options::default()
     }

@@ -27,8 +27,10 @@ impl Routing {
         picks.clear();
         for row in 0..logits.count() {
             logits.read(row, 0, scores);
+            // The sign of a NaN depends on the processor. Positive, it ranks first and so fails the request.
+            scores.iter_mut().filter(|score| score.is_nan()).for_each(|score| *score = f32::NAN);
             ranking.sort_unstable_by(|&a, &b| scores[b].total_cmp(&scores[a]).then(a.cmp(&b)));
-            let weight = |&expert: &usize| (scores[expert] - scores[ranking[0]]).exp();
+            let weight = |&expert: &usize| libm::expf(scores[expert] - scores[ranking[0]]);
             let chosen = &ranking[..self.active];
             let total: f32 = if self.renormalises { chosen } else { &ranking[..] }.iter().map(weight).sum();
             picks.extend(chosen.iter().map(|expert| (*expert, row, weight(expert) / total)));

@@ -1,7 +1,9 @@
 //! CPU kernels and the thread pool that runs them. This crate knows no model.
 //!
-//! Every sum has one order, whatever the number of rows or threads, so a row's result never
-//! depends on its neighbours. No kernel allocates.
+//! Every sum has one order, whatever the number of rows or threads and the width of a vector. So a row's result depends
+//! neither on its neighbours nor on the instruction set, unless that is one which rounds to bf16. No kernel allocates.
+
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 mod ahead;
 mod attention;

@@ -21,8 +21,18 @@ const LINES_PER_TASK: usize = 64;
 
 impl Cpu {
     /// Multiplies `x` by `matrix`, adds its bias, and puts the result into `out` through `epilogue`.
+    /// An instruction set that [rounds to bf16](Isa::rounds_to_bf16) does so to `x`, if the matrix is in bf16.
     pub fn matmul(&mut self, x: &Rows, matrix: &Matrix, epilogue: Epilogue, out: &mut Rows) {
-        let (isa, rows, panels) = (self.isa, x.count(), matrix.panels());
+        self.matmul_on(self.isa, x, matrix, epilogue, out);
+    }
+
+    /// As [`Cpu::matmul`], but `x` is never rounded to bf16.
+    pub fn matmul_in_f32(&mut self, x: &Rows, matrix: &Matrix, epilogue: Epilogue, out: &mut Rows) {
+        self.matmul_on(self.isa.without_rounding(), x, matrix, epilogue, out);
+    }
+
+    fn matmul_on(&mut self, isa: Isa, x: &Rows, matrix: &Matrix, epilogue: Epilogue, out: &mut Rows) {
+        let (rows, panels) = (x.count(), matrix.panels());
         assert!(x.width() == matrix.depth && out.width().div_ceil(epilogue.columns()) == panels);
         match epilogue {
             Epilogue::Add => assert_eq!(out.count(), rows),

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::Cpu;
 use crate::rows::{Rows, WIDTH};
-use crate::simd::{Simd, dispatch, math};
+use crate::simd::{LaneSums, Simd, dispatch, math};
 
 const ROWS_PER_TASK: usize = 16;
 
@@ -78,18 +78,21 @@ impl Cpu {
 /// The sum of a row's distances from `centre`, or of their squares.
 #[inline(always)]
 fn sum_powers<S: Simd, const POWER: u32>(s: S, x: &Rows, row: usize, centre: f32) -> f32 {
-    let (mut sums, mut centres) = ([s.splat(0.0); 4], [centre; WIDTH]);
+    let (mut sums, mut centres) = (LaneSums::new(s), [centre; WIDTH]);
     for strip in 0..x.strips() {
         if strip == x.width() / WIDTH {
             centres[x.width() % WIDTH..].fill(0.0);
         }
         let line = &x.strip(strip)[row];
-        for vector in 0..WIDTH / S::LANES {
-            let value = s.sub(s.read(&**line, vector * S::LANES), s.read(&centres, vector * S::LANES));
-            sums[vector % 4] = s.mul_add(value, if POWER == 2 { value } else { s.splat(1.0) }, sums[vector % 4]);
-        }
+        sums.add_line(
+            #[inline(always)]
+            |at| {
+                let distance = s.sub(s.read(&**line, at), s.read(&centres, at));
+                if POWER == 2 { s.mul(distance, distance) } else { distance }
+            },
+        );
     }
-    s.sum_lanes(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3])))
+    sums.total()
 }
 
 #[inline(always)]
@@ -113,19 +116,26 @@ fn peak<S: Simd>(s: S, values: &[f32]) -> Option<Peak> {
         }
     }
     let column = best_start + values[best_start..].iter().position(|&value| value == best)?;
-    (s.sum_lanes(poison) == 0.0).then_some(Peak { column, value: best })
+    let mut lanes = [0.0; WIDTH];
+    s.write(&mut lanes, 0, poison);
+    let is_finite = lanes[..S::LANES].iter().all(|&lane| lane == 0.0);
+    // `best` may be a zero of the other sign.
+    is_finite.then_some(Peak { column, value: values[column] })
 }
 
 #[inline(always)]
 fn log_sum_exp<S: Simd>(s: S, values: &[f32], max: f32) -> f32 {
     let (lines, rest) = values.as_chunks::<WIDTH>();
-    let mut total: f64 = rest.iter().map(|value| f64::from(value - max).exp()).sum();
-    for line in lines {
-        let mut sum = s.splat(0.0);
-        for at in (0..WIDTH).step_by(S::LANES) {
-            sum = s.add(sum, math::exp2(s, s.mul(s.sub(s.read(line, at), s.splat(max)), s.splat(LOG2_E))));
-        }
-        total += f64::from(s.sum_lanes(sum));
+    let mut last = [f32::NEG_INFINITY; WIDTH];
+    last[..rest.len()].copy_from_slice(rest);
+    let mut total = 0.0;
+    for line in lines.iter().chain([&last]) {
+        let mut sums = LaneSums::new(s);
+        sums.add_line(
+            #[inline(always)]
+            |at| math::exp2(s, s.mul(s.sub(s.read(line, at), s.splat(max)), s.splat(LOG2_E))),
+        );
+        total += f64::from(sums.total());
     }
-    max + total.ln() as f32
+    max + libm::log(total) as f32
 }

@@ -1,33 +1,64 @@
-//! Compares an instruction set's kernels with the portable ones before they are trusted. Hypervisors
-//! have been known to advertise features that they break.
+//! Checks that an instruction set's kernels give the very bits of the portable ones, before they are trusted.
+//! Hypervisors have been known to advertise features that they break.
 
 use crate::{
-    Activation, Attention, AttentionLayer, AttentionSpec, Cpu, Epilogue, Error, Format, Fusion, Heads, Isa, Norm, Part,
-    Room, Rows, Segment,
+    Activation, Attention, AttentionLayer, AttentionSpec, Cpu, Epilogue, Error, Format, Fusion, Heads, Isa, Matrix,
+    Norm, Part, Room, Rows, Segment,
 };
 
 const HEADS: Heads = Heads { query: 2, kv: 1, dim: 32 };
 const DEPTH: usize = (HEADS.query + 2 * HEADS.kv) * HEADS.dim;
 const OUTPUTS: usize = HEADS.query * HEADS.dim;
-const TOLERANCE: f32 = 1e-3;
+/// One row takes a product's direct path, and seven its widened one.
+const ROW_COUNTS: [usize; 2] = [1, 7];
+/// Enough positions that a softmax uses every lane.
+const POSITIONS: usize = 20;
+
+/// A kernel's name, and the bits that it gave.
+type Outcome = (&'static str, Vec<u32>);
+
+/// Fills a slice with the values that start at this row or column.
+type Sample = fn(usize, &mut [f32]);
 
 pub(crate) fn run(isa: Isa) -> Result<(), Error> {
     if isa == Isa::PORTABLE {
         return Ok(());
     }
-    for ((kernel, actual), (_, expected)) in results(isa)?.into_iter().zip(results(Isa::PORTABLE)?) {
-        let close = |(a, b): (&f32, &f32)| (a - b).abs() <= TOLERANCE * (1.0 + b.abs());
-        if !actual.iter().zip(&expected).all(close) {
-            return Err(Error::SelfCheck { isa, kernel });
-        }
+    let mut pairs = outcomes(isa)?.into_iter().zip(outcomes(Isa::PORTABLE)?);
+    match pairs.find(|(actual, expected)| actual != expected) {
+        Some(((kernel, _), _)) => Err(Error::SelfCheck { isa, kernel }),
+        None => Ok(()),
     }
-    Ok(())
 }
 
-fn fill(seed: usize, values: &mut [f32]) {
+/// Multiples of 1/256. They fit bf16 and their products add up exactly, so even a kernel that rounds must match.
+fn coarse(first: usize, values: &mut [f32]) {
     for (index, value) in values.iter_mut().enumerate() {
-        *value = ((seed * DEPTH + index) * 7919 % 257) as f32 / 256.0 - 0.5;
+        *value = ((first * DEPTH + index) * 7919 % 257) as f32 / 256.0 - 0.5;
     }
+}
+
+/// Values that use every bit of an f32, so that another order or rounding shows.
+fn fine(first: usize, values: &mut [f32]) {
+    coarse(first, values);
+    values.iter_mut().for_each(|value| *value /= 0.9);
+}
+
+fn sample_rows(count: usize, sample: Sample) -> Rows {
+    let (mut rows, mut values) = (Rows::new(count, DEPTH), [0.0; DEPTH]);
+    for row in 0..count {
+        sample(row, &mut values);
+        rows.write(row, 0, &values);
+    }
+    rows
+}
+
+fn sample_matrix(cpu: &mut Cpu, format: Format, sample: Sample) -> Result<Matrix, Error> {
+    let read = |column, values: &mut [f32]| {
+        sample(column, values);
+        Ok(())
+    };
+    cpu.pack(Fusion::Stacked(&[Part { columns: OUTPUTS, read: &read, bias: None }]), DEPTH, format, None)
 }
 
 fn last_row(rows: &Rows) -> Vec<f32> {
@@ -36,45 +67,40 @@ fn last_row(rows: &Rows) -> Vec<f32> {
     values
 }
 
-fn sample_rows(count: usize) -> Rows {
-    let (mut rows, mut values) = (Rows::new(count, DEPTH), [0.0; DEPTH]);
-    for row in 0..count {
-        fill(row, &mut values);
-        rows.write(row, 0, &values);
-    }
-    rows
-}
-
-fn results(isa: Isa) -> Result<Vec<(&'static str, Vec<f32>)>, Error> {
+fn outcomes(isa: Isa) -> Result<Vec<Outcome>, Error> {
     let mut cpu = Cpu::unchecked(isa, 1)?;
-    let mut results = Vec::new();
-    let read = |column, values: &mut [f32]| {
-        fill(column, values);
-        Ok(())
-    };
-    let part = Part { columns: OUTPUTS, read: &read, bias: None };
-    // One row takes the direct path, seven the widened one.
-    let (one, seven) = (sample_rows(1), sample_rows(7));
-    let mut out = Rows::new(7, OUTPUTS);
+    let mut outcomes = Vec::new();
+    let mut record = |kernel, values: &[f32]| outcomes.push((kernel, values.iter().map(|it| it.to_bits()).collect()));
+    let mut out = Rows::new(POSITIONS, OUTPUTS);
+
     for format in Format::ALL {
-        let matrix = cpu.pack(Fusion::Gated { gate: part, up: part }, DEPTH, format, None)?;
-        for x in [&one, &seven] {
-            cpu.matmul(x, &matrix, Epilogue::Gate(Activation::Silu), &mut out);
-            results.push(("matrix", last_row(&out)));
+        let matrix = sample_matrix(&mut cpu, format, fine)?;
+        for count in ROW_COUNTS {
+            cpu.matmul_in_f32(&sample_rows(count, fine), &matrix, Epilogue::Activate(Activation::Silu), &mut out);
+            record("matrix", &last_row(&out));
+        }
+    }
+    for format in [Format::Bf16, Format::Bf16In12] {
+        let matrix = sample_matrix(&mut cpu, format, coarse)?;
+        for count in ROW_COUNTS {
+            cpu.matmul(&sample_rows(count, coarse), &matrix, Epilogue::Store, &mut out);
+            record("bf16 matrix", &last_row(&out));
         }
     }
 
-    let room = Room { num_blocks: 1, max_rows: 7, max_table_entries: 1 };
+    let (x, blocks) = (sample_rows(POSITIONS, fine), [0, 1]);
+    let room = Room { num_blocks: blocks.len(), max_rows: POSITIONS, max_table_entries: blocks.len() };
     let mut attention = Attention::new(&cpu, AttentionSpec::causal(HEADS, 1, &[0.5; HEADS.dim / 2]), room)?;
-    attention.begin([Segment { num_tokens: 7, position: 0, blocks: &[0] }].into_iter());
-    cpu.attend(&mut attention, AttentionLayer::plain(0, HEADS), &seven, &mut out);
-    results.push(("attention", last_row(&out)));
+    attention.begin([Segment { num_tokens: POSITIONS, position: 0, blocks: &blocks }].into_iter());
+    cpu.attend(&mut attention, AttentionLayer::plain(0, HEADS), &x, &mut out);
+    record("attention", &last_row(&out));
 
-    let mut normed = Rows::new(7, DEPTH);
-    cpu.norm(&seven, 0..7, Norm { weight: &one, bias: Some(&one), epsilon: 1e-5 }, &mut normed);
+    let (weight, mut normed) = (sample_rows(1, fine), Rows::new(POSITIONS, DEPTH));
+    cpu.norm(&x, 0..POSITIONS, Norm { weight: &weight, bias: Some(&weight), epsilon: 1e-5 }, &mut normed);
     let normed = last_row(&normed);
+    record("norm", &normed);
+
     let peak = cpu.peak(&normed).map_or(f32::NAN, |peak| peak.value);
-    results.push(("softmax", vec![peak, cpu.log_sum_exp(&normed, peak)]));
-    results.push(("norm", normed));
-    Ok(results)
+    record("softmax", &[peak, cpu.log_sum_exp(&normed, peak)]);
+    Ok(outcomes)
 }

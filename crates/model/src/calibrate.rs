@@ -31,8 +31,8 @@ pub(crate) fn calibrate(spec: &ModelSpec, found: &Found, cpu: &Cpu) -> Result<()
         weight_bytes: 0,
     };
     // Ids are roughly in order of frequency, so this follows Zipf's law. The step is coprime to the count.
-    let token =
-        |index: usize| (spec.vocab_size as f64).powf(((index * 25 + 32) % TOKENS) as f64 / TOKENS as f64) as u32;
+    let share = |index: usize| ((index * 25 + 32) % TOKENS) as f64 / TOKENS as f64;
+    let token = |index: usize| libm::pow(spec.vocab_size as f64, share(index)) as u32;
     let tokens = (0..TOKENS.min(spec.context)).map(|index| token(index).min(spec.vocab_size as u32 - 1));
     let mut batch = Batch::new(capacity);
     batch.push(0, &blocks, tokens.map(|token| (token, Want::ArgMax)));
@@ -73,7 +73,7 @@ impl CpuMatrix for FoundMatrix {
         out.write(row, 0, &values);
     }
 
-    fn multiply(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows) {
+    fn multiply_in_f32(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows) {
         // The vocabulary is left as it is, since it may be the embedding too.
         if self.spec.role == Role::Vocabulary {
             return out.reset(x.count());
@@ -83,7 +83,7 @@ impl CpuMatrix for FoundMatrix {
         }
         // In memory of its own, which is freed with it.
         match self.pack(&mut cpu.with_same_threads(), Format::Bf16) {
-            Ok(matrix) => cpu.matmul(x, &matrix, epilogue, out),
+            Ok(matrix) => cpu.matmul_in_f32(x, &matrix, epilogue, out),
             Err(_) => out.reset(x.count()),
         }
     }

@@ -49,12 +49,21 @@ impl Hardware for Processor {
 /// What a CPU can use as a matrix.
 pub(crate) trait CpuMatrix: Send {
     fn read_column(&self, column: usize, out: &mut Rows, row: usize);
-    fn multiply(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows);
+    fn multiply_in_f32(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows);
+
+    /// May round `x` to bf16, if the instruction set does.
+    fn multiply(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows) {
+        self.multiply_in_f32(cpu, x, epilogue, out);
+    }
 }
 
 impl CpuMatrix for Matrix {
     fn read_column(&self, column: usize, out: &mut Rows, row: usize) {
         self.read_column(column, out, row);
+    }
+
+    fn multiply_in_f32(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows) {
+        cpu.matmul_in_f32(x, self, epilogue, out);
     }
 
     fn multiply(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows) {
@@ -92,7 +101,9 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
     fn describe(&self, shards: usize) -> String {
         let threads = self.cpu.threads();
         let shards = if shards == 1 { String::new() } else { format!(", {shards} shards") };
-        format!("{}, {threads} thread{}{shards}", self.cpu.isa(), if threads == 1 { "" } else { "s" })
+        let isa = self.cpu.isa();
+        let rounding = if isa.rounds_to_bf16() { " with activations rounded to bf16" } else { "" };
+        format!("{isa}{rounding}, {threads} thread{}{shards}", if threads == 1 { "" } else { "s" })
     }
 
     fn new_rows(&mut self, capacity: usize, width: usize, is_input: bool) -> Result<Rows, Error> {
@@ -118,6 +129,10 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
 
     fn project(&mut self, x: &Rows, matrix: &M, epilogue: Epilogue, out: &mut Rows) {
         matrix.multiply(&mut self.cpu, x, epilogue, out);
+    }
+
+    fn project_in_f32(&mut self, x: &Rows, matrix: &M, epilogue: Epilogue, out: &mut Rows) {
+        matrix.multiply_in_f32(&mut self.cpu, x, epilogue, out);
     }
 
     fn norm(&mut self, x: &Rows, rows: Range<usize>, norm: &Norm<Rows>, epsilon: f32, out: &mut Rows) {

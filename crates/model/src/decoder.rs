@@ -128,10 +128,10 @@ impl<D: Device> Decoder<D> {
             device.norm(residual, first..first + wants.len(), &ends.final_norm, spec.norm_epsilon, normed);
             let mut features = &*normed;
             if let Some((pooler, classifier)) = ends.pooler.as_ref().zip(spec.classifier.as_ref()) {
-                device.project(normed, pooler, Epilogue::Activate(activation(classifier.activation)), result);
+                device.project_in_f32(normed, pooler, Epilogue::Activate(activation(classifier.activation)), result);
                 features = result;
             }
-            device.project(features, output, epilogue, logits);
+            device.project_in_f32(features, output, epilogue, logits);
             device.outputs(logits, wants, &mut |index, output| sink(wanted[first + index], output))?;
         }
         Ok(())

@@ -44,6 +44,11 @@ pub trait Device: Send + Sized {
 
     fn embed(&mut self, table: &Self::Matrix, ids: &[u32], out: &mut Self::Rows);
     fn project(&mut self, x: &Self::Rows, matrix: &Self::Matrix, epilogue: Epilogue, out: &mut Self::Rows);
+    /// As `project`, but `x` is never rounded to bf16. It is for the products that choose an expert or a token,
+    /// where a near tie would go the other way.
+    fn project_in_f32(&mut self, x: &Self::Rows, matrix: &Self::Matrix, epilogue: Epilogue, out: &mut Self::Rows) {
+        self.project(x, matrix, epilogue, out);
+    }
     fn norm(
         &mut self,
         x: &Self::Rows,

@@ -2,6 +2,8 @@
 //!
 //! The engine sees only [`Backend::step`]: tokens and KV blocks in, logits out.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod agreement;
 mod backend;
 mod budget;
@@ -62,7 +64,8 @@ impl Error {
 pub struct Options {
     /// `None` is exact, or whatever a compiled model holds.
     pub precision: Option<Precision>,
-    pub isa: Isa,
+    /// `None` is the fastest that the precision allows.
+    pub isa: Option<Isa>,
     pub threads: usize,
     /// `None` is the model's own.
     pub context: Option<usize>,
@@ -89,7 +92,7 @@ impl Default for Options {
         let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
         Self {
             precision: None,
-            isa: Isa::best(),
+            isa: None,
             threads,
             context: None,
             kv_cache_bytes: None,

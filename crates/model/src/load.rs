@@ -76,7 +76,8 @@ impl Model {
             step_tokens,
         };
         let plan = planner.plan::<H>(&hardware.memory()?, options)?;
-        let ([kv_blocks, window_blocks], cpu) = (plan.blocks, Cpu::new(options.isa, options.threads)?);
+        let [kv_blocks, window_blocks] = plan.blocks;
+        let cpu = Cpu::new(own.precision().isa(options.isa), options.threads)?;
 
         let load = |located: Located<'_>, shards, blocks| {
             let capacity = Capacity {
@@ -107,7 +108,7 @@ impl Model {
         let (staging, files) = (Staging::begin(target)?, self.source.small_files()?);
         let (found, precision) =
             (Found::find(&self.spec, &self.source.tensors()?)?, options.precision.unwrap_or_default());
-        let (cpu, total) = (&mut Cpu::new(options.isa, options.threads)?, found.bytes(precision));
+        let (cpu, total) = (&mut Cpu::new(precision.isa(options.isa), options.threads)?, found.bytes(precision));
         compiled::write(staging, &files, &found, Packer::new(&self.spec, &found, precision, cpu)?, &mut |done| {
             progress(done, total)
         })

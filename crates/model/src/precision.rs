@@ -2,7 +2,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use tailrace_checkpoint::Dtype;
-use tailrace_kernels::Format;
+use tailrace_kernels::{Format, Isa};
 
 use crate::Error;
 use crate::parts::Role;
@@ -20,6 +20,15 @@ pub enum Precision {
 impl Precision {
     /// Largest first.
     pub const ALL: [Self; 4] = [Self::Exact, Self::Bf16, Self::Int8, Self::Int4];
+
+    /// The instruction set to run on. Activations are rounded to bf16 only if this precision or `asked` says so.
+    pub(crate) fn isa(self, asked: Option<Isa>) -> Isa {
+        match self {
+            Self::Exact => asked.unwrap_or_else(Isa::best),
+            Self::Bf16 => asked.unwrap_or_else(Isa::best_for_bf16),
+            Self::Int8 | Self::Int4 => asked.map_or_else(Isa::best, Isa::without_rounding),
+        }
+    }
 
     pub(crate) fn format(self, dtype: Dtype, role: Role) -> Format {
         match (if role == Role::Small { Self::Exact } else { self }, dtype) {

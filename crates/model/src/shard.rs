@@ -169,7 +169,7 @@ impl<D: Device> Shard<D> {
 
     pub fn score_experts(&mut self, layer: usize) {
         if let Some((router, experts)) = self.layers[layer].router.as_ref().zip(self.experts.as_mut()) {
-            self.device.project(&self.normed, router, Epilogue::Store, &mut experts.scores);
+            self.device.project_in_f32(&self.normed, router, Epilogue::Store, &mut experts.scores);
         }
     }
 

@@ -32,6 +32,13 @@ impl<'a> Located<'a> {
         }
     }
 
+    pub fn precision(&self) -> Precision {
+        match &self.weights {
+            Stored::Checkpoint(_, precision) => *precision,
+            Stored::Compiled(compiled) => compiled.precision,
+        }
+    }
+
     pub fn outline(&self) -> Result<Outline<'a>, Error> {
         let shapes = match &self.weights {
             Stored::Checkpoint(found, precision) => found.map(|matrix| Ok(matrix.shape(*precision))),

@@ -7,14 +7,15 @@ use std::fs;
 use fastrand::Rng;
 use serde_json::json;
 use support::{
-    FAMILIES, MODELS, assert_matches, assert_refused, edited, load, logits_of, on_each_isa, open, run, tiny, tokens,
+    CLASSIFIERS, FAMILIES, MODELS, assert_matches, assert_refused, edited, load, logits_of, on_each_isa, open, run,
+    tiny, tokens,
 };
 use tailrace_model::{Batch, Options, Output, Precision, Want};
 
 #[test]
 fn logits_match_transformers() {
     for (name, isa) in on_each_isa(MODELS.into_iter().chain(FAMILIES)) {
-        let mut backend = load(&tiny(name), Options { isa, ..Options::default() }).unwrap();
+        let mut backend = load(&tiny(name), Options { isa: Some(isa), ..Options::default() }).unwrap();
         assert_matches(&tiny(name).join("expected.json"), isa, |tokens| {
             run(&mut *backend, &[tokens], || 150).remove(0)
         });
@@ -23,8 +24,8 @@ fn logits_match_transformers() {
 
 #[test]
 fn classifiers_match_transformers_alone_and_in_company() {
-    for (name, isa) in on_each_isa(["bert", "roberta", "distilbert"]) {
-        let mut backend = load(&tiny(name), Options { isa, ..Options::default() }).unwrap();
+    for (name, isa) in on_each_isa(CLASSIFIERS) {
+        let mut backend = load(&tiny(name), Options { isa: Some(isa), ..Options::default() }).unwrap();
         let mut classify = |texts: &[&[u32]]| support::classify(&mut *backend, texts);
         assert_matches(&tiny(name).join("expected.json"), isa, |tokens| {
             assert_eq!(classify(&[&tokens[9..50], &tokens[..70]]), classify(&[&tokens[..70]]));
@@ -54,7 +55,8 @@ fn logits_are_the_same_bits_in_any_batch_chunks_and_threads() {
     let rounded = [(MODELS[1], Some(Precision::Int8)), (MODELS[2], Some(Precision::Int4))];
     let cases = on_each_isa(exact.into_iter().chain(rounded));
     for ((name, precision), isa) in cases {
-        let backend = |threads| load(&tiny(name), Options { precision, isa, threads, ..Options::default() }).unwrap();
+        let backend =
+            |threads| load(&tiny(name), Options { precision, isa: Some(isa), threads, ..Options::default() }).unwrap();
         let alone = run(&mut *backend(1), &[&tokens], || 150).remove(0);
         for (threads, chunk) in [(1, 1), (2, 5), (3, 16), (5, 37)] {
             let mut backend = backend(threads);

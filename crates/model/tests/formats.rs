@@ -59,7 +59,8 @@ fn each_family_in_gguf_matches_its_checkpoint() {
     for (name, isa) in
         support::on_each_isa(["llama", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi3", "gemma2", "gemma3_text"])
     {
-        let mut backend = load(&stored(&format!("gguf/{name}.gguf")), Options { isa, ..Options::default() }).unwrap();
+        let mut backend =
+            load(&stored(&format!("gguf/{name}.gguf")), Options { isa: Some(isa), ..Options::default() }).unwrap();
         assert_matches(&stored(&format!("gguf/{name}.json")), isa, |tokens| {
             run(&mut *backend, &[tokens], || 150).remove(0)
         });

@@ -10,20 +10,14 @@ use support::{
     FAMILIES, Logits, MODELS, assert_as_accurate, classify, largest_difference, load, open, random_llama, run, tiny,
     tokens,
 };
-use tailrace_model::{Isa, Options, Precision, Shards};
+use tailrace_model::{Options, Precision, Shards};
 
 const COUNTS: [usize; 3] = [2, 3, 12];
 /// Sums in another order differ in their last bits, which now and then rounds a key or a value the other way.
 const TOLERANCE: f32 = 0.003;
 
 fn options(shards: usize, precision: Precision) -> Options {
-    let isa = Isa::available().find(|isa| !isa.rounds_to_bf16()).unwrap();
-    Options {
-        shards: Shards::Exactly(NonZero::new(shards).unwrap()),
-        precision: Some(precision),
-        isa,
-        ..Options::default()
-    }
+    Options { shards: Shards::Exactly(NonZero::new(shards).unwrap()), precision: Some(precision), ..Options::default() }
 }
 
 /// Of a prompt and of the steps after it, beside another sequence.

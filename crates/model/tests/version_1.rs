@@ -49,7 +49,10 @@ fn sample(name: &str) -> PathBuf {
 /// Of the name, layout, shape and bytes of each tensor that the checkpoint compiles to.
 fn digest(checkpoint: &Path, isa: Isa) -> u64 {
     let folder = tempfile::tempdir().unwrap();
-    open(checkpoint).unwrap().compile(folder.path(), &Options { isa, ..Options::default() }, &mut |_, _| ()).unwrap();
+    open(checkpoint)
+        .unwrap()
+        .compile(folder.path(), &Options { isa: Some(isa), ..Options::default() }, &mut |_, _| ())
+        .unwrap();
     let manifest = read_json(&folder.path().join("tailrace.json"));
     let entries = manifest["tensors"].as_object().unwrap().iter();
     let texts = entries.map(|(name, it)| json!([name, it["layout"], it["shape"], it["checksum"]]).to_string());
@@ -60,7 +63,7 @@ fn digest(checkpoint: &Path, isa: Isa) -> u64 {
 fn the_samples_open_on_each_instruction_set() {
     for isa in Isa::available() {
         let logits = |folder: &Path, sequences: &[&[u32]]| {
-            let mut backend = load(folder, Options { isa, ..Options::default() }).unwrap();
+            let mut backend = load(folder, Options { isa: Some(isa), ..Options::default() }).unwrap();
             run(&mut *backend, sequences, || 40).concat().concat()
         };
         let tokens = tokens();

@@ -30,6 +30,15 @@ const SCALINGS: [(&str, Scaling); 7] = [
     ("su", Scaling::Long),
 ];
 
+/// By way of f64, which gives the nearest f32. A frequency's last bit is multiplied by the position.
+fn power(base: f32, exponent: f32) -> f32 {
+    libm::pow(base.into(), exponent.into()) as f32
+}
+
+fn ln(value: f32) -> f32 {
+    libm::log(value.into()) as f32
+}
+
 /// The old spelling wins, and takes what it lacks from the new one.
 pub(super) fn section(config: &Config) -> Result<Option<Config>, Error> {
     let new = config.section("rope_parameters")?;
@@ -41,7 +50,7 @@ pub(super) fn plain(config: &Config, rotated: usize, theta: f32) -> Result<Rope,
     if !rotated.is_multiple_of(2) {
         return Err(config.error(format!("rotary positions need an even number of dimensions; got {rotated}")));
     }
-    let frequency = |pair: usize| 1.0 / theta.powf((2 * pair) as f32 / rotated as f32);
+    let frequency = |pair: usize| 1.0 / power(theta, (2 * pair) as f32 / rotated as f32);
     Ok(Rope { frequencies: (0..rotated / 2).map(frequency).collect(), scale: 1.0, beyond: None })
 }
 
@@ -104,7 +113,7 @@ fn blend(rope: &mut Rope, factor: f32, kept: impl Fn(usize, f32) -> f32) {
 fn yarn(section: &Config, rope: &mut Rope, theta: f32, trained: f32, factor: f32) -> Result<(), Error> {
     let pairs = rope.frequencies.len() as f32;
     let pair_that_turns = |key, default: f32| {
-        section.positive(key).map(|turns| pairs * (trained / (turns.unwrap_or(default) * TAU)).ln() / theta.ln())
+        section.positive(key).map(|turns| pairs * ln(trained / (turns.unwrap_or(default) * TAU)) / ln(theta))
     };
     let (mut first, mut last) = (pair_that_turns("beta_fast", 32.0)?, pair_that_turns("beta_slow", 1.0)?);
     if section.optional("truncate")?.unwrap_or(true) {
@@ -113,7 +122,7 @@ fn yarn(section: &Config, rope: &mut Rope, theta: f32, trained: f32, factor: f32
     let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
     blend(rope, factor, |pair, _| 1.0 - (pair as f32 - first) / if first == last { 0.001 } else { last - first });
 
-    let sharpening = |strength: f32| 1.0 + 0.1 * strength * factor.max(1.0).ln();
+    let sharpening = |strength: f32| 1.0 + 0.1 * strength * ln(factor.max(1.0));
     let implied = match (section.optional("mscale")?, section.optional("mscale_all_dim")?) {
         (Some(own), Some(all)) if own != 0.0 && all != 0.0 => sharpening(own) / sharpening(all),
         _ => sharpening(1.0),
@@ -131,6 +140,6 @@ fn long(section: &Config, rope: &mut Rope, trained: f32, factor: f32) -> Result<
         Ok(rope.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect())
     };
     (rope.frequencies, rope.beyond) = (slowed("short_factor")?, Some((trained as usize, slowed("long_factor")?)));
-    rope.scale = section.positive("attention_factor")?.unwrap_or((1.0 + factor.max(1.0).ln() / trained.ln()).sqrt());
+    rope.scale = section.positive("attention_factor")?.unwrap_or((1.0 + ln(factor.max(1.0)) / ln(trained)).sqrt());
     Ok(())
 }

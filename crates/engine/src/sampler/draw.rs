@@ -46,7 +46,7 @@ impl Drawer {
             let whole: f64 =
                 logits.chunks(CHUNK).map(|chunk| sum_chunk(chunk.iter().map(|&logit| exp2(score_of(logit))))).sum();
             let lightest = whole * f64::from(1.0 - top_p) / logits.len() as f64;
-            least = least.max(max + lightest.log2().min(0.0) as f32 / scale);
+            least = least.max(max + libm::log2(lightest).min(0.0) as f32 / scale);
             whole
         });
         self.gather(logits, least, score_of);
@@ -54,7 +54,7 @@ impl Drawer {
             self.keep_weight(f64::from(top_p) * whole.unwrap_or_else(|| self.total()), |score| -score);
         }
         if let Some(min_p) = sampling.min_p.filter(|&share| share > 0.0) {
-            let least = min_p.log2();
+            let least = libm::log2f(min_p);
             self.retain(|score| score >= least);
         }
         if let Some(typical_p) = sampling.typical_p.filter(|&share| share < 1.0) {

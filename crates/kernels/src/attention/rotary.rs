@@ -16,7 +16,7 @@ impl Rotary {
     pub fn begin(&mut self, positions: impl Iterator<Item = usize>) {
         self.angles.clear();
         for position in positions {
-            for function in [f32::cos, f32::sin] {
+            for function in [libm::cosf, libm::sinf] {
                 let turn = |frequency| self.scale * function(position as f32 * frequency);
                 self.angles.extend(self.frequencies.iter().map(turn));
             }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::cache::Past;
 use crate::ahead::Ahead;
 use crate::rows::{Line, Rows, WIDTH};
-use crate::simd::{Simd, math};
+use crate::simd::{LaneSums, Simd, math};
 use crate::tile::{self, Sums};
 
 pub(super) const SPAN: usize = 256;
@@ -132,7 +132,7 @@ impl Partial {
             if new.sum == 0.0 {
                 continue;
             }
-            let shrink = (-(old.max - new.max).abs()).max(-64.0).exp2();
+            let shrink = libm::exp2f((-(old.max - new.max).abs()).max(-64.0));
             let (old_scale, new_scale) = if new.max > old.max { (shrink, 1.0) } else { (1.0, shrink) };
             self.weights[query] = Weight { max: old.max.max(new.max), sum: old.sum * old_scale + new.sum * new_scale };
             for strip in 0..self.values.strips() {
@@ -184,14 +184,17 @@ fn exponentiate<S: Simd>(
         }
     }
     let max = s.max_lane(max);
-    let mut sum = s.splat(0.0);
+    let mut sum = LaneSums::new(s);
     for tile in used.clone() {
         let line = &mut scores.strip_mut(tile)[query];
-        for at in (0..WIDTH).step_by(S::LANES) {
-            let weight = math::exp2(s, s.sub(s.read(&**line, at), s.splat(max)));
-            s.write(&mut **line, at, weight);
-            sum = s.add(sum, weight);
-        }
+        sum.add_line(
+            #[inline(always)]
+            |at| {
+                let weight = math::exp2(s, s.sub(s.read(&**line, at), s.splat(max)));
+                s.write(&mut **line, at, weight);
+                weight
+            },
+        );
     }
-    Weight { max, sum: s.sum_lanes(sum) }
+    Weight { max, sum: sum.total() }
 }

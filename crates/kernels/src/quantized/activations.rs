@@ -35,8 +35,9 @@ impl QuantizedLine {
         let reaches: [f32; RUNS] =
             from_fn(|run| larger(reach(byte(0, run), byte(1, run)), reach(byte(2, run), byte(3, run))));
         let peak = fold_eight(from_fn(|run| larger(reaches[run], reaches[run + 8])), larger);
+        let square = |value: f32| value * value;
         let squares = |pair: usize| {
-            let squares = from_fn(|run| byte(2 * pair, run).powi(2) + byte(2 * pair + 1, run).powi(2));
+            let squares = from_fn(|run| square(byte(2 * pair, run)) + square(byte(2 * pair + 1, run)));
             let [first, second] = sum_halves(squares);
             larger(first, second)
         };

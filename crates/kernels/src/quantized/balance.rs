@@ -20,7 +20,8 @@ pub(crate) fn add_squares(weights: &[f32], squares: &mut [f32]) {
 /// One line of factors for each strip. A factor is 1 where the sample says nothing of use.
 pub(crate) fn factors(weight_squares: &[f32], input_squares: &[f32]) -> Vec<Line> {
     let relative = |squares: &[f32]| {
-        let mut sorted = squares.to_vec();
+        // The sign of a NaN depends on the processor, and would move the median.
+        let mut sorted = Vec::from_iter(squares.iter().map(|square| square.abs()));
         let median = *sorted.select_nth_unstable_by(squares.len() / 2, f32::total_cmp).1;
         Vec::from_iter(squares.iter().map(|square| square / median + FLOOR))
     };

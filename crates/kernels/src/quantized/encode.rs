@@ -118,7 +118,8 @@ fn best_scales<C: Coding>(turned: &[Across; WIDTH]) -> Across {
 #[inline(always)]
 fn write<C: Coding>(turned: &[Across; WIDTH], scales: &Across, slab: &mut [u8]) {
     for (bytes, &scale) in slab[C::SLAB_BYTES - SCALE_BYTES..].as_chunks_mut().0.iter_mut().zip(scales) {
-        *bytes = f16::from_f32(scale).to_le_bytes();
+        // The sign of a computed NaN depends on the processor.
+        *bytes = if scale.is_nan() { f16::NAN } else { f16::from_f32(scale) }.to_le_bytes();
     }
     let inverses = inverses(scales);
     for (depth, across) in turned.iter().enumerate() {

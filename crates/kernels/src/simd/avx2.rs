@@ -14,15 +14,6 @@ impl Avx2 {
     }
 }
 
-/// Folds the eight lanes with a 128-bit operation.
-macro_rules! reduce {
-    ($operation:ident, $value:expr) => {{
-        let four = $operation(_mm256_castps256_ps128($value), _mm256_extractf128_ps::<1>($value));
-        let two = $operation(four, _mm_movehl_ps(four, four));
-        _mm_cvtss_f32($operation(two, _mm_movehdup_ps(two)))
-    }};
-}
-
 impl Simd for Avx2 {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
@@ -61,8 +52,11 @@ impl Simd for Avx2 {
         fn zero_if_less(a: __m256, b: __m256, value: __m256) -> __m256 =
             _mm256_and_ps(_mm256_cmp_ps::<_CMP_NLT_UQ>(a, b), value);
         fn settle(value: __m256) -> __m256 = _mm256_castsi256_ps(opaque(_mm256_castps_si256(value)));
-        fn sum_lanes(value: __m256) -> f32 = reduce!(_mm_add_ps, value);
-        fn max_lane(value: __m256) -> f32 = reduce!(_mm_max_ps, value);
+        fn max_lane(value: __m256) -> f32 = {
+            let four = _mm_max_ps(_mm256_castps256_ps128(value), _mm256_extractf128_ps::<1>(value));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ps(two, _mm_movehdup_ps(two)))
+        };
 
         fn splat_bits(value: u32) -> __m256i = _mm256_set1_epi32(value as i32);
         fn convert(integers: __m256i) -> __m256 = _mm256_cvtepi32_ps(integers);

@@ -64,7 +64,6 @@ impl Simd for Avx512 {
         fn zero_if_less(a: __m512, b: __m512, value: __m512) -> __m512 =
             _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(a, b), value);
         fn settle(value: __m512) -> __m512 = opaque(value);
-        fn sum_lanes(value: __m512) -> f32 = _mm512_reduce_add_ps(value);
         fn max_lane(value: __m512) -> f32 = _mm512_reduce_max_ps(value);
 
         fn splat_bits(value: u32) -> __m512i = _mm512_set1_epi32(value as i32);

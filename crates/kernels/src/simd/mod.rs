@@ -5,18 +5,24 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 pub(crate) mod dot;
+mod fused;
 pub(crate) mod math;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
+mod reduction;
 
 use std::{fmt, str::FromStr};
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::avx512::Bf16Dot;
+pub(crate) use self::reduction::LaneSums;
 use crate::Error;
 
 /// Vector operations. Holding a value of an implementing type proves that the processor has them.
+///
+/// Each operation gives the same bits in every implementation, apart from the sign and payload of a NaN. None adds
+/// across lanes, since the result would depend on their number: [`LaneSums`] does that.
 ///
 /// They compile to single instructions only inside [`Simd::enter`], so whatever lies between that
 /// call and them must be `#[inline(always)]`.
@@ -53,7 +59,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// `a * b + c`.
+    /// `a * b + c`, rounded once.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
     /// `if a > b { a } else { b }`: with a NaN on either side, `b`.
     fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -61,7 +67,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     /// `if a < b { 0.0 } else { value }`.
     fn zero_if_less(self, a: Self::Floats, b: Self::Floats, value: Self::Floats) -> Self::Floats;
-    fn sum_lanes(self, value: Self::Floats) -> f32;
+    /// The largest lane. With a NaN among them the result is unspecified, as is the sign of a zero.
     fn max_lane(self, value: Self::Floats) -> f32;
 
     fn splat_bits(self, value: u32) -> Self::Bits;
@@ -190,7 +196,18 @@ impl Isa {
         detected.into_iter().flatten().map(Self)
     }
 
+    /// Those of this processor that keep activations in f32, fastest first. They all give the same bits.
+    pub fn exact() -> impl Iterator<Item = Self> {
+        Self::available().filter(|isa| !isa.rounds_to_bf16())
+    }
+
+    /// The fastest that keeps activations in f32.
     pub fn best() -> Self {
+        Self::exact().next().unwrap_or(Self::PORTABLE)
+    }
+
+    /// The fastest of all, which may round activations to bf16.
+    pub fn best_for_bf16() -> Self {
         Self::available().next().unwrap_or(Self::PORTABLE)
     }
 
@@ -214,6 +231,15 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Detected::Avx512Bf16(_) => true,
             _ => false,
+        }
+    }
+
+    /// The same instructions, less any that round to bf16.
+    pub fn without_rounding(self) -> Self {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Detected::Avx512Bf16(Bf16Dot(simd)) => Self(Detected::Avx512(simd)),
+            _ => self,
         }
     }
 

@@ -59,7 +59,6 @@ impl Simd for Neon {
         fn min(a: float32x4_t, b: float32x4_t) -> float32x4_t = vbslq_f32(vcltq_f32(a, b), a, b);
         fn zero_if_less(a: float32x4_t, b: float32x4_t, value: float32x4_t) -> float32x4_t =
             vreinterpretq_f32_u32(vbicq_u32(vreinterpretq_u32_f32(value), vcltq_f32(a, b)));
-        fn sum_lanes(value: float32x4_t) -> f32 = vaddvq_f32(value);
         fn max_lane(value: float32x4_t) -> f32 = vmaxvq_f32(value);
 
         fn splat_bits(value: u32) -> uint32x4_t = vdupq_n_u32(value);

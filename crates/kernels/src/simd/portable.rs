@@ -4,8 +4,8 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::Simd;
 use super::dot::{Dot, Sums};
+use super::{Simd, fused};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Portable;
@@ -85,13 +85,11 @@ impl Simd for Portable {
         fn sub(a: Floats, b: Floats) -> Floats = from_fn(|i| a[i] - b[i]);
         fn mul(a: Floats, b: Floats) -> Floats = from_fn(|i| a[i] * b[i]);
         fn div(a: Floats, b: Floats) -> Floats = from_fn(|i| a[i] / b[i]);
-        // Not fused: without the instruction, fusing is a slow library call.
-        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats = from_fn(|i| a[i] * b[i] + c[i]);
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats = fused::mul_add(a, b, c);
         fn max(a: Floats, b: Floats) -> Floats = from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] });
         fn min(a: Floats, b: Floats) -> Floats = from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] });
         fn zero_if_less(a: Floats, b: Floats, value: Floats) -> Floats =
             from_fn(|i| if a[i] < b[i] { 0.0 } else { value[i] });
-        fn sum_lanes(value: Floats) -> f32 = (value[0] + value[2]) + (value[1] + value[3]);
         fn max_lane(value: Floats) -> f32 = value[0].max(value[2]).max(value[1].max(value[3]));
 
         fn splat_bits(value: u32) -> Bits = [value; 4];

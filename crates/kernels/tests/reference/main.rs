@@ -4,6 +4,7 @@ mod attention;
 mod coded;
 mod matrices;
 mod rows;
+mod same_bits;
 
 use fastrand::Rng;
 use tailrace_kernels::*;

@@ -201,7 +201,7 @@ fn sums_do_not_overflow_when_a_row_lines_up_with_a_column() {
         let matrix = pack(&mut portable, &table, format);
         let expected = multiply(&mut portable, &table, &matrix);
         for mut cpu in cpus() {
-            assert_close(&multiply(&mut cpu, &table, &matrix), 1e-6, cpu.isa().name(), |r, c| expected[r][c].into());
+            assert!(multiply(&mut cpu, &table, &matrix) == expected, "{} {format:?}", cpu.isa());
         }
     }
 }

@@ -26,6 +26,7 @@ pub const FAMILIES: [&str; 12] = [
     "gptj",
     "gpt_neox",
 ];
+pub const CLASSIFIERS: [&str; 3] = ["bert", "roberta", "distilbert"];
 /// Logits are about 1 in size, and f16 keys and values keep 11 bits.
 const TOLERANCE: f64 = 0.01;
 /// Activations that are rounded to bf16 keep three bits fewer.
