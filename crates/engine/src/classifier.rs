@@ -143,7 +143,11 @@ fn run(
             place.release();
             let Output::Logits(logits) = output else { return drop(reply.send(None)) };
             let probability = |logit: f32| {
-                if head.is_multi_label { 1.0 / (1.0 + (-logit).exp()) } else { (logit - logits.log_sum_exp).exp() }
+                if head.is_multi_label {
+                    1.0 / (1.0 + libm::expf(-logit))
+                } else {
+                    libm::expf(logit - logits.log_sum_exp)
+                }
             };
             let label = |(name, &logit): (&String, &f32)| {
                 filled!(Label { name: name.clone(), probability: probability(logit) })

@@ -3,6 +3,8 @@
 //! One thread runs the step loop. Templates, tokenising, detokenising and stop strings run on the
 //! caller's side of a channel, so a slow client cannot hold up a step.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod admission;
 mod answer;
 mod classifier;

@@ -93,7 +93,7 @@ impl Draft {
                 let Some(token) = sequence.alone(|it| it.draw_guess(&mut self.sampler, logits)) else {
                     return *room = 0;
                 };
-                let confidence = (logits.values[token as usize] - logits.log_sum_exp).exp();
+                let confidence = libm::expf(logits.values[token as usize] - logits.log_sum_exp);
                 *room -= 1;
                 match (token as usize) < self.target_vocab_size {
                     true => sequence.guessing().1.push(token, Kind::Draft { confidence }),
