@@ -37,7 +37,7 @@ def ideal_rates(model: Path, weights: str, work: Workload, ceilings: Ceilings) -
     body = layers * width * (2 * width + 2 * kv_width + 3 * config["intermediate_size"])
     output = width * config["vocab_size"]
     weight_bytes = (body * BITS[weights][0] + output * BITS[weights][1]) / 8
-    multiply = ceilings.int8 if weights.startswith("int") else ceilings.bf16
+    multiply = {"exact": ceilings.f32, "bf16": ceilings.bf16}.get(weights, ceilings.int8)
 
     def attend(positions: float) -> float:
         return float(4 * layers * width * positions / ceilings.f32)

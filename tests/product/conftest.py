@@ -25,11 +25,6 @@ os.environ.update(
 )
 
 
-# Greedy texts are compared with those of f32, and rounding to bf16 can break a near tie the other way.
-if "avx512_bf16" in Path("/proc/cpuinfo").read_text():
-    os.environ["TAILRACE_ISA"] = "avx512"
-
-
 @pytest.fixture(scope="session")
 def server():
     with Server(MODEL) as server:

@@ -17,8 +17,6 @@ from huggingface_hub import try_to_load_from_cache
 
 ROOT = Path(__file__).parents[2]
 BINARY = os.environ.get("TEST_BINARY") or str(ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/tailrace")
-# For `env`: the instruction set that a user gets.
-FASTEST = {"TAILRACE_ISA": None}
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

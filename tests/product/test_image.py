@@ -70,9 +70,8 @@ def test_the_pushed_image_serves_from_inside_its_root(registry, tmp_path):
     )
     shutil.copytree(folder_of(MODEL, tmp_path / "model"), root / "opt/ml/model", dirs_exist_ok=True)
     with Service(tmp_path / "log") as container:
-        isa = [f"TAILRACE_ISA={os.environ['TAILRACE_ISA']}"] if "TAILRACE_ISA" in os.environ else []
         container.launch(
-            *inside(root, process, f"SAGEMAKER_BIND_TO_PORT={container.port}", "TAILRACE_HOST=127.0.0.1", *isa)
+            *inside(root, process, f"SAGEMAKER_BIND_TO_PORT={container.port}", "TAILRACE_HOST=127.0.0.1")
         )
         wait_for(lambda: "Try: " in container.log)
         assert urllib.request.urlopen(f"{container.url}/ping").status == 200

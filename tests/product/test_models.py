@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import FASTEST, MODEL, ROOT, Server, assert_fails, folder_of, reference, tailrace
+from harness import MODEL, ROOT, Server, assert_fails, folder_of, reference, tailrace
 
 sys.path.append(str(ROOT / "bench"))
 from to_gguf import convert  # noqa: E402
@@ -23,18 +23,19 @@ def scores(server, name):
     return rest
 
 
+# The SmolLM2 limits are a tenth of the error that activations in bf16 would make.
 @pytest.mark.parametrize(
     ("model", "shards", "limit"),
     [
-        (MODEL, 1, 0.016),
-        (MODEL, 3, 0.016),
-        (MODEL.replace("135", "360"), 1, 0.013),
+        (MODEL, 1, 0.001),
+        (MODEL, 3, 0.001),
+        (MODEL.replace("135", "360"), 1, 0.0012),
         (GPT2, 1, 0.001),
         (PYTHIA, 1, 0.06),
     ],
 )
 def test_log_probabilities_are_closer_to_transformers_f32_than_its_own_bf16(model, shards, limit):
-    with Server(model, "--device", "cpu", "--tensor-parallel", shards, env=FASTEST) as server:
+    with Server(model, "--device", "cpu", "--tensor-parallel", shards) as server:
         for name, expected in reference(model)["texts"].items():
             ours = scores(server, name)
             error = math.fsum(abs(a - b) for a, b in zip(ours, expected["logprobs"], strict=True)) / len(ours)

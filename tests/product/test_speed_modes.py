@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from fake_hub import write_tiny
-from harness import FASTEST, MODEL, Server, assert_fails, reference, tailrace
+from harness import MODEL, Server, assert_fails, reference, tailrace
 
 TEXT = "The mill stands on the east bank, below the weir, where the river is narrow and quick. "
 REQUESTS = [
@@ -23,16 +23,30 @@ def ask(server, request):
 
 @pytest.mark.parametrize("weights", ["exact", "int8", "int4"])
 def test_no_mode_changes_a_bit_of_an_answer(weights, tmp_path):
-    with Server(MODEL, "--weights", weights, "--speculate", "off", "--prefix-cache", "off", env=FASTEST) as plain:
+    with Server(MODEL, "--weights", weights, "--speculate", "off", "--prefix-cache", "off") as plain:
         expected, usages = zip(*(ask(plain, request) for request in REQUESTS), strict=True)
     assert not any(usage.completion_tokens_details.accepted_prediction_tokens for usage in usages)
-    assert tailrace("compile", MODEL, "-o", tmp_path / "packed", "--weights", weights, env=FASTEST).returncode == 0
-    with Server(tmp_path / "packed", env=FASTEST) as server:
+    assert tailrace("compile", MODEL, "-o", tmp_path / "packed", "--weights", weights).returncode == 0
+    with Server(tmp_path / "packed") as server:
         alone, usages = zip(*(ask(server, request) for request in REQUESTS), strict=True)
         together = ThreadPoolExecutor().map(lambda request: ask(server, request)[0], REQUESTS)
         assert alone == tuple(together) == expected
     assert usages[1].prompt_tokens_details.cached_tokens == 48
     assert any(usage.completion_tokens_details.accepted_prediction_tokens for usage in usages)
+
+
+def test_every_instruction_set_gives_the_answer_of_the_default(server):
+    def sample(server):
+        controls = {"temperature": 1, "top_p": 0.9, "seed": 2, "extra_body": {"min_p": 0.01}}
+        reply = server.openai().completions.create(model="m", prompt="Once upon", max_tokens=6, logprobs=5, **controls)
+        return reply.choices[0]
+
+    refusal = tailrace("run", MODEL, "a", "--isa", "none").stderr
+    names = refusal.partition("this processor has: ")[2].strip().split(", ")
+    assert "portable" in names and "avx512bf16" not in server.log
+    for name in set(names) - {"avx512bf16"}:
+        with Server(MODEL, "--isa", name) as other:
+            assert f"({name}, " in other.log and sample(other) == sample(server), name
 
 
 def test_a_draft_model_guesses_and_changes_nothing():
