@@ -7,7 +7,11 @@ mod config;
 mod family;
 mod fetching;
 mod gguf;
+#[cfg(feature = "fetch")]
 mod hub;
+#[cfg(not(feature = "fetch"))]
+mod local_only;
+#[cfg(feature = "fetch")]
 mod mirror;
 mod names;
 mod package;
@@ -32,6 +36,8 @@ pub use tensors::{Dtype, Tensor, Tensors};
 pub use text::{SamplingDefaults, TextFiles};
 
 use config::Config;
+#[cfg(not(feature = "fetch"))]
+use local_only::{self as hub, self as mirror};
 
 /// Where SageMaker puts a model's artifacts.
 pub const CONTAINER_MODEL: &str = "/opt/ml/model";

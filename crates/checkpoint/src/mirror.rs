@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+pub(crate) use tailrace_aws::split_s3_uri;
 use tailrace_aws::{Aws, Bucket, Head, Object};
 use tokio::runtime::Runtime;
 

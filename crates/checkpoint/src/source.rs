@@ -2,12 +2,10 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use tailrace_aws::split_s3_uri;
-
 use crate::config::read_text;
 use crate::gguf::Gguf;
 use crate::hub::{HubSettings, Repo};
-use crate::mirror::Mirror;
+use crate::mirror::{Mirror, split_s3_uri};
 use crate::{CONTAINER_MODEL, Config, Error, ModelSpec, Tensors, TextFiles, archive, family, text};
 
 /// A model's files, which are fetched as they are asked for.
