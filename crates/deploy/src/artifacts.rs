@@ -14,7 +14,7 @@ const MAX_FILES: usize = 100_000;
 /// A link to a folder above it would go on for ever.
 const MAX_DEPTH: usize = 32;
 /// A clone's history, the hub client's notes and what a killed `compile` left, which may be larger than the model.
-const PASSED_OVER: [&str; 3] = [".git", ".cache", ".tailrace-partial"];
+const PASSED_OVER: [&str; 4] = [".git", ".cache", ".tailrace-partial", ".tailrace-old"];
 
 pub struct Artifacts {
     pub(crate) files: Vec<Artifact>,

@@ -29,6 +29,10 @@ pub struct Loaded {
 
 impl Model {
     pub fn open(source: Source) -> Result<Self, Error> {
+        let source = match source.folder_with(&[])?.and_then(compiled::set_aside_in) {
+            Some(whole) => Source::open(&whole.to_string_lossy(), None, tailrace_checkpoint::HubSettings::from_env())?,
+            None => source,
+        };
         let compiled = Compiled::open(&source)?;
         Ok(Self { spec: source.spec()?, source, compiled })
     }

@@ -8,6 +8,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use support::{MODELS, assert_refused, edited, load, logits_of, open, run, tiny, tokens};
 use tailrace_model::{Error, Options, Precision};
+use tempfile::TempDir;
 
 fn with(precision: Precision) -> Options {
     Options { precision: Some(precision), ..Options::default() }
@@ -72,8 +73,10 @@ fn any_damage_is_refused_by_name() {
     edit("/tensors/model.embed_tokens/layout", json!("panel64-f32"), "does not match its checksum");
     fs::write(folder.path().join("chat_template.jinja"), "").unwrap();
     assert_refused(&folder, "chat_template.jinja was added");
-    // The advice in these refusals works.
-    fs::write(folder.path().join("tailrace.json"), "{").unwrap();
+    // Damaged weights and a missing file are mended by compiling again.
+    fs::remove_file(folder.path().join("chat_template.jinja")).unwrap();
+    fs::remove_file(folder.path().join("config.json")).unwrap();
+    fs::write(folder.path().join(weights), "damaged").unwrap();
     compile(&tiny(MODELS[0]), folder.path(), Precision::Int4).unwrap();
     assert!(logits_of(folder.path()).is_ok());
     let error = load(folder.path(), with(Precision::Int8)).err().unwrap().to_string();
@@ -104,4 +107,57 @@ fn compiling_loses_nothing() {
     assert!(second.unwrap().contains("another process"));
     assert_eq!(names(parent.path()), ["old"]);
     assert!(logits_of(&old) == logits_of(checkpoint.path()));
+}
+
+fn contents(folder: &Path) -> Vec<(String, Vec<u8>)> {
+    names(folder).into_iter().map(|name| (name.clone(), fs::read(folder.join(name)).unwrap())).collect()
+}
+
+/// A copy of a model that the first release compiled.
+fn released_model() -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, bytes) in contents(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/compiled-1/int4")) {
+        fs::write(folder.path().join(name), bytes).unwrap();
+    }
+    folder
+}
+
+#[test]
+fn a_file_that_the_user_added_or_edited_is_refused_by_name_before_anything_is_written() {
+    for (name, cause) in [
+        ("chat_template.jinja", "compile did not write"),
+        ("generation_config.json", "compile did not write"),
+        ("weights-int8.bin", "compile did not write"),
+        ("README.md", "compile did not write"),
+        ("config.json", "has changed since compile wrote it"),
+        ("tailrace.json", "is edited, damaged or too new"),
+    ] {
+        let folder = released_model();
+        fs::write(folder.path().join(name), "mine").unwrap();
+        let before = contents(folder.path());
+        let progress = &mut |_, _| panic!("it began to write");
+        let refusal = open(&tiny(MODELS[0])).unwrap().compile(folder.path(), &with(Precision::Int8), progress);
+        let refusal = refusal.unwrap_err().to_string();
+        assert!(refusal.contains(&format!("`{name}`, which {cause}")), "{refusal}");
+        assert!(contents(folder.path()) == before, "{name}");
+    }
+}
+
+#[test]
+fn a_file_that_is_added_while_it_packs_is_kept_too() {
+    let folder = released_model();
+    let template = folder.path().join("chat_template.jinja");
+    let add = &mut |_, _| fs::write(&template, "mine").unwrap();
+    let refusal = open(&tiny(MODELS[0])).unwrap().compile(folder.path(), &with(Precision::Int8), add).unwrap_err();
+    assert!(refusal.to_string().contains("chat_template.jinja"), "{refusal}");
+    assert_eq!(names(folder.path()), ["chat_template.jinja", "config.json", "tailrace.json", "weights-int4.bin"]);
+}
+
+#[test]
+fn a_released_model_is_replaced_and_hidden_files_stay() {
+    let folder = released_model();
+    fs::write(folder.path().join(".gitattributes"), "mine").unwrap();
+    compile(&tiny(MODELS[0]), folder.path(), Precision::Exact).unwrap();
+    assert_eq!(names(folder.path()), [".gitattributes", "config.json", "tailrace.json", "weights-exact.bin"]);
+    assert!(logits_of(folder.path()).unwrap() == logits_of(&tiny(MODELS[0])).unwrap());
 }

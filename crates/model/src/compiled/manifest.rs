@@ -64,7 +64,6 @@ pub(super) fn is_compiled(folder: &Path) -> bool {
     folder.join(MANIFEST_FILE).exists()
 }
 
-/// Under a name of their own, other weights leave the model that they replace whole until the last moment.
 pub(super) fn weights_file(precision: Precision) -> String {
     format!("weights-{precision}.bin")
 }
@@ -76,7 +75,10 @@ pub(super) fn checksum(pieces: &[&[u8]]) -> String {
 }
 
 pub(super) fn damaged(path: &Path, problem: impl std::fmt::Display) -> Error {
-    Error::Compiled(format!("{} is damaged: {problem}; copy or compile the model again", path.display()))
+    Error::Compiled(format!(
+        "{} is damaged: {problem}; copy the model again, or compile it into a new folder",
+        path.display()
+    ))
 }
 
 fn too_new(path: &Path, what: String) -> Error {

@@ -2,11 +2,12 @@
 //! config and tokenizer files, and a manifest with a checksum for all of it.
 
 mod manifest;
+mod ownership;
 mod read;
 mod staging;
 mod write;
 
 pub use manifest::MANIFEST_FILE;
 pub(crate) use read::Compiled;
-pub(crate) use staging::Staging;
+pub(crate) use staging::{Staging, set_aside_in};
 pub(crate) use write::write;
