@@ -4,29 +4,34 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{self, SyncSender};
-use std::time::Duration;
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
 use std::{panic, thread};
 
 use chrono::{SecondsFormat, Utc};
 use serde_json::{Map, Value, json};
 
-/// Records that may wait for a slow reader of the log. More are dropped and counted: a log must not hold up requests.
-const BACKLOG: usize = 1024;
-const FLUSH_TIME: Duration = Duration::from_secs(1);
+/// The records that may wait for a slow reader of the log. More are dropped and counted: a log must not hold up
+/// requests. A server that stops logs all its open requests at once, and there is room for those.
+const BACKLOG_BYTES: usize = 64 << 20;
+/// At exit, a reader that takes nothing for this long is given up on.
+const STALL_TIME: Duration = Duration::from_secs(1);
+/// One that goes on reading gets this long.
+const FLUSH_TIME: Duration = Duration::from_secs(10);
 
 static LOG: OnceLock<Log> = OnceLock::new();
 static DROPPED: AtomicUsize = AtomicUsize::new(0);
+static WAITING_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 struct Log {
     is_json: bool,
-    entries: SyncSender<Entry>,
+    entries: Sender<Entry>,
 }
 
 enum Entry {
     Line(String),
     /// Dropped once all before it are written.
-    Mark(#[expect(dead_code, reason = "dropping it is the signal")] mpsc::Sender<()>),
+    Mark(#[expect(dead_code, reason = "dropping it is the signal")] Sender<()>),
 }
 
 /// A closed standard error is no reason to stop.
@@ -50,9 +55,12 @@ impl Log {
     }
 
     fn send(&self, line: String) {
-        if self.entries.try_send(Entry::Line(line)).is_err() {
+        if WAITING_BYTES.load(Ordering::Relaxed) > BACKLOG_BYTES {
             DROPPED.fetch_add(1, Ordering::Relaxed);
+            return;
         }
+        WAITING_BYTES.fetch_add(line.len(), Ordering::Relaxed);
+        _ = self.entries.send(Entry::Line(line));
     }
 }
 
@@ -64,11 +72,12 @@ fn stamped(fields: Value) -> Value {
 
 /// A panic's message may quote a prompt, so only `may_quote` shows more than its place.
 pub fn start(is_json: bool, may_quote: bool) -> io::Result<()> {
-    let (entries, queue) = mpsc::sync_channel(BACKLOG);
+    let (entries, queue) = mpsc::channel();
     thread::Builder::new().name("log".to_owned()).spawn(move || {
         for entry in queue {
             if let Entry::Line(line) = entry {
-                write(line);
+                write(&line);
+                WAITING_BYTES.fetch_sub(line.len(), Ordering::Relaxed);
             }
             match DROPPED.swap(0, Ordering::Relaxed) {
                 0 => {}
@@ -94,10 +103,17 @@ pub fn record(fields: Value) {
     log.send(if log.is_json { fields.to_string() } else { Vec::from_iter(pairs()).join(" ") });
 }
 
-/// Waits a moment for the records so far to be written.
+/// Waits for the records so far to be written, for as long as somebody reads them.
 pub fn flush() {
-    let (mark, dropped) = mpsc::channel();
-    if LOG.get().is_some_and(|log| log.entries.try_send(Entry::Mark(mark)).is_ok()) {
-        _ = dropped.recv_timeout(FLUSH_TIME);
+    let Some(log) = LOG.get() else { return };
+    let (mark, written) = mpsc::channel();
+    _ = log.entries.send(Entry::Mark(mark));
+    let began = Instant::now();
+    while began.elapsed() < FLUSH_TIME {
+        let waiting = WAITING_BYTES.load(Ordering::Relaxed);
+        let is_done = written.recv_timeout(STALL_TIME) != Err(RecvTimeoutError::Timeout);
+        if is_done || WAITING_BYTES.load(Ordering::Relaxed) == waiting {
+            return;
+        }
     }
 }

@@ -21,6 +21,7 @@ pub use gate::{ApiKey, Log, Record};
 pub use models::{Archive, Served};
 use tailrace_core::{Error, ErrorKind, Stats};
 use tailrace_wire::Dialect;
+use tokio_util::sync::CancellationToken;
 
 use crate::models::Models;
 use crate::tally::Tally;
@@ -70,7 +71,10 @@ pub struct Server {
     body_budget: body::Budget,
     unverified_budget: body::Budget,
     open_requests: Tally,
+    connections: Tally,
     is_stopping: Arc<AtomicBool>,
+    /// Ends every connection, whatever it is doing.
+    cutting: CancellationToken,
 }
 
 impl Server {
@@ -82,7 +86,9 @@ impl Server {
             models: Arc::default(),
             started: unix_time(),
             open_requests: Tally::default(),
+            connections: Tally::default(),
             is_stopping: Arc::default(),
+            cutting: CancellationToken::new(),
         }
     }
 

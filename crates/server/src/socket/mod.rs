@@ -20,13 +20,12 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tailrace_core::{Error, ErrorKind};
 use tokio::net::TcpListener;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
 use self::link::Link;
 use crate::gate::{TurnedAway, is_health_check};
-use crate::tally::Tally;
 use crate::{OnLoopback, Server};
 
 /// Beyond the limit, so many more get one reply each: to a health check, or else a refusal. Further ones are closed.
@@ -38,13 +37,14 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(500);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// For the last bytes of replies to leave, if less than this is left of the grace period.
 const FLUSH_TIME: Duration = Duration::from_secs(2);
+/// For connections that are cut to be dropped. Only a thread that is stuck takes that long.
+const CUT_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 struct Listening {
     server: Server,
     router: Router,
     is_on_loopback: bool,
-    connections: Tally,
     closing: CancellationToken,
 }
 
@@ -56,7 +56,6 @@ impl Server {
             server: self.clone(),
             router: self.router(),
             is_on_loopback,
-            connections: Tally::default(),
             closing: CancellationToken::new(),
         };
         let drain = async {
@@ -72,15 +71,21 @@ impl Server {
         };
         drop(listener);
         listening.closing.cancel();
-        _ = timeout_at(end.max(Instant::now() + FLUSH_TIME), listening.connections.emptied()).await;
+        _ = timeout_at(end.max(Instant::now() + FLUSH_TIME), self.connections.emptied()).await;
         Ok(())
+    }
+
+    /// Ends the requests that are still open. Each is logged as it ends, so call this before the process exits.
+    pub async fn cut_connections(&self) {
+        self.cutting.cancel();
+        _ = timeout(CUT_TIME, self.connections.emptied()).await;
     }
 }
 
 impl Listening {
     /// The connections beyond the limit, if it has been reached.
     fn excess(&self) -> Option<usize> {
-        self.connections.count().checked_sub(self.server.options.max_connections)
+        self.server.connections.count().checked_sub(self.server.options.max_connections)
     }
 
     async fn accept(&self, listener: &TcpListener) -> Infallible {
@@ -91,8 +96,13 @@ impl Listening {
             };
             let excess = self.excess();
             if excess < Some(SPARE_CONNECTIONS) {
-                let (listening, entered) = (self.clone(), self.connections.enter());
-                tokio::spawn(async move { (listening.converse(Link::new(socket), excess.is_some()).await, entered) });
+                let (listening, entered) = (self.clone(), self.server.connections.enter());
+                tokio::spawn(async move {
+                    let conversation = listening.converse(Link::new(socket), excess.is_some());
+                    listening.server.cutting.run_until_cancelled(conversation).await;
+                    // The connection is counted until its request has been dropped, and so logged.
+                    drop(entered);
+                });
             }
         }
     }
