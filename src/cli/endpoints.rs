@@ -1,13 +1,14 @@
 //! `tailrace endpoints` and `tailrace delete`.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::{Value, json};
 use tailrace::flags::aws_args::AwsArgs;
 use tailrace_aws::PRICES_AS_OF;
-use tailrace_deploy::{Fleet, Listed};
+use tailrace_deploy::{Fleet, Listed, command_line};
 
 use super::WATCHER;
 use super::json_flag::JsonFlag;
+use super::signals::interruption;
 use super::table::table;
 
 #[derive(clap::Args)]
@@ -73,7 +74,15 @@ fn to_json(endpoint: &Listed) -> Value {
 
 pub async fn delete(DeleteArgs { name, aws_args, json }: DeleteArgs) -> Result<()> {
     let name = name.strip_prefix("sagemaker://").unwrap_or(&name);
-    let removed = tailrace_deploy::delete(&aws_args.connect().await?, name, WATCHER).await?;
+    let (aws, interrupted) = (aws_args.connect().await?, interruption()?);
+    // An endpoint that is changing cannot be deleted yet, and the wait can take many minutes.
+    let removed = tokio::select! {
+        removed = tailrace_deploy::delete(&aws, name, WATCHER) => removed?,
+        () = interrupted => {
+            let again = command_line(&aws, &format!("delete {name}"));
+            bail!("interrupted. The endpoint may still exist, and bill: run `{again}` again")
+        }
+    };
     let listed =
         |all: &[(&str, String)]| Vec::from_iter(all.iter().map(|(kind, name)| json!({"kind": kind, "name": name})));
     let deleted = removed.deleted.iter().map(|(kind, name)| format!("Deleted the {kind} {name}"));

@@ -68,6 +68,7 @@ def test_the_pushed_image_serves_from_inside_its_root(registry, tmp_path):
     assert (
         pushed["bytes"] < sum(path.stat().st_size for path in root.rglob("*")) < 60e6 and process["args"][-1] == "serve"
     )
+    assert "TAILRACE_IN_CONTAINER=1" in process["env"]
     shutil.copytree(folder_of(MODEL, tmp_path / "model"), root / "opt/ml/model", dirs_exist_ok=True)
     with Service(tmp_path / "log") as container:
         container.launch(
@@ -223,6 +224,16 @@ def test_only_a_file_is_replaced(tmp_path):
     (tmp_path / "link").symlink_to("file")
     image("--binary", SMALL, "-o", tmp_path / "link")
     assert (tmp_path / "pipe").is_fifo() and (tmp_path / "link").is_symlink() and tarfile.is_tarfile(tmp_path / "file")
+
+
+def test_a_file_of_the_users_is_not_replaced(tmp_path):
+    program = shutil.copy(SMALL, tmp_path / "program")
+    with tarfile.open(tmp_path / "model.tar", "w") as archive:
+        archive.add(program, "weights")
+    for path in (program, tmp_path / "model.tar"):
+        before = path.read_bytes()
+        assert_fails(tailrace("image", "--binary", program, "-o", path), path.name, "no archive of `tailrace image`")
+        assert path.read_bytes() == before
 
 
 def test_a_failure_names_its_cause(registry, tmp_path):

@@ -9,7 +9,9 @@ mod prices;
 mod s3;
 mod signing;
 
+use aws_config::environment::EnvironmentVariableRegionProvider;
 use aws_config::meta::region::RegionProviderChain;
+use aws_config::profile::ProfileFileRegionProvider;
 use aws_config::sts::AssumeRoleProvider;
 use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_credential_types::provider::SharedCredentialsProvider;
@@ -36,9 +38,13 @@ pub struct Aws {
 }
 
 async fn load_config(client: &Client, region: Option<&str>, role_arn: Option<&str>) -> SdkConfig {
-    let region = RegionProviderChain::first_try(region.map(|name| Region::new(name.to_owned())));
+    // Not the SDK's default chain: that also builds a client for instance metadata, for which it has no HTTP here.
+    let region = RegionProviderChain::first_try(region.map(|name| Region::new(name.to_owned())))
+        .or_else(EnvironmentVariableRegionProvider::new())
+        .or_else(ProfileFileRegionProvider::new())
+        .or_else(DEFAULT_REGION);
     let loader = aws_config::defaults(BehaviorVersion::latest()).http_client(http::for_sdk(client.clone()));
-    let config = loader.region(region.or_default_provider().or_else(DEFAULT_REGION)).load().await;
+    let config = loader.region(region).load().await;
     let Some(arn) = role_arn else { return config };
     let role = AssumeRoleProvider::builder(arn).session_name("tailrace").configure(&config).build().await;
     config.into_builder().credentials_provider(SharedCredentialsProvider::new(role)).build()
@@ -70,6 +76,11 @@ impl Aws {
 
     pub fn region(&self) -> &str {
         self.config.region().map_or(DEFAULT_REGION, AsRef::as_ref)
+    }
+
+    /// The role that is assumed for the calls, if one is.
+    pub fn role_arn(&self) -> Option<&str> {
+        self.role_arn.as_deref()
     }
 
     /// What the names of the region's hosts end in.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde_json::json;
 use tailrace_aws::{Aws, Bucket, UNSUPPORTED, split_s3_uri};
 
-use crate::endpoint::Endpoint;
 use crate::image::{architectures_of, ecr_uri};
+use crate::inherited::Inherited;
 use crate::plan::{Plan, is_tar_gz};
 use crate::removal::sweep;
 use crate::rollout::{Change, Rollout};
@@ -54,6 +54,11 @@ impl Deployment {
         (self.watcher.note)(line.as_ref());
     }
 
+    /// `tailrace ARGUMENTS`, for the account and the region of this deployment.
+    pub fn command_line(&self, arguments: &str) -> String {
+        crate::command_line(&self.aws, arguments)
+    }
+
     fn bucket(&self) -> Result<Bucket, Error> {
         let (aws, account) = (Arc::clone(&self.aws), self.order.account()?);
         Ok(match &self.order.bucket {
@@ -65,15 +70,8 @@ impl Deployment {
 
     /// The checks that take calls. They change nothing, and come before a model is compiled.
     pub async fn look_ahead(&mut self) -> Result<(), Error> {
+        Inherited::read(&self.aws, &self.order).await?;
         let Order { name, variant, .. } = &self.order;
-        if let Some(endpoint) = Endpoint::describe(&self.aws, name).await?
-            && let variants @ [_, _, ..] = &endpoint.variant_names()[..]
-        {
-            return Err(Error::Refused(format!(
-                "`{name}` has the variants {}, and a deployment would leave only one; choose another --name",
-                variants.join(", ")
-            )));
-        }
         if self.order.bucket.is_some() {
             let bucket = self.bucket()?;
             bucket.list("tailrace/-").await?;
@@ -176,7 +174,7 @@ impl Deployment {
         let (image_uri, image) = self.image().await?;
         calls.extend(image.map(|image| image.ecr_calls(REPOSITORY)).into_iter().flatten());
         let Plan { config_name, create_model, create_config } =
-            Plan::new(&self.order, &image_uri, &self.data_uri(data)?, volume_gb);
+            Plan::new(&self.order, &image_uri, &self.data_uri(data)?, volume_gb, &Inherited::default());
         let Order { name, variant, scaling, .. } = &self.order;
         let requests = [create_model, create_config, Rollout::new(name, &config_name).request("CreateEndpoint")];
         let requests = requests.into_iter().chain(scaling.iter().flat_map(|scaling| scaling.requests(name, variant)));
@@ -196,7 +194,7 @@ impl Deployment {
             Some(error) => return Err(error),
             None => {}
         }
-        let plan = Plan::new(&self.order, &image_uri, &model_data, volume_gb);
+        let plan = self.plan(&image_uri, &model_data, volume_gb).await?;
         let (change, answer) = self.put_in_service(&plan, verify).await?;
         if let Err(error) = sweep(&self.aws, &self.order.name).await {
             self.note(format!("warning: older configs and models, which cost nothing, are still there: {error}"));
@@ -207,6 +205,20 @@ impl Deployment {
             Change::Nothing => "unchanged",
         };
         Ok(Deployed { change, config: plan.config_name, image: image_uri, model_data, answer })
+    }
+
+    /// The endpoint is read again, since it may have changed during a long upload.
+    async fn plan(&self, image_uri: &str, data_uri: &str, volume_gb: Option<u64>) -> Result<Plan, Error> {
+        let inherited = Inherited::read(&self.aws, &self.order).await?;
+        let plain = Plan::new(&self.order, image_uri, data_uri, volume_gb, &Inherited::default());
+        // If the endpoint has this very config, all else in its description is a default that SageMaker spelt out.
+        if plain.config_name == inherited.config_name {
+            return Ok(plain);
+        }
+        if let names @ [_, ..] = &inherited.names()[..] {
+            self.note(format!("Keeping the endpoint's {}", names.join(", ")));
+        }
+        Ok(Plan::new(&self.order, image_uri, data_uri, volume_gb, &inherited))
     }
 
     /// Returns the volume's size.

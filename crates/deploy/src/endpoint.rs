@@ -48,6 +48,11 @@ impl Endpoint {
         [self.config()].into_iter().chain(self.0["PendingDeploymentSummary"]["EndpointConfigName"].as_str())
     }
 
+    /// The config that it will have once the update under way, if there is one, has succeeded.
+    pub fn latest_config(&self) -> &str {
+        self.configs().last().filter(|_| self.status() == "Updating").unwrap_or(self.config())
+    }
+
     pub fn variant_names(&self) -> Vec<&str> {
         items(&self.0["ProductionVariants"]).iter().filter_map(|variant| variant["VariantName"].as_str()).collect()
     }

@@ -6,7 +6,9 @@
 mod artifacts;
 mod deployment;
 mod endpoint;
+mod hint;
 mod image;
+mod inherited;
 mod listing;
 mod order;
 mod plan;
@@ -21,7 +23,8 @@ use std::path::{Path, PathBuf};
 
 pub use artifacts::Artifacts;
 pub use deployment::{Deployed, Deployment, ModelData};
-pub use image::{CudaSource, Executable, Image};
+pub use hint::command_line;
+pub use image::{CudaSource, Executable, IN_CONTAINER_VARIABLE, Image};
 use indicatif::ProgressBar;
 pub use listing::{Fleet, Listed, describe, list};
 pub use order::{Container, Order};

@@ -2,11 +2,12 @@
 
 use std::fmt;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tailrace_aws::{Aws, Service};
 use twox_hash::XxHash3_64;
 
 use crate::Order;
+use crate::inherited::Inherited;
 
 const MARK: &str = "-tailrace-";
 const HASH_DIGITS: usize = 12;
@@ -73,6 +74,13 @@ pub(crate) fn is_tar_gz(name: &str) -> bool {
     [".tar.gz", ".tgz"].iter().any(|ending| name.to_lowercase().ends_with(ending))
 }
 
+fn with(mut object: Value, fields: &Map<String, Value>) -> Value {
+    for (key, value) in fields {
+        object[key] = value.clone();
+    }
+    object
+}
+
 pub(crate) struct Plan {
     pub config_name: String,
     pub create_model: Request,
@@ -81,7 +89,7 @@ pub(crate) struct Plan {
 
 impl Plan {
     /// `data_uri` is that of a prefix, or of one object.
-    pub fn new(order: &Order, image_uri: &str, data_uri: &str, volume_gb: Option<u64>) -> Self {
+    pub fn new(order: &Order, image_uri: &str, data_uri: &str, volume_gb: Option<u64>, inherited: &Inherited) -> Self {
         let named = |key: &str, content: Value| {
             let name = family_of(&order.name) + &hash(&content.to_string());
             let mut input = json!({key: name});
@@ -95,8 +103,9 @@ impl Plan {
             "ModelDataSource": {"S3DataSource": {"S3Uri": data_uri, "S3DataType": kind, "CompressionType": compression}},
             "Environment": order.environment,
         });
-        let (model_name, model) =
-            named("ModelName", json!({"PrimaryContainer": container, "ExecutionRoleArn": order.role_arn}));
+        let model =
+            json!({"PrimaryContainer": with(container, &inherited.container), "ExecutionRoleArn": order.role_arn});
+        let (model_name, model) = named("ModelName", with(model, &inherited.model));
 
         let mut variant = json!({
             "VariantName": order.variant,
@@ -118,7 +127,8 @@ impl Plan {
         if let Some(name) = order.machine_image() {
             variant["InferenceAmiVersion"] = name.into();
         }
-        let (config_name, config) = named("EndpointConfigName", json!({"ProductionVariants": [variant]}));
+        let config = json!({"ProductionVariants": [with(variant, &inherited.variant)]});
+        let (config_name, config) = named("EndpointConfigName", with(config, &inherited.config));
         Self {
             config_name,
             create_model: Request::sagemaker("CreateModel", model),

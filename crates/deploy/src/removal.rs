@@ -10,7 +10,7 @@ use crate::order::check_name;
 use crate::plan::{Request, family_of, was_made_for};
 use crate::rollout::Poll;
 use crate::scaling::{Scaled, deregister};
-use crate::{Error, Watcher};
+use crate::{Error, Watcher, command_line};
 
 #[derive(Debug, Default)]
 pub struct Removed {
@@ -122,7 +122,9 @@ pub async fn delete(aws: &Aws, name: &str, watcher: Watcher) -> Result<Removed, 
                 }
             }
             match delete_one(aws, "Endpoint", name).await {
-                Err(error) if !error.says("in-progress") => return Err(error.into()),
+                Err(error) if !error.says("in-progress") => {
+                    return Err(Error::Failed(format!("`{name}` is not deleted, and goes on billing: {error}")));
+                }
                 _ => removed.deleted = vec![("endpoint", name.to_owned())],
             }
         }
@@ -135,10 +137,8 @@ pub async fn delete(aws: &Aws, name: &str, watcher: Watcher) -> Result<Removed, 
         own.add_config(aws, config).await?;
     }
     if !had_endpoint && own.configs.is_empty() && own.models.is_empty() {
-        let region = aws.region();
-        return Err(Error::Refused(format!(
-            "there is no endpoint `{name}` in {region}; `tailrace endpoints` lists them"
-        )));
+        let (region, list) = (aws.region(), command_line(aws, "endpoints"));
+        return Err(Error::Refused(format!("there is no endpoint `{name}` in {region}; `{list}` lists them")));
     }
     own.delete_unused(aws, name, &mut removed).await.map(|()| removed)
 }

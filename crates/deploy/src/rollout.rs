@@ -89,11 +89,19 @@ impl<'a> Rollout<'a> {
     }
 
     pub fn request(&self, operation: &'static str) -> Request {
-        let mut input = json!({"EndpointName": self.name, "EndpointConfigName": self.config});
-        if operation == "UpdateEndpoint" && self.keeps_instance_count {
+        Request::sagemaker(operation, json!({"EndpointName": self.name, "EndpointConfigName": self.config}))
+    }
+
+    fn update_request(&self, Endpoint(running): &Endpoint) -> Request {
+        let Request(service, operation, mut input) = self.request("UpdateEndpoint");
+        if self.keeps_instance_count {
             input["RetainAllVariantProperties"] = true.into();
         }
-        Request::sagemaker(operation, input)
+        // Otherwise its canary or rolling policy, and the alarms that roll an update back, would not apply.
+        if running["LastDeploymentConfig"].as_object().is_some_and(|policy| !policy.is_empty()) {
+            input["RetainDeploymentConfig"] = true.into();
+        }
+        Request(service, operation, input)
     }
 
     /// The inner error is the reason for which SageMaker gave up.
@@ -106,7 +114,7 @@ impl<'a> Rollout<'a> {
                 (Step::Failed(reason), _) => return Ok(Err(reason)),
                 (Step::Create, _) => (self.request("CreateEndpoint"), Change::Creation),
                 (Step::Update, Some(seen)) => {
-                    (self.request("UpdateEndpoint"), Change::Update(seen.time("LastModifiedTime")))
+                    (self.update_request(&seen), Change::Update(seen.time("LastModifiedTime")))
                 }
                 (Step::Remove, Some(seen)) => {
                     (watcher.note)(&format!("Replacing the endpoint, which had failed: {}", seen.reason()));

@@ -88,8 +88,11 @@ impl Deployment {
     }
 
     pub fn how_to_go_on(&self) -> String {
-        let name = &self.order.name;
-        format!("The endpoint may exist, and bill: run this again to resume, or `tailrace delete {name}`")
+        format!("The endpoint may exist, and bill: run this again to resume, or `{}`", self.delete_command())
+    }
+
+    pub fn delete_command(&self) -> String {
+        self.command_line(&format!("delete {}", self.order.name))
     }
 
     async fn give_up(&self, setback: Setback, change: Change, before: &Before) -> Error {
@@ -142,7 +145,7 @@ impl Deployment {
         if change != Change::Nothing || !has_new_config {
             sweep(aws, name).await?;
         }
-        Ok(format!("The endpoint runs, and bills, as it did before; `tailrace delete {name}` ends that."))
+        Ok(format!("The endpoint runs, and bills, as it did before; `{}` ends that.", self.delete_command()))
     }
 }
 

@@ -18,6 +18,7 @@ use self::prepare::Prepared;
 use super::WATCHER;
 use super::image::executable;
 use super::json_flag::JsonFlag;
+use super::signals::interruption;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -161,9 +162,10 @@ pub async fn main(args: Args) -> Result<()> {
 
     let (name, dialects) = (&args.name, verify::dialects(args.dialect, prepared.is_classifier));
     let verify = (!args.no_verify).then_some(async || verify::ask(name, &args.aws_args, &dialects).await);
+    let interrupted = interruption()?;
     let deployed = tokio::select! {
         deployed = deployment.run(&prepared.data, verify) => deployed?,
-        _ = tokio::signal::ctrl_c() => bail!("interrupted. {}", deployment.how_to_go_on()),
+        () = interrupted => bail!("interrupted. {}", deployment.how_to_go_on()),
     };
     let result = json!({
         "name": name,
@@ -175,6 +177,7 @@ pub async fn main(args: Args) -> Result<()> {
         "answer": deployed.answer,
     });
     let proof = deployed.answer.map(|answer| format!(", and answered {answer:?}")).unwrap_or_default();
-    let hints = format!("Try: tailrace run sagemaker://{name} Hello\nEnd: tailrace delete {name}");
+    let run = deployment.command_line(&format!("run sagemaker://{name} Hello"));
+    let hints = format!("Try: {run}\nEnd: {}", deployment.delete_command());
     args.json.print(result, format_args!("`{name}` is InService ({}){proof}\n{hints}", deployed.change))
 }

@@ -15,9 +15,21 @@ use super::{Image, OCI};
 use crate::Error;
 
 const PARTIAL_PREFIX: &str = ".tailrace-partial-image-";
+const FIRST_ENTRY: &str = "oci-layout";
 
 fn path_of(digest: &str) -> String {
     format!("blobs/{}", digest.replace(':', "/"))
+}
+
+/// Whether a file is empty, or begins as the archives that are written here do.
+fn may_be_replaced(path: &Path) -> bool {
+    let Ok(file) = File::open(path) else { return false };
+    if file.metadata().is_ok_and(|about| about.len() == 0) {
+        return true;
+    }
+    let mut archive = tar::Archive::new(file);
+    let first = archive.entries().ok().and_then(|mut entries| entries.next()?.ok());
+    first.is_some_and(|entry| entry.path_bytes() == FIRST_ENTRY.as_bytes())
 }
 
 /// A file beside `target`, to take its place. It is locked, so one that is not was left by a kill, and is deleted.
@@ -28,6 +40,8 @@ fn partial_for(target: &Path) -> Result<NamedTempFile, Error> {
         return refusal("its folder does not exist");
     } else if target.exists() && !target.is_file() {
         return refusal("it is a folder, a pipe or a device; name a file");
+    } else if target.exists() && !may_be_replaced(target) {
+        return refusal("it exists, and is no archive of `tailrace image`; delete it, or name another file");
     }
     for entry in fs::read_dir(&folder).into_iter().flatten().flatten() {
         if entry.file_name().to_string_lossy().starts_with(PARTIAL_PREFIX)
@@ -56,7 +70,7 @@ impl Image {
         let for_docker =
             json!([{"Config": path_of(&self.config.digest), "RepoTags": ["tailrace:latest"], "Layers": layers}]);
         let texts = [
-            ("oci-layout".to_owned(), json!({"imageLayoutVersion": "1.0.0"}).to_string()),
+            (FIRST_ENTRY.to_owned(), json!({"imageLayoutVersion": "1.0.0"}).to_string()),
             ("index.json".to_owned(), json!({"schemaVersion": 2, "manifests": [listed]}).to_string()),
             ("manifest.json".to_owned(), for_docker.to_string()),
             (path_of(&digest), manifest),

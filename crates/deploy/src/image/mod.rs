@@ -23,6 +23,8 @@ pub use self::executable::Executable;
 use self::registry::Repository;
 use crate::{Call, Error, Watcher};
 
+/// Tells `tailrace serve` that it is in a container, under any runtime.
+pub const IN_CONTAINER_VARIABLE: &str = "TAILRACE_IN_CONTAINER";
 /// All that is ours lies here, so that it replaces nothing of a base's.
 const HOME: &str = "opt/tailrace";
 /// Where container runtimes mount the host's GPU driver.
@@ -199,7 +201,8 @@ fn set_up_to_serve(config: &mut Value, executable: &Executable, has_cuda: bool) 
     (config["Cmd"], config["ExposedPorts"]) = (json!(["serve"]), json!({"8080/tcp": {}}));
     config["Labels"]["com.amazonaws.sagemaker.capabilities.accept-bind-to-port"] = "true".into();
     let certificates = format!("/{HOME}/certificates.pem");
-    for (name, value) in CUDA_VARIABLES.into_iter().filter(|_| has_cuda).chain([("SSL_CERT_FILE", &*certificates)]) {
+    let always = [("SSL_CERT_FILE", &*certificates), (IN_CONTAINER_VARIABLE, "1")];
+    for (name, value) in CUDA_VARIABLES.into_iter().filter(|_| has_cuda).chain(always) {
         let is_set = |variable: &Value| variable.as_str().is_some_and(|text| text.starts_with(&format!("{name}=")));
         if !crate::items(&config["Env"]).iter().any(is_set) {
             push(&mut config["Env"], format!("{name}={value}").into());
