@@ -9,6 +9,7 @@ FROM debian:bookworm-slim
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=build /source/target/release/tailrace /usr/local/bin/
 LABEL com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+ENV TAILRACE_IN_CONTAINER=1
 EXPOSE 8080
 ENTRYPOINT ["tailrace"]
 CMD ["serve"]

@@ -4,6 +4,7 @@ mod answer;
 pub mod bench;
 mod chat;
 pub mod compile;
+mod container;
 mod cuda;
 pub mod decode;
 pub mod deploy;
@@ -15,6 +16,7 @@ pub mod local;
 pub mod report;
 pub mod run;
 pub mod serve;
+mod signals;
 mod table;
 
 use tailrace::flags::note;

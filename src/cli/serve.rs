@@ -16,7 +16,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::guard_args::GuardArgs;
-use super::{block_on, note};
+use super::{block_on, container, note};
 
 const DEFAULT_PORT: u16 = 8080;
 /// The context that the chat in the line to try may need, with a template's own system prompt.
@@ -25,12 +25,12 @@ const CHAT_ROOM: usize = 256;
 #[derive(clap::Args)]
 pub struct Args {
     /// A hub id, a folder, a .gguf, .tar.gz or .mar file, s3://bucket/prefix, http(s)://... or sagemaker://endpoint, each
-    /// with NAME= before it if you like. Without one this is a SageMaker container: it serves TAILRACE_MODEL, /opt/ml/model or
-    /// HF_MODEL_ID on all interfaces
+    /// with NAME= before it if you like. Without one it serves TAILRACE_MODEL, /opt/ml/model or HF_MODEL_ID, as a
+    /// SageMaker container does
     #[arg(value_name = "TARGET")]
     targets: Vec<String>,
 
-    /// Address to listen on [default: 127.0.0.1]
+    /// Address to listen on [default: 127.0.0.1; in a container and without a TARGET, 0.0.0.0]
     #[arg(long, env = "TAILRACE_HOST")]
     host: Option<String>,
 
@@ -54,6 +54,7 @@ pub struct Args {
 
 /// The flags, with the container's conventions applied.
 struct Plan {
+    /// It runs in a container, which names its model.
     is_container: bool,
     targets: Vec<Target>,
     host: String,
@@ -64,15 +65,16 @@ struct Plan {
 
 impl Plan {
     fn resolve(args: Args) -> Result<Self> {
-        let (host, port) = if args.targets.is_empty() {
-            let port = env::var("SAGEMAKER_BIND_TO_PORT").ok().filter(|port| !port.is_empty());
-            let port = port.map_or(Ok(DEFAULT_PORT), |port| port.trim().parse());
-            (Ipv4Addr::UNSPECIFIED, port.context("SAGEMAKER_BIND_TO_PORT is not a port")?)
-        } else {
-            (Ipv4Addr::LOCALHOST, DEFAULT_PORT)
+        let is_container = args.targets.is_empty() && container::is_inside_one();
+        let host = if is_container { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST };
+        let port = match env::var("SAGEMAKER_BIND_TO_PORT") {
+            Ok(port) if is_container && !port.is_empty() => {
+                port.trim().parse().context("SAGEMAKER_BIND_TO_PORT is not a port")?
+            }
+            _ => DEFAULT_PORT,
         };
         Ok(Self {
-            is_container: args.targets.is_empty(),
+            is_container,
             targets: Target::all(args.targets, args.name)?,
             host: args.host.unwrap_or_else(|| host.to_string()),
             port: args.port.unwrap_or(port),
@@ -108,11 +110,13 @@ async fn serve(Plan { is_container, targets, host, port, options, mut server }: 
         note(announcement);
         Err(server.failure().await.into())
     };
-    tokio::select! {
+    let outcome = tokio::select! {
         failure = load => failure,
         _ = interrupt.recv() => Ok(()),
         served = server.serve(listener, terminate.recv().map(drop)) => Ok(served?),
-    }
+    };
+    server.cut_connections().await;
+    outcome
 }
 
 pub async fn listen(host: &str, port: u16) -> Result<TcpListener> {

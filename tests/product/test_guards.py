@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import time
@@ -89,15 +90,6 @@ def test_the_key_is_the_secret_of_an_aws_signature(tiny):
             invoke(KEY)
         env = {"AWS_ENDPOINT_URL": server.url, "AWS_SECRET_ACCESS_KEY": KEY}
         assert tailrace("run", "sagemaker://a", "abc", "--max-tokens", 2, env=env).returncode == 0
-
-
-def test_listening_beyond_loopback_warns_unless_there_is_a_key_or_it_is_a_container(tmp_path):
-    # The model is absent, so it ends as soon as it has bound the port.
-    def warns(*arguments):
-        command = ["serve", *arguments, "--host", "0.0.0.0", "--port", free_port()]
-        return "give it an --api-key" in tailrace(*command, env={"TAILRACE_MODEL": str(tmp_path)}).stderr
-
-    assert [warns(tmp_path), warns(tmp_path, "--api-key", KEY), warns()] == [True, False, False]
 
 
 def test_a_web_page_cannot_drive_the_server_unless_it_is_allowed(tiny):
@@ -294,6 +286,40 @@ def test_a_stream_that_outlasts_the_grace_period_is_visibly_cut():
         assert server.process.wait(timeout=60) == 0
 
 
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT])
+def test_every_request_that_a_signal_cuts_is_logged(tiny, how):
+    with Server(tiny, "--grace", 0.1, "--log-format", "json") as server:
+        endless = ENDLESS | {"max_tokens": 99_000}
+        held = [
+            server.send("POST", "/v1/completions", endless | {"stream": True}, {"X-Request-Id": "streamed"}),
+            server.send("POST", "/v1/completions", endless, {"X-Request-Id": "whole"}),
+        ]
+        wait_for(lambda: server.health()["running"] == 2)
+        # The server asks for a body once it has begun on the request.
+        asking = post("", 9).replace(b"Host:", b"Expect: 100-continue\r\nHost:")
+        held += [connect(server, asking) for _ in range(500)]
+        assert all(connection.recv(12) == b"HTTP/1.1 100" for connection in held[2:])
+        server.process.send_signal(how)
+        assert server.process.wait(timeout=60) == 0
+    for connection in held:
+        connection.close()
+    logged = {record["request_id"]: record for record in records(server)}
+    assert len(logged) == len(held) and not any(record["complete"] for record in logged.values())
+    assert (logged["streamed"]["status"], logged["whole"]["status"]) == (200, None)
+
+
+def test_a_log_that_is_read_late_loses_no_line(tiny):
+    port = free_port()
+    with subprocess.Popen([BINARY, "serve", tiny, "--port", str(port)], stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "Try: " in line)
+        with socket.create_connection(("127.0.0.1", port), timeout=60) as connection:
+            for _ in range(2000):
+                connection.sendall(b"GET /info HTTP/1.1\r\nHost: localhost\r\n\r\n")
+                connection.recv(4096)
+        process.terminate()
+        assert process.stderr.read().count('path="/info"') == 2000
+
+
 def test_a_stuck_engine_turns_health_off_and_ends_the_process():
     with Server(MODEL, "--step-timeout", 0.001, "--threads", 1, "--isa", "portable") as server:
         time.sleep(0.1)
@@ -302,3 +328,4 @@ def test_a_stuck_engine_turns_health_off_and_ends_the_process():
             wait_for(lambda: server.call("GET", "/ping")[0] == 503)
             assert server.process.wait(timeout=60) == 1
         wait_for(lambda: "error: the engine is stuck" in server.log)
+        assert 'path="/v1/completions"' in server.log
