@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 use tailrace::flags::size;
 use tailrace_local::{Local, Options, S3};
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::note;
 use super::serve::{listen, reachable};
+use super::signals::interruption;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,8 +51,18 @@ fn default_state() -> PathBuf {
     states.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".local/state")).join("tailrace/local")
 }
 
+/// The SageMaker SDK names AWS's own STS whatever the variables say. Its versions 2 and 3 do so in different modules.
+fn line_for_the_sdk(url: &str) -> String {
+    let statements = [
+        "import importlib, sagemaker",
+        r#"sdk = "sagemaker.session" if hasattr(sagemaker, "Session") else "sagemaker.core.helper.session_helper""#,
+        &format!(r#"importlib.import_module(sdk).sts_regional_endpoint = lambda region: "{url}""#),
+    ];
+    statements.join("; ")
+}
+
 pub async fn main(args: Args) -> Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let stop = interruption()?;
     let listener = listen(&args.host, args.port).await?;
     let (address, state) = (listener.local_addr()?, args.state.unwrap_or_else(default_state));
     let url = format!("http://{}", reachable(address));
@@ -73,14 +83,9 @@ pub async fn main(args: Args) -> Result<()> {
     note(format_args!(
         "SageMaker is on {url}, with its state in {}\n\
         Try: export AWS_ENDPOINT_URL={url} AWS_ACCESS_KEY_ID=test AWS_SECRET_ACCESS_KEY=test AWS_DEFAULT_REGION=us-east-1\n\
-        The SageMaker SDK also needs: sagemaker.session.sts_regional_endpoint = lambda region: \"{url}\"",
-        state.display()
+        The SageMaker SDK also needs: {}",
+        state.display(),
+        line_for_the_sdk(&url)
     ));
-    let stop = async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    };
     Ok(local.serve(listener, stop).await?)
 }

@@ -192,6 +192,27 @@ def test_a_model_chooses_no_program_path_or_address(local):
     assert "[by-variable/AllTraffic] error: name a model" in local.log
 
 
+def test_a_model_keeps_its_harmless_variables(local):
+    harmless = {"API_PREFIX": "/v1", "HEALTH_PATH": "/ping", "ENV": "prod", "NODE_ENV": "production", "GIT_SHA": "abc"}
+    local.endpoint("harmless", **harmless)
+    assert about(local, "harmless")["env"].items() >= harmless.items()
+
+
+@pytest.mark.parametrize("uses_another_s3", [False, True])
+def test_an_instance_gets_only_the_promised_variables_of_the_shell(local, tmp_path, uses_another_s3):
+    flags = ["--s3", local.url] if uses_another_s3 else []
+    private = dict.fromkeys(
+        ["GITHUB_TOKEN", "OPTION_DTYPE", "HF_MODEL_ID", "TAILRACE_API_KEY", "AWS_BEARER_TOKEN_BEDROCK"], "mine"
+    )
+    promised = {"PATH": os.environ["PATH"], "HF_HOME": str(tmp_path), "HF_TOKEN": "hf_1", "no_proxy": "127.0.0.1"}
+    credentials = {"AWS_SECRET_ACCESS_KEY": "real", "AWS_SESSION_TOKEN": "real"}
+    with Local(tmp_path, *flags, env=private | promised | credentials) as other:
+        other.endpoint("plain")
+        env = about(other, "plain")["env"]
+    assert env.items() >= promised.items() and not env.keys() & private.keys()
+    assert {name: value for name, value in env.items() if value == "real"} == (credentials if flags else {})
+
+
 def test_an_instance_that_crashes_or_falls_ill_is_replaced(local):
     local.endpoint("frail")
     first = about(local, "frail")

@@ -1,4 +1,4 @@
-"""The example notebook, with the real SageMaker SDK."""
+"""The real SageMaker SDK against `tailrace local`: the example notebook, and the line that redirects STS."""
 
 import json
 import pickle
@@ -6,8 +6,9 @@ import re
 import struct
 import zipfile
 
+import pytest
 from cloud import Local
-from harness import MODEL, ROOT, folder_of, reference
+from harness import MODEL, ROOT, folder_of, reference, wait_for
 from test_clients import run
 
 RUN_CELLS = """
@@ -62,3 +63,19 @@ def test_the_notebook_runs_against_a_local_sagemaker(tmp_path):
         assert reference()["completion"]["prompt"] + reference()["completion"]["text"][:40] in result.stdout
         assert "Invocations: 1 " in result.stdout and re.search(r"MemoryUtilization: \d", result.stdout)
         assert local.everything() == [[], [], []]
+
+
+@pytest.mark.parametrize(
+    ("client", "module"), [("sagemaker", "sagemaker.session"), ("sagemaker-3", "sagemaker.core.helper.session_helper")]
+)
+def test_the_line_in_the_banner_and_the_docs_keeps_the_sdk_off_real_aws(tmp_path, client, module):
+    in_the_docs = re.search(r"```python\n(.*?)\n```", (ROOT / "docs/local.md").read_text(), re.S)[1]
+    with Local(tmp_path) as local:
+        line = wait_for(lambda: re.search("The SageMaker SDK also needs: (.*)\n", local.log))[1]
+        assert re.sub("\n+", "; ", in_the_docs).replace("http://127.0.0.1:4567", local.url) == line
+        # `loopback` makes a call to AWS raise.
+        script = f"import loopback\n{line}\nfrom {module} import Session, get_execution_role\n"
+        script += "print(Session().default_bucket(), get_execution_role())"
+        result = run(local.url, ROOT / f"target/clients/{client}/bin/python", "-c", script)
+    assert result.returncode == 0, result.stderr
+    assert re.search(r"sagemaker-us-east-1-\d{12} arn:aws:iam::\d{12}:role/tailrace-local", result.stdout)

@@ -1,44 +1,12 @@
 //! The command that runs for a container, and the variables that it gets.
-//!
-//! A container here is a plain process. So of a model's variables, those are dropped that could choose a program,
-//! a path, an address or whose credentials are used.
 
 use std::path::Path;
 
-use tailrace_checkpoint::CONTAINER_MODEL;
 use tokio::process::Command;
 
+use super::variables::{admitted, is_inherited};
 use crate::records::Container;
 use crate::{MODEL_FOLDER_VARIABLE, Options, S3};
-
-/// `*` at either end stands for anything.
-const RESERVED: &str = "PATH HOME TMPDIR SHELL* ENV BASH* IFS PS4 CDPATH LD_* DYLD_* GCONV_* GLIBC_* MALLOC_* LOCPATH NLSPATH \
-    HOSTALIASES RES_OPTIONS XDG_* AWS_* BOTO_* SSL* OPENSSL_* *_CA_BUNDLE *_PROXY PYTHON* *VIRTUAL_ENV CONDA_* PIP_* UV_* NODE_* NPM_* \
-    PERL* RUBY* GEM_* *JAVA_* CLASSPATH GIT_* HF_HOME HF_ENDPOINT *_CACHE_DIR HF_*_CACHE HUGGINGFACE_HUB_CACHE HF_TOKEN_PATH \
-    UVICORN_* GUNICORN_* HYPERCORN_* FLASK_* *HOST *_ADDRESS PORT TAILRACE_PORT TAILRACE_CACHE TAILRACE_LOCAL_* SAGEMAKER_BIND_TO_PORT SAGEMAKER_BASE_DIR SM_MODEL_DIR";
-const HARMLESS: [&str; 3] = ["PYTHONUNBUFFERED", "AWS_REGION", "AWS_DEFAULT_REGION"];
-/// Of this process's own settings, those that are about the machine.
-const INHERITED: [&str; 3] = ["TAILRACE_ISA", "TAILRACE_THREADS", "TAILRACE_CACHE"];
-
-fn is_reserved(name: &str) -> bool {
-    let name = name.to_uppercase();
-    let matches = |pattern: &str| match Vec::from_iter(pattern.split('*'))[..] {
-        [start, end] => name.starts_with(start) && name.ends_with(end),
-        [_, middle, _] => name.contains(middle),
-        _ => name == pattern,
-    };
-    RESERVED.split_whitespace().any(matches) && !HARMLESS.contains(&name.as_str())
-}
-
-/// `None` if it names a path outside the instance.
-fn value_within(value: &str, model: &Path) -> Option<String> {
-    let text = value.trim();
-    match Path::new(text).strip_prefix(CONTAINER_MODEL) {
-        _ if text.split('/').any(|part| part == "..") => None,
-        Ok(inner) => Some(model.join(inner).to_string_lossy().trim_end_matches('/').to_owned()),
-        Err(_) => (!text.starts_with(['/', '~'])).then(|| value.to_owned()),
-    }
-}
 
 /// `IMAGE` may leave out the registry, the tag or both.
 fn is_called(image: &str, given: &str) -> bool {
@@ -66,12 +34,10 @@ pub(super) fn command<'a>(
         Some(own) => command.args(["-c", own]),
         None => command.arg("serve").current_dir(folder),
     };
-    for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
-        let is_ours = name.starts_with("TAILRACE_") && !INHERITED.contains(&name.as_str());
-        if is_ours || name.starts_with("AWS_") && options.s3 == S3::Own {
-            command.env_remove(name);
-        }
-    }
+    let uses_another_s3 = options.s3 != S3::Own;
+    let inherited =
+        std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(|name| is_inherited(name, uses_another_s3)));
+    command.env_clear().envs(inherited);
     match &options.s3 {
         S3::Own => {
             let aws = [
@@ -90,7 +56,7 @@ pub(super) fn command<'a>(
     command.env("TAILRACE_LOG_REQUESTS", "off");
     let mut ignored = Vec::new();
     for (name, value) in &container.environment {
-        match value_within(value, &model).filter(|_| !is_reserved(name)) {
+        match admitted(name, value, &model) {
             Some(value) => _ = command.env(name, value),
             None => ignored.push(name.as_str()),
         }
@@ -106,36 +72,6 @@ pub(super) fn command<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_variable_chooses_no_program_path_or_address() {
-        let reserved = [
-            "PATH",
-            "LD_PRELOAD",
-            "https_proxy",
-            "AWS_CONFIG_FILE",
-            "JAVA_TOOL_OPTIONS",
-            "HF_HUB_CACHE",
-            "TAILRACE_PORT",
-        ];
-        assert!(reserved.into_iter().all(is_reserved));
-        assert!(
-            !["HF_MODEL_ID", "TAILRACE_KV_CACHE", "OPTION_DTYPE", "AWS_REGION", "HF_TOKEN"]
-                .into_iter()
-                .any(is_reserved)
-        );
-        let within = |value| value_within(value, Path::new("/i/model"));
-        assert_eq!(
-            ["/opt/ml/model", "/opt/ml/model/a", "org/name"].map(within),
-            ["/i/model", "/i/model/a", "org/name"].map(|it| Some(it.into()))
-        );
-        assert!(
-            ["/etc", " /etc", "~/x", "../x", "a/../..", "/opt/ml/model/..", "/opt/ml/models"]
-                .map(within)
-                .iter()
-                .all(Option::is_none)
-        );
-    }
 
     #[test]
     fn an_image_is_known_without_its_registry_or_tag() {

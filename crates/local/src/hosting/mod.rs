@@ -9,6 +9,7 @@ mod fleet;
 mod process;
 mod slot;
 mod usage;
+mod variables;
 
 use std::collections::{HashMap, HashSet};
 use std::io;
