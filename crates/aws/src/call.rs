@@ -113,6 +113,8 @@ impl Aws {
         let request = request.header("x-amz-target", format!("{}.{operation}", service.target));
         let mut request = request.body(body).build().map_err(unreachable)?;
         self.sign(&mut request, service.name).await?;
+        let token = request.headers().get("x-amz-security-token").and_then(|token| token.to_str().ok());
+        let token = token.filter(|token| !token.is_empty()).map(str::to_owned);
         let response = client.execute(request).await.map_err(unreachable)?;
         let (status, headers) = (response.status(), response.headers().clone());
         let (bytes, call) = (read_reply(response).await?, format!("{}:{operation}", service.name));
@@ -123,7 +125,9 @@ impl Aws {
             body => {
                 let body = body.unwrap_or_default();
                 let (name, said) = error_in(&headers, &body);
-                Err(Error::refusal(&call, status, name, said))
+                // AWS answers a bad signature with the request's own headers.
+                let said = token.map_or(said.to_owned(), |token| said.replace(&token, "(hidden)"));
+                Err(Error::refusal(&call, status, name, &said))
             }
         }
     }
