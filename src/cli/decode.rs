@@ -73,5 +73,8 @@ pub fn main(args: Args) -> Result<()> {
     if result.is_ok() && outcome.is_unknown_json {
         note("no dialect was recognised, so this is the JSON as it came");
     }
+    if outcome.has_other_answers {
+        note("the reply has several answers, and this is the first");
+    }
     Ok(result?)
 }

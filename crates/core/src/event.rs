@@ -1,6 +1,7 @@
 use std::collections::HashMap;
 
 use futures_util::StreamExt;
+use serde_json::{Map, Value};
 
 use crate::{Error, ErrorKind, EventStream};
 
@@ -38,9 +39,15 @@ pub struct Piece {
     pub token: Token,
     /// [`End`] is known to follow at once. Some dialects send the two in one record.
     pub is_last: bool,
+    /// `text` is what a remote endpoint sent as a refusal to answer.
+    pub is_refusal: bool,
+    /// How many tokens the record holds, if a remote endpoint keeps a running count.
+    pub num_tokens: Option<usize>,
+    /// Any other keys of a remote endpoint's message, such as `annotations`.
+    pub extra: Map<String, Value>,
 }
 
-/// A call, or in a [`Piece`] a part of one. Only its first part has the `id` and `name`.
+/// A call, or in a [`Piece`] a part of one. Only its first part has the `id`, and as a rule all of the `name`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ToolCall {
@@ -50,6 +57,8 @@ pub struct ToolCall {
     pub name: String,
     /// JSON, once the parts are joined.
     pub arguments: String,
+    /// Any other keys of a remote endpoint's call, such as a signature that it wants sent back.
+    pub extra: Map<String, Value>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -113,6 +122,8 @@ pub struct Usage {
     pub completion_tokens: Option<usize>,
     /// Completion tokens that speculation guessed, each of which saved a step.
     pub guessed_tokens: usize,
+    /// Completion tokens that a remote endpoint says were reasoning, which it may not have shown.
+    pub reasoning_tokens: Option<usize>,
 }
 
 /// A whole event stream, folded. Unstreamed replies are made from it, so they cannot differ from streamed ones.
@@ -150,10 +161,35 @@ impl Answer {
         for part in self.pieces.iter().flat_map(|piece| &piece.tool_calls) {
             let place = *places.entry(part.index).or_insert(calls.len());
             match calls.get_mut(place) {
-                Some(call) => call.arguments += &part.arguments,
+                Some(call) => {
+                    call.name += &part.name;
+                    call.arguments += &part.arguments;
+                    append_fields(&mut call.extra, &part.extra);
+                }
                 None => calls.push(part.clone()),
             }
         }
         calls
+    }
+
+    /// The pieces' [`Piece::extra`], joined.
+    pub fn extra(&self) -> Map<String, Value> {
+        let mut joined = Map::new();
+        for piece in &self.pieces {
+            append_fields(&mut joined, &piece.extra);
+        }
+        joined
+    }
+}
+
+/// Joins streamed fields: strings and lists grow, and any other value is replaced.
+fn append_fields(whole: &mut Map<String, Value>, part: &Map<String, Value>) {
+    for (key, more) in part {
+        match (whole.entry(key).or_insert(Value::Null), more) {
+            (Value::String(text), Value::String(more)) => *text += more,
+            (Value::Array(items), Value::Array(more)) => items.extend_from_slice(more),
+            (Value::Object(fields), Value::Object(more)) => append_fields(fields, more),
+            (value, _) => *value = more.clone(),
+        }
     }
 }

@@ -151,7 +151,7 @@ fn a_chat_with_tools_goes_there_and_back() {
     let piece = filled!(Piece {
         reasoning: "Hm".to_owned(),
         tool_calls: vec![filled!(ToolCall {
-            index: 1,
+            index: 0,
             id: "c".to_owned(),
             name: "f".to_owned(),
             arguments: "{".to_owned()

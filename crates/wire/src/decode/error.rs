@@ -20,6 +20,9 @@ pub enum DecodeError {
     Malformed,
     #[error("the reply has a record over the limit of {} MiB, or of {MAX_LIST_ITEMS} items in a list", MAX_RECORD_BYTES >> 20)]
     TooLarge,
+    /// Something that the reply says, and that would be lost.
+    #[error("the reply has {0}, which cannot be passed on")]
+    Unsupported(String),
     #[error("a frame's first checksum is wrong: the reply is damaged, or not an event stream")]
     PreludeChecksum,
     #[error("a frame's checksum is wrong: the reply is damaged")]
@@ -38,6 +41,7 @@ impl DecodeError {
             Self::Truncated => "truncated",
             Self::Malformed => "malformed",
             Self::TooLarge => "too_large",
+            Self::Unsupported(_) => "unsupported",
             Self::PreludeChecksum => "prelude_crc",
             Self::MessageChecksum => "message_crc",
             Self::BadLength => "bad_length",

@@ -6,7 +6,9 @@ use super::{DecodeError, MAX_LIST_ITEMS, MAX_RECORD_BYTES};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Only these open a stream of events. Later, any other field is skipped.
-const FIELDS: [&[u8]; 5] = [b"data:", b"event:", b"id:", b"retry:", b":"];
+const FIELDS: [&[u8]; 6] = [b"data:", b"error:", b"event:", b"id:", b"retry:", b":"];
+/// The fields that hold a record. Releases of llama.cpp send a failure in the second.
+const DATA_FIELDS: &[&[u8]] = FIELDS.split_at(2).0;
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
@@ -22,6 +24,9 @@ enum State {
     /// A record in a stream of events, with no `data:` before it.
     Bare,
 }
+
+/// A record, and whether it came in a stream of events.
+type Framed<'a> = (Json<'a>, bool);
 
 pub(super) struct Framing {
     state: State,
@@ -58,7 +63,7 @@ impl Framing {
     }
 
     /// Takes bytes from `input` up to the end of the next record.
-    pub fn next(&mut self, input: &mut &[u8]) -> Result<Option<Json<'_>>, DecodeError> {
+    pub fn next(&mut self, input: &mut &[u8]) -> Result<Option<Framed<'_>>, DecodeError> {
         if std::mem::take(&mut self.is_spent) {
             self.scanner.clear();
         }
@@ -71,7 +76,7 @@ impl Framing {
     }
 
     /// The record that the end of the input completes.
-    pub fn finish(&mut self) -> Result<Option<Json<'_>>, DecodeError> {
+    pub fn finish(&mut self) -> Result<Option<Framed<'_>>, DecodeError> {
         match self.scanner.len() {
             _ if self.is_spent => Ok(None),
             0 => Ok(None),
@@ -81,12 +86,12 @@ impl Framing {
         }
     }
 
-    fn record(&mut self) -> Result<Json<'_>, DecodeError> {
+    fn record(&mut self) -> Result<Framed<'_>, DecodeError> {
         let is_fit = self.is_settled || !self.has_events() || self.scanner.is_object();
         (self.is_settled, self.is_spent) = (true, true);
         match self.scanner.json().filter(|record| is_fit || record.kind() == Kind::Done) {
             Some(record) if record.has_list_over(MAX_LIST_ITEMS) => Err(DecodeError::TooLarge),
-            record => record.ok_or(DecodeError::Malformed),
+            record => Ok((record.ok_or(DecodeError::Malformed)?, self.has_events())),
         }
     }
 
@@ -130,9 +135,15 @@ impl Framing {
                 Some(field) => (0, State::Name(field, 0)),
                 None => (0, self.unknown_field()?),
             },
-            (State::Name(field, seen), _) if byte != field[seen] => (0, self.unknown_field()?),
+            (State::Name(field, seen), _) if byte != field[seen] => {
+                let fits = |other: &&[u8]| other.starts_with(&field[..seen]) && other.get(seen) == Some(&byte);
+                match FIELDS.into_iter().find(fits) {
+                    Some(other) => (0, State::Name(other, seen)),
+                    None => (0, self.unknown_field()?),
+                }
+            }
             (State::Name(field, seen), _) if seen + 1 < field.len() => (1, State::Name(field, seen + 1)),
-            (State::Name(field, _), _) => (1, if field == FIELDS[0] { State::Data } else { State::Skipped }),
+            (State::Name(field, _), _) => (1, if DATA_FIELDS.contains(&field) { State::Data } else { State::Skipped }),
             (State::Data | State::Skipped, _) => return self.take_line(input),
         };
         (*input, self.state) = (&input[taken..], state);

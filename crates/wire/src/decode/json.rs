@@ -42,7 +42,8 @@ impl<'a> Json<'a> {
         self.nodes[self.index].kind
     }
 
-    fn source(self) -> &'a str {
+    /// The value as it was written.
+    pub fn source(self) -> &'a str {
         let Node { start, end, .. } = self.nodes[self.index];
         &self.text[start as usize..end as usize]
     }
@@ -59,6 +60,21 @@ impl<'a> Json<'a> {
 
     pub fn items(self) -> impl Iterator<Item = Self> {
         self.children(Kind::Array)
+    }
+
+    /// A list's items, or else the value itself.
+    pub fn one_or_more(self) -> impl Iterator<Item = Self> {
+        self.items().chain((self.kind() != Kind::Array).then_some(self))
+    }
+
+    /// Whether it is `""`, `[]` or `{}`, or an object whose values are all `null`.
+    pub fn is_empty(self) -> bool {
+        match self.kind() {
+            Kind::Text => self.unquoted().is_empty(),
+            Kind::Array => self.items().next().is_none(),
+            Kind::Object => self.entries().next().is_none(),
+            _ => false,
+        }
     }
 
     /// Anywhere in the record.

@@ -4,7 +4,10 @@
 //! bytes -> (frames) -> framing -> scanned records -> shape -> pieces
 //! ```
 
+mod calls;
+mod choices;
 mod error;
+mod failure;
 mod frames;
 mod framing;
 mod json;
@@ -19,7 +22,7 @@ use tailrace_core::{End, FinishReason, Label, Piece, Usage, filled, settled_len}
 use self::frames::Frames;
 use self::framing::Framing;
 use self::json::Kind;
-use self::shape::{DOCUMENT_KEYS, Shape, error_in};
+use self::shape::{DOCUMENT_KEYS, RecordReader, Shape};
 use crate::Dialect;
 
 const MAX_RECORD_BYTES: usize = 32 << 20;
@@ -42,6 +45,8 @@ pub struct Outcome {
     pub stop: Option<String>,
     pub usage: Usage,
     pub labels: Vec<Label>,
+    /// The reply holds more answers than the first, which alone is read.
+    pub has_other_answers: bool,
 }
 
 impl Outcome {
@@ -57,14 +62,22 @@ impl Outcome {
     }
 }
 
+/// Whether a finish reason says that the model chose to end. LMI may give the end token's id in place of a word.
+fn is_natural_end(reason: &str) -> bool {
+    ["stop", "eos_token", "eos", "end_turn", "tool_calls", "function_call", "tool_use"].contains(&reason)
+        || reason.parse::<u32>().is_ok()
+}
+
 impl From<Outcome> for End {
     fn from(Outcome { finish_reason, stop, usage, labels, .. }: Outcome) -> Self {
-        let reason = match (finish_reason.as_deref(), stop) {
-            (Some("length"), _) => FinishReason::Length,
+        let word = finish_reason.as_deref().map(str::to_lowercase);
+        let reason = match (word.as_deref(), stop) {
+            (Some("length" | "max_tokens" | "model_length"), _) => FinishReason::Length,
+            (None, None) => FinishReason::Other(None),
+            (Some(word), _) if word != "stop_sequence" && !is_natural_end(word) => FinishReason::Other(finish_reason),
             (_, Some(stop)) => FinishReason::Stop(stop),
-            (Some("stop_sequence"), _) => FinishReason::Stop(String::new()),
-            (Some("eos_token" | "stop" | "tool_calls"), _) => FinishReason::EndToken,
-            _ => FinishReason::Other(finish_reason),
+            (Some("stop_sequence"), None) => FinishReason::Stop(String::new()),
+            (Some(_), None) => FinishReason::EndToken,
         };
         filled!(End { reason, usage, labels })
     }
@@ -98,7 +111,9 @@ struct Content {
     /// While undecided, all that has come; in text, an unfinished character.
     held: Vec<u8>,
     framing: Framing,
-    shape: Option<Shape>,
+    records: RecordReader,
+    /// A record of no known shape has come.
+    has_unknown_records: bool,
     progress: Progress,
     outcome: Outcome,
 }
@@ -120,7 +135,8 @@ impl Decoder {
             mode,
             held: Vec::new(),
             framing: Framing::new(told.is_some()),
-            shape: None,
+            records: RecordReader::default(),
+            has_unknown_records: false,
             progress: Progress::Open,
             outcome,
         };
@@ -131,6 +147,13 @@ impl Decoder {
     #[must_use]
     pub fn framed(self, is_framed: bool) -> Self {
         Self { envelope: if is_framed { Envelope::Frames(Frames::default()) } else { Envelope::None }, ..self }
+    }
+
+    /// Says whether a whole reply gives a piece for each token that it lists, with its log-probabilities.
+    #[must_use]
+    pub fn listing_tokens(mut self, lists_tokens: bool) -> Self {
+        self.content.records.lists_tokens = lists_tokens;
+        self
     }
 
     /// Adds to `pieces`, even if it then fails. After an error or the answer's end, bytes are ignored.
@@ -211,17 +234,22 @@ impl Content {
 
     /// Reads up to one record from `input`, or from what is left at its end.
     fn take_record(&mut self, input: Option<&mut &[u8]>, pieces: &mut Vec<Piece>) -> Result<(), DecodeError> {
-        let Self { framing, shape, outcome, .. } = self;
+        let Self { framing, records, outcome, mode, .. } = self;
         let record = match input {
             Some(input) => framing.next(input),
             None => framing.finish(),
         };
         let read = match record {
             Ok(None) => return Ok(()),
-            Ok(Some(record)) if record.kind() == Kind::Done => Ok(Record::Done),
-            Ok(Some(record)) => read_record(record, shape, outcome, pieces),
+            Ok(Some((record, _))) if record.kind() == Kind::Done => Ok(Record::Done),
+            Ok(Some((record, is_event))) => {
+                let may_be_text = *mode == Mode::Undecided && !is_event;
+                let progress = records.read(record, may_be_text, outcome, pieces);
+                progress.map(|progress| progress.map_or(Record::Unknown, Record::Read))
+            }
             Err(error) => Err(error),
         };
+        self.has_unknown_records |= matches!(read, Ok(Record::Unknown));
         if self.mode == Mode::Undecided && !self.settle(&read) {
             return Ok(());
         }
@@ -229,7 +257,10 @@ impl Content {
             Ok(Record::Read(progress)) if progress > self.progress => Ok(progress),
             Ok(Record::Read(_) | Record::Unknown) => Ok(self.progress),
             // Token records have an end mark of their own.
-            Ok(Record::Done) if self.shape == Some(Shape::Token) => Err(DecodeError::Truncated),
+            Ok(Record::Done) if self.records.shape == Some(Shape::Token) => Err(DecodeError::Truncated),
+            Ok(Record::Done) if self.records.shape.is_none() && self.has_unknown_records => {
+                Err(DecodeError::Unsupported("only records of no known dialect".into()))
+            }
             Ok(Record::Done) => Ok(Progress::Ended),
             Err(error) => Err(error),
         };
@@ -271,20 +302,4 @@ enum Record {
     Read(Progress),
     Unknown,
     Done,
-}
-
-/// The first record of a known shape settles the `shape`.
-fn read_record(
-    record: Json<'_>,
-    shape: &mut Option<Shape>,
-    outcome: &mut Outcome,
-    pieces: &mut Vec<Piece>,
-) -> Result<Record, DecodeError> {
-    if let Some(error) = error_in(record) {
-        return Err(error);
-    }
-    if shape.is_none() {
-        (*shape, outcome.dialect) = Shape::of(record).unzip();
-    }
-    shape.map_or(Ok(Record::Unknown), |shape| shape.read(record, outcome, pieces).map(Record::Read))
 }

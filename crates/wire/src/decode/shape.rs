@@ -2,9 +2,11 @@
 
 use tailrace_core::{ErrorKind, Piece, filled};
 
+use super::choices::ChoiceReader;
+use super::failure::{error_in, vague_error_in};
 use super::json::{Json, Kind};
 use super::{DecodeError, Outcome};
-use crate::{Dialect, jumpstart, kind_of_status, labels, openai, tokens};
+use crate::{Dialect, jumpstart, labels, tokens};
 
 pub(super) const DOCUMENT_KEYS: [&str; 5] =
     ["generated_text", "generation", "generated_texts", "predicted_label", "responses"];
@@ -35,7 +37,7 @@ fn document(record: Json<'_>) -> Option<(Json<'_>, Json<'_>)> {
 }
 
 impl Shape {
-    pub fn of(record: Json<'_>) -> Option<(Self, Dialect)> {
+    fn of(record: Json<'_>) -> Option<(Self, Dialect)> {
         let has = |key, kind| record.get(key).filter(|value| value.kind() == kind);
         Some(if has("choices", Kind::Array).is_some() {
             (Self::Choices, Dialect::OpenAi)
@@ -53,65 +55,103 @@ impl Shape {
             return None;
         })
     }
+}
 
+/// Reads a reply's records, one after the other.
+#[derive(Default)]
+pub(super) struct RecordReader {
+    /// The first record of a known shape settles it.
+    pub shape: Option<Shape>,
+    /// Whether a whole reply gives a piece for each token that it lists, in place of one for all its text.
+    pub lists_tokens: bool,
+    choices: ChoiceReader,
+}
+
+impl RecordReader {
+    /// `None` for a record of no known shape. `may_be_text` says that the reply could still be a model's own JSON.
     pub fn read(
-        self,
+        &mut self,
         record: Json<'_>,
+        may_be_text: bool,
         outcome: &mut Outcome,
         pieces: &mut Vec<Piece>,
-    ) -> Result<Progress, DecodeError> {
-        let mut say = |text: Option<Json<'_>>, is_last| {
+    ) -> Result<Option<Progress>, DecodeError> {
+        if let Some(error) = error_in(record) {
+            return Err(error);
+        }
+        if self.shape.is_none() {
+            (self.shape, outcome.dialect) = Shape::of(record).unzip();
+        }
+        if (self.shape.is_some() || !may_be_text)
+            && let Some(error) = vague_error_in(record)
+        {
+            return Err(error);
+        }
+        let Some(shape) = self.shape else { return Ok(None) };
+
+        let mut say = |text: Option<Json<'_>>| {
             let text = text.and_then(Json::word).filter(|text| !text.is_empty());
-            pieces.extend(text.map(|text| filled!(Piece { text: text.into_owned(), is_last })));
+            pieces.extend(text.map(|text| filled!(Piece { text: text.into_owned() })));
         };
-        let progress = match self {
-            Self::Choices => openai::read_record(record, outcome, pieces),
-            Self::Token => tokens::read_record(record, outcome, pieces),
-            Self::Outputs => {
-                say(record.get("outputs").and_then(|outputs| outputs.items().next()), false);
+        let progress = match shape {
+            Shape::Choices => self.choices.read(record, outcome, pieces)?,
+            Shape::Token => tokens::read_record(record, outcome, pieces),
+            Shape::Outputs => {
+                let outputs = record.get("outputs");
+                say(outputs.and_then(|outputs| outputs.items().next()));
+                outcome.has_other_answers |= outputs.is_some_and(lists_several);
                 Progress::MayEnd
             }
-            Self::TextObject => {
-                say(record.get("text"), false);
+            Shape::TextObject => {
+                say(record.get("text"));
                 Progress::MayEnd
             }
-            Self::Generations => {
-                say(record.get("generation"), false);
+            Shape::Generations => {
+                say(record.get("generation"));
                 jumpstart::read_counts(record, outcome)
             }
-            Self::Document => {
-                let Some((object, value)) = document(record) else { return Ok(Progress::Open) };
-                say(value.unwrapped().map(|value| value.get("content").unwrap_or(value)), true);
-                object.get("details").into_iter().for_each(|details| tokens::read_details(details, outcome));
-                outcome.labels = labels::read_result(object);
-                Progress::Ended
-            }
+            Shape::Document => self.read_document(record, outcome, pieces)?,
         };
         if outcome.finish_reason.as_deref() != Some("error") {
-            return Ok(progress);
+            return Ok(Some(progress));
         }
         let said = record.get("token").and_then(|token| token.get("error_msg")?.string());
         Err(DecodeError::Container { message: said.as_deref().unwrap_or("error").to_owned(), kind: ErrorKind::Failed })
     }
+
+    fn read_document(
+        &self,
+        record: Json<'_>,
+        outcome: &mut Outcome,
+        pieces: &mut Vec<Piece>,
+    ) -> Result<Progress, DecodeError> {
+        let Some((object, value)) = document(record) else { return Ok(Progress::Open) };
+        let text = match value.unwrapped().map(|value| value.get("content").unwrap_or(value)) {
+            Some(said) => said.word().ok_or_else(|| DecodeError::Unsupported("an answer that is not text".into()))?,
+            None => "".into(),
+        };
+        let details = object.get("details");
+        let listed = details.filter(|_| self.lists_tokens).map(|details| tokens::read_listed_tokens(details, &text));
+        let mut answer = listed.unwrap_or_default();
+        if answer.is_empty() && !text.is_empty() {
+            answer.push(filled!(Piece { text: text.into_owned() }));
+        }
+        if let Some(last) = answer.last_mut() {
+            last.is_last = true;
+        }
+        pieces.append(&mut answer);
+
+        if let Some(details) = details {
+            tokens::read_details(details, outcome);
+        }
+        outcome.labels = labels::read_result(object);
+        outcome.has_other_answers |= lists_several(record) || lists_several(value);
+        Ok(Progress::Ended)
+    }
 }
 
-/// The error that a record is, in any dialect.
-pub(super) fn error_in(record: Json<'_>) -> Option<DecodeError> {
-    let [error, message, of_sagemaker] = record.pick(["error", "message", "ErrorCode"]);
-    error.or(message).or(of_sagemaker)?;
-    let string = |object: Json<'_>, key| Some(object.get(key)?.string()?.into_owned());
-    let status =
-        |object: Json<'_>| object.pick(["code", "http_status_code"]).into_iter().flatten().find_map(Json::number);
-    let is_flat = string(record, "object").is_some_and(|object| object == "error")
-        || record.get("code").is_some_and(|code| code.kind() == Kind::Number) && string(record, "type").is_some();
-    let message = string(record, "error")
-        .or_else(|| string(error?, "message"))
-        .or_else(|| string(record, "message").filter(|_| is_flat))
-        .or_else(|| of_sagemaker.and(string(record, "Message")))?;
-    let kind = match string(record, "error_type").as_deref() {
-        Some("validation" | "template_error" | "tool_error") => ErrorKind::Invalid,
-        Some("overloaded") => ErrorKind::Overloaded,
-        _ => status(record).or_else(|| status(error?)).map_or(ErrorKind::Failed, kind_of_status),
-    };
-    Some(DecodeError::Container { message, kind })
+/// Whether the lists around a value hold more than that one.
+fn lists_several(value: Json<'_>) -> bool {
+    let mut items = value.items();
+    items.next().is_some_and(lists_several) || items.next().is_some()
 }

@@ -1,10 +1,9 @@
-//! The caller's side: writes a request, and reads the records of its reply.
+//! The caller's side: writes a request.
 
 use serde_json::{Value, json};
-use tailrace_core::{Constraint, Error, Piece, Prompt, Request, ToolCall, ToolChoice, filled};
+use tailrace_core::{Constraint, Error, Prompt, Request, ToolChoice};
 
-use super::{logprobs, write_messages};
-use crate::decode::{Json, Outcome, Progress};
+use super::write_messages;
 use crate::settings::Settings;
 
 /// OpenAI's own, then vLLM's.
@@ -75,51 +74,4 @@ fn write_chat_options(Request { chat, .. }: &Request, settings: &mut Settings, b
     if chat.at_most_one_call {
         body["parallel_tool_calls"] = false.into();
     }
-}
-
-fn owned(text: Option<Json<'_>>) -> String {
-    text.and_then(Json::string).unwrap_or_default().into_owned()
-}
-
-fn read_call((position, call): (usize, Json<'_>)) -> ToolCall {
-    let [index, id, function] = call.pick(["index", "id", "function"]);
-    let [name, arguments] = function.map_or([None; 2], |function| function.pick(["name", "arguments"]));
-    let (index, name) = (index.and_then(Json::number).unwrap_or(position), owned(name));
-    // A part with a name opens a call, and must have an id.
-    let id = Some(owned(id)).filter(|id| !id.is_empty() || name.is_empty()).unwrap_or_else(|| format!("call_{index}"));
-    filled!(ToolCall { index, id, name, arguments: owned(arguments) })
-}
-
-pub(crate) fn read_record(record: Json<'_>, outcome: &mut Outcome, pieces: &mut Vec<Piece>) -> Progress {
-    let [choices, usage] = record.pick(["choices", "usage"]);
-    if let Some(usage) = usage {
-        outcome.note_counts(usage.get("prompt_tokens"), usage.get("completion_tokens"));
-        let detail = |group, key| usage.get(group).and_then(|group| group.get(key)?.number()).unwrap_or(0);
-        outcome.usage.cached_tokens = detail("prompt_tokens_details", "cached_tokens");
-        outcome.usage.guessed_tokens = detail("completion_tokens_details", "accepted_prediction_tokens");
-    }
-    let keys = ["index", "delta", "message", "text", "finish_reason", "stop_reason", "logprobs"];
-    let mut choices = choices.into_iter().flat_map(Json::items).map(|choice| choice.pick(keys));
-    let Some([_, delta, message, text, reason, stop, logprobs]) =
-        choices.find(|[index, ..]| index.is_none_or(|index| index.number() == Some(0usize)))
-    else {
-        return Progress::Open;
-    };
-    let keys = ["content", "reasoning", "reasoning_content", "tool_calls"];
-    let [content, reasoning, older_reasoning, calls] = delta.or(message).map_or([None; 4], |said| said.pick(keys));
-    let mut tokens = logprobs.map(logprobs::read).unwrap_or_default().into_iter();
-    let piece = filled!(Piece {
-        text: owned(content.or(text)),
-        reasoning: owned(reasoning.or(older_reasoning)),
-        tool_calls: calls.into_iter().flat_map(Json::items).enumerate().map(read_call).collect(),
-        token: tokens.next().unwrap_or_default(),
-    });
-    if !piece.text.is_empty() || piece != Piece::default() {
-        pieces.push(piece);
-    }
-    pieces.extend(tokens.map(|token| filled!(Piece { token })));
-    if let Some(stop) = stop.and_then(Json::string) {
-        outcome.stop = Some(stop.into());
-    }
-    if outcome.note_reason(reason) || message.is_some() { Progress::MayEnd } else { Progress::Open }
 }

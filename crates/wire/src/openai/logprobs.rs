@@ -44,7 +44,7 @@ pub(super) fn completion(echoed: &[Piece], generated: &[Piece], offset: &mut usi
 }
 
 /// Either shape. They name no ids.
-pub(super) fn read(logprobs: Json<'_>) -> Vec<Token> {
+pub(crate) fn read(logprobs: Json<'_>) -> Vec<Token> {
     let list = |key| logprobs.unwrapped().and_then(|logprobs| logprobs.get(key)).into_iter().flat_map(Json::items);
     let text = |token: Option<Json<'_>>| Vec::from(token.and_then(Json::string).unwrap_or_default().into_owned());
     let candidate =
@@ -56,7 +56,7 @@ pub(super) fn read(logprobs: Json<'_>) -> Vec<Token> {
             logprob.and_then(Json::number),
         )
     };
-    let of_chat = list("content").map(|chosen| {
+    let of_chat = list("content").chain(list("refusal")).map(|chosen| {
         let top = chosen.get("top_logprobs").into_iter().flat_map(Json::items).map(entry);
         let (bytes, logprob) = entry(chosen);
         filled!(Token { bytes, logprob, top: top.filter_map(|(bytes, logprob)| candidate(bytes, logprob)).collect() })

@@ -2,11 +2,11 @@
 
 mod client;
 mod conversation;
-mod logprobs;
+pub(crate) mod logprobs;
 mod read;
 mod write;
 
-pub(crate) use client::{read_record, write_request};
+pub(crate) use client::write_request;
 pub(crate) use conversation::{messages, write_messages};
 pub(crate) use read::{chat, completion};
 use serde_json::{Value, json};

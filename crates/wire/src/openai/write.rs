@@ -1,5 +1,5 @@
 use bytes::Bytes;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tailrace_core::{Answer, Error, Event, FinishReason, Piece, ToolCall, Usage};
 
 use super::logprobs;
@@ -47,20 +47,32 @@ struct Content<'a> {
     /// It names the role.
     is_first: bool,
     text: &'a str,
+    refusal: &'a str,
     reasoning: &'a str,
+    extra: Option<&'a Map<String, Value>>,
     calls: &'a [ToolCall],
     echoed: &'a [Piece],
     pieces: &'a [Piece],
     reason: Option<&'a FinishReason>,
 }
 
-fn tool_call(ToolCall { index, id, name, arguments, .. }: &ToolCall) -> Value {
-    match id.is_empty() {
-        true => json!({"index": index, "function": {"arguments": arguments}}),
-        false => {
-            json!({"index": index, "id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
-        }
+fn tool_call(ToolCall { index, id, name, arguments, extra, .. }: &ToolCall) -> Value {
+    let mut call = json!({"index": index});
+    if !id.is_empty() {
+        call["id"] = id.as_str().into();
+        call["type"] = "function".into();
     }
+    if !name.is_empty() {
+        call["function"]["name"] = name.as_str().into();
+    }
+    // A remote endpoint's call of another type, such as `custom`, is all in `extra`.
+    if !name.is_empty() || !arguments.is_empty() || extra.is_empty() {
+        call["function"]["arguments"] = arguments.as_str().into();
+    }
+    for (key, value) in extra {
+        call[key] = value.clone();
+    }
+    call
 }
 
 impl OpenAiWriter {
@@ -86,12 +98,19 @@ impl OpenAiWriter {
 
     fn message(&self, content: &Content<'_>) -> Value {
         let mut message = if content.is_first { json!({"role": "assistant"}) } else { json!({}) };
-        message["content"] = json!(Some(content.text).filter(|text| !text.is_empty() || content.calls.is_empty()));
+        let has_only_text = content.calls.is_empty() && content.refusal.is_empty();
+        message["content"] = json!(Some(content.text).filter(|text| !text.is_empty() || has_only_text));
+        if !content.refusal.is_empty() {
+            message["refusal"] = content.refusal.into();
+        }
         if self.wishes.reasoning && !content.reasoning.is_empty() {
             message["reasoning"] = content.reasoning.into();
         }
         if !content.calls.is_empty() {
             message["tool_calls"] = content.calls.iter().map(tool_call).collect();
+        }
+        for (key, value) in content.extra.into_iter().flatten() {
+            message[key] = value.clone();
         }
         message
     }
@@ -101,7 +120,7 @@ impl OpenAiWriter {
         let mut choice = json!({"index": index});
         match self.kind {
             Kind::Chat => choice[chat_key] = self.message(&content),
-            Kind::Completion => choice["text"] = content.text.into(),
+            Kind::Completion => choice["text"] = [content.text, content.refusal].concat().into(),
         }
         let (Content { echoed, pieces, reason, .. }, progress) = (&content, &mut self.progress[index]);
         progress.has_calls |= !content.calls.is_empty();
@@ -113,7 +132,7 @@ impl OpenAiWriter {
         choice["finish_reason"] = match reason {
             None => Value::Null,
             Some(FinishReason::Length) => "length".into(),
-            Some(FinishReason::Other(Some(word))) if word == "content_filter" => word.as_str().into(),
+            Some(FinishReason::Other(Some(word))) => word.as_str().into(),
             Some(_) => if progress.has_calls && !self.wishes.named_call { "tool_calls" } else { "stop" }.into(),
         };
         if let Some(FinishReason::Stop(matched)) = reason
@@ -139,6 +158,9 @@ impl OpenAiWriter {
             "prompt_tokens_details": {"cached_tokens": total(tried, |usage| Some(usage.cached_tokens))},
             "completion_tokens_details": {"accepted_prediction_tokens": total(1, |usage| Some(usage.guessed_tokens))},
         })));
+        if let Some(reasoning) = total(1, |usage| usage.reasoning_tokens) {
+            envelope["usage"]["completion_tokens_details"]["reasoning_tokens"] = reasoning.into();
+        }
         envelope
     }
 }
@@ -158,9 +180,15 @@ impl Writer for OpenAiWriter {
         self.wishes.choices.rank(&mut answers);
         let mut choices = Vec::new();
         for (index, answer) in answers.chunks(tried).flat_map(|answers| answers.iter().take(kept)).enumerate() {
+            let text_of = |is_refusal: bool| {
+                let pieces = answer.pieces.iter().filter(|piece| piece.is_refusal == is_refusal);
+                String::from_iter(pieces.map(|piece| piece.text.as_str()))
+            };
             let content = Content {
                 is_first: true,
-                text: &(answer.start.prompt.clone() + &answer.text()),
+                text: &(answer.start.prompt.clone() + &text_of(false)),
+                refusal: &text_of(true),
+                extra: Some(&answer.extra()),
                 reasoning: &answer.reasoning(),
                 calls: &answer.tool_calls(),
                 echoed: &answer.start.prompt_pieces,
@@ -181,7 +209,9 @@ impl Writer for OpenAiWriter {
                 Content { is_first: true, text: &start.prompt, echoed: &start.prompt_pieces, ..Content::default() }
             }
             Event::Piece(piece @ Piece { text, reasoning, tool_calls: calls, .. }) => {
-                Content { text, reasoning, calls, pieces: std::slice::from_ref(piece), ..Content::default() }
+                let (text, refusal) = if piece.is_refusal { ("", text.as_str()) } else { (text.as_str(), "") };
+                let (extra, pieces) = (Some(&piece.extra), std::slice::from_ref(piece));
+                Content { text, refusal, reasoning, extra, calls, pieces, ..Content::default() }
             }
             Event::End(end) => {
                 self.progress[index].usage = end.usage;

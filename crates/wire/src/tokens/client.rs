@@ -15,14 +15,35 @@ fn read_token(token: Json<'_>) -> Token {
     })
 }
 
-pub(crate) fn read_record(record: Json<'_>, outcome: &mut Outcome, pieces: &mut Vec<Piece>) -> Progress {
-    let [token, top, whole_text, details] = record.pick(["token", "top_tokens", "generated_text", "details"]);
+/// `top` lists the likeliest tokens at its position.
+fn read_piece(token: Json<'_>, top: Option<Json<'_>>) -> Piece {
     let candidate =
         |Token { id, bytes, special, logprob, .. }| Some(filled!(Candidate { id, bytes, special, logprob: logprob? }));
-    if let Some(mut token) = token.map(read_token) {
-        token.top = top.into_iter().flat_map(Json::items).map(read_token).filter_map(candidate).collect();
-        let text = if token.special { String::new() } else { String::from_utf8_lossy(&token.bytes).into_owned() };
-        pieces.push(filled!(Piece { text, token, is_last: whole_text.is_some() }));
+    let mut token = read_token(token);
+    token.top = top.into_iter().flat_map(Json::items).map(read_token).filter_map(candidate).collect();
+    let text = if token.special { String::new() } else { String::from_utf8_lossy(&token.bytes).into_owned() };
+    filled!(Piece { text, token })
+}
+
+/// A piece for each token that a whole reply's `details` list. Their texts add up to `text`.
+pub(crate) fn read_listed_tokens(details: Json<'_>, text: &str) -> Vec<Piece> {
+    let [tokens, mut tops] = details.pick(["tokens", "top_tokens"]).map(|list| list.into_iter().flat_map(Json::items));
+    let mut pieces = Vec::from_iter(tokens.map(|token| read_piece(token, tops.next())));
+    // The reply's own text has the last word: it may repeat the prompt, or lack a stop string.
+    if String::from_iter(pieces.iter().map(|piece| piece.text.as_str())) != text {
+        for (position, piece) in pieces.iter_mut().enumerate() {
+            piece.text = if position == 0 { text.to_owned() } else { String::new() };
+        }
+    }
+    pieces
+}
+
+pub(crate) fn read_record(record: Json<'_>, outcome: &mut Outcome, pieces: &mut Vec<Piece>) -> Progress {
+    let [token, top, whole_text, details] = record.pick(["token", "top_tokens", "generated_text", "details"]);
+    if let Some(token) = token {
+        let mut piece = read_piece(token, top);
+        piece.is_last = whole_text.is_some();
+        pieces.push(piece);
     }
     details.into_iter().for_each(|details| read_details(details, outcome));
     if whole_text.is_some() { Progress::Ended } else { Progress::Open }

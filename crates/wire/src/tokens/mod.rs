@@ -3,7 +3,7 @@
 mod client;
 
 use bytes::Bytes;
-pub(crate) use client::{read_details, read_record};
+pub(crate) use client::{read_details, read_listed_tokens, read_record};
 use serde_json::{Value, json};
 use tailrace_core::{
     Answer, Candidate, End, Error, Event, FinishReason, MAX_TOP_LOGPROBS, Piece, Prompt, Request, Token, filled,
@@ -79,10 +79,11 @@ impl TokenWriter {
     }
 
     fn details(&self, end: &End, seed: Option<u64>) -> Value {
-        let reason = match end.reason {
+        let reason = match &end.reason {
             FinishReason::Stop(_) => "stop_sequence",
             FinishReason::Length => "length",
-            FinishReason::EndToken | FinishReason::Other(_) => "eos_token",
+            FinishReason::Other(Some(word)) => word,
+            FinishReason::EndToken | FinishReason::Other(None) => "eos_token",
         };
         let mut details = json!({"finish_reason": reason, "generated_tokens": end.usage.completion_tokens});
         match self.style {
