@@ -20,6 +20,11 @@ fn kind_of(record: Json<'_>) -> ErrorKind {
     }
 }
 
+/// Whether a record has any key of an error. Few do, and one pass over its keys clears the rest.
+pub(super) fn may_be_error(record: Json<'_>) -> bool {
+    record.entries().any(|(key, _)| matches!(key, "error" | "message" | "ErrorCode" | "detail" | "type"))
+}
+
 /// The error that a record is, as one of the dialects writes it.
 pub(super) fn error_in(record: Json<'_>) -> Option<DecodeError> {
     let [error, message, of_sagemaker] = record.pick(["error", "message", "ErrorCode"]);

@@ -3,7 +3,7 @@
 use tailrace_core::{ErrorKind, Piece, filled};
 
 use super::choices::ChoiceReader;
-use super::failure::{error_in, vague_error_in};
+use super::failure::{error_in, may_be_error, vague_error_in};
 use super::json::{Json, Kind};
 use super::{DecodeError, Outcome};
 use crate::{Dialect, jumpstart, labels, tokens};
@@ -76,13 +76,15 @@ impl RecordReader {
         outcome: &mut Outcome,
         pieces: &mut Vec<Piece>,
     ) -> Result<Option<Progress>, DecodeError> {
-        if let Some(error) = error_in(record) {
+        let is_suspect = may_be_error(record);
+        if is_suspect && let Some(error) = error_in(record) {
             return Err(error);
         }
         if self.shape.is_none() {
             (self.shape, outcome.dialect) = Shape::of(record).unzip();
         }
-        if (self.shape.is_some() || !may_be_text)
+        if is_suspect
+            && (self.shape.is_some() || !may_be_text)
             && let Some(error) = vague_error_in(record)
         {
             return Err(error);
