@@ -67,9 +67,7 @@ pub(crate) fn write_request(request: &Request, settings: &mut Settings, stream: 
     if request.implied.ignore_eos {
         settings.rename(&mut parameters, "ignore_eos", "ignore_eos_token");
     }
-    if stream {
-        settings.rename(&mut parameters, "logprobs", "top_n_tokens");
-    }
+    settings.rename(&mut parameters, "logprobs", "top_n_tokens");
     let grammar = match &request.constraint {
         Some(Constraint::JsonSchema(schema)) => Some(json!({"type": "json", "value": schema})),
         Some(Constraint::Regex(pattern)) => Some(json!({"type": "regex", "value": pattern})),
