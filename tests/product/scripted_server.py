@@ -1,11 +1,14 @@
 """An OpenAI endpoint whose times follow a script, and which keeps its own record of them."""
 
+import base64
+import html
 import json
 import threading
 import time
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote, unquote
 
 
 @dataclass
@@ -18,6 +21,17 @@ class Script:
     ending: str = "whole"
     status: int = 200
     whole: dict | None = None
+    # Pairs of a time and a record, in place of the chunks and the ending.
+    records: list | None = None
+    # The text is all that the request holds outside its body, in several encodings.
+    echoes: bool = False
+
+
+def echo(seen):
+    scheme, _, credential = seen["headers"].get("Authorization", "").partition(" ")
+    login = base64.b64decode(credential).decode() if scheme == "Basic" else ""
+    plain = " ".join([unquote(seen["path"]), credential, login, seen["headers"].get("X-Amz-Security-Token", "")])
+    return " ".join([plain, seen["path"], quote(plain, safe="/ "), json.dumps(plain), html.escape(plain)])
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -38,7 +52,7 @@ class Handler(BaseHTTPRequestHandler):
             script = server.script(len(server.seen))
             server.seen.append(seen)
         with server.gate:
-            self.answer(script, seen)
+            self.answer(replace(script, text=script.text + echo(seen)) if script.echoes else script, seen)
 
     def answer(self, script, seen):
         began, usage = time.perf_counter(), {"prompt_tokens": 100, "completion_tokens": script.stated_tokens}
@@ -51,13 +65,20 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
+        if script.records:
+            for moment, record in script.records:
+                time.sleep(max(0, began + moment - time.perf_counter()))
+                seen.setdefault("chunks", []).append(time.perf_counter() - seen["arrived"])
+                self.send(record)
+            self.send("[DONE]")
+            return self.wfile.write(b"0\r\n\r\n")
         self.send({"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]})
         for moment in script.chunks_at:
             time.sleep(max(0, began + moment - time.perf_counter()))
             seen.setdefault("chunks", []).append(time.perf_counter() - seen["arrived"])
             self.send({"choices": [{"index": 0, "delta": {"content": script.text}}]})
         if script.ending == "error":
-            self.send({"error": {"message": "the engine died"}})
+            self.send({"error": {"message": f"the engine died:{script.text}"}})
         elif script.ending == "whole":
             self.send(
                 {"choices": [{"index": 0, "delta": {}, "finish_reason": "length"}]}

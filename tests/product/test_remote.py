@@ -1,5 +1,6 @@
 """Calling an endpoint, the gateway in front of one, and `tailrace decode`."""
 
+import base64
 import json
 import threading
 import time
@@ -11,6 +12,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from fake_sagemaker import HANG_UP, ROLE, FakeSageMaker, Whole, exception, part
 from harness import MODEL, ROOT, Server, assert_fails, free_port, reference, tailrace, wait_for
+from scripted_server import Script, ScriptedServer
 
 COMPLETION, CHAT = reference()["completion"], reference()["chat"]
 PROMPT = COMPLETION["prompt"]
@@ -184,6 +186,81 @@ def test_a_gateway_passes_on_back_pressure_cancellation_and_overload():
         unread.close()
         assert far.ended.wait(30)
         assert gateway.call("POST", "/v1/completions", {"prompt": "Oh"})[0] == 429
+
+
+def streamed(*deltas, reason="stop"):
+    choices = [{"delta": delta} for delta in deltas] + [{"delta": {}, "finish_reason": reason}]
+    return Script(records=[(0, {"choices": [choice]}) for choice in choices])
+
+
+def test_a_gateway_drops_and_merges_nothing_that_the_far_side_says():
+    def call(id, city, **more):
+        function = {"name": "weather", "arguments": json.dumps({"city": city})}
+        return {"tool_calls": [{"id": id, "type": "function", "function": function} | more]}
+
+    def ask(script):
+        """The choice as a whole reply has it, and as the `openai` package joins it from a stream."""
+        far.script = lambda _: script
+        request = {"model": "any", "messages": [{"role": "user", "content": "Hi"}]}
+        yield client.chat.completions.create(**request).choices[0]
+        with client.chat.completions.stream(**request) as stream:
+            yield stream.get_final_completion().choices[0]
+
+    signature, note = {"google": {"thought_signature": "abc"}}, {"type": "url_citation", "url_citation": {"url": "u"}}
+    with ScriptedServer() as far, Server(far.url) as gateway:
+        client = gateway.openai()
+        for choice in ask(streamed(call("a", "Oslo", extra_content=signature), call("b", "Rome"))):
+            calls = choice.message.tool_calls
+            assert [(it.id, json.loads(it.function.arguments)["city"]) for it in calls] == [
+                ("a", "Oslo"),
+                ("b", "Rome"),
+            ]
+            assert (calls[0].extra_content, choice.finish_reason) == (signature, "tool_calls")
+        for choice in ask(streamed({"refusal": "I will "}, {"refusal": "not."})):
+            assert choice.message.refusal == "I will not." and not choice.message.content
+        for choice in ask(streamed({"content": [{"type": "text", "text": "a"}], "annotations": [note]}, reason="loop")):
+            message = choice.message
+            assert (message.content, message.annotations[0].url_citation.url, choice.finish_reason) == (
+                "a",
+                "u",
+                "loop",
+            )
+        two = Script(whole={"choices": [{"index": index, "message": {"content": "a"}} for index in (0, 1)]})
+        with pytest.raises(openai.InternalServerError, match="several answers"):
+            next(ask(two))
+
+
+def test_a_whole_reply_of_tgi_keeps_its_log_probabilities_and_counts(tiny):
+    request = {"model": "any", "prompt": "abc", "max_tokens": 4, "temperature": 0, "logprobs": 0}
+    with Server(tiny) as far, Server(f"{far.url}/generate", "--no-stream") as gateway:
+        direct, passed_on = (it.openai().completions.create(**request) for it in (far, gateway))
+    assert len(direct.choices[0].logprobs.token_logprobs) == 4
+    assert passed_on.choices[0].logprobs.token_logprobs == direct.choices[0].logprobs.token_logprobs
+    assert (passed_on.choices[0].text, passed_on.usage.total_tokens) == (
+        direct.choices[0].text,
+        direct.usage.total_tokens,
+    )
+
+
+def test_a_gateway_keeps_its_credentials_from_its_callers_and_its_log():
+    scripts = [Script(status=status, echoes=True) for status in (400, 401, 500)]
+    scripts.append(Script(chunks_at=(), ending="error", echoes=True))
+    # One lies across the place where a long message is cut.
+    scripts += [Script(status=500, text="x" * length, echoes=True) for length in range(400, 500, 5)]
+    with ScriptedServer(scripts.__getitem__) as far:
+        target = far.url.replace("//", "//user:SECRET%40%C3%A9%26word@") + "/v1?key=SECRET%2Bkey"
+        with Server(target, "--retries", 0) as gateway:
+            replies = [gateway.call("POST", "/v1/completions", {"prompt": "Oh"}) for _ in scripts]
+    shown = gateway.log + "".join(body for _, body in replies)
+    assert all(status >= 400 for status, _ in replies) and "(hidden)" in replies[3][1]
+    assert "SEC" not in shown and base64.b64encode(b"user:S").decode() not in shown
+
+
+def test_a_session_token_that_aws_echoes_is_hidden():
+    with ScriptedServer(lambda _: Script(status=403, echoes=True)) as far:
+        env = {"AWS_ENDPOINT_URL": far.url, "AWS_SESSION_TOKEN": "SECRET/session+token=="}
+        result = tailrace("run", "sagemaker://mill", "Oh", env=env)
+    assert "(hidden)" in result.stderr and "SECRET" not in result.stderr
 
 
 def test_decode_prints_what_the_vectors_expect(tmp_path):

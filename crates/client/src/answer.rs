@@ -14,7 +14,7 @@ use tailrace_core::{
 use tailrace_wire::sagemaker::EVENT_STREAM;
 use tailrace_wire::{DecodeError, Decoder, Dialect, Outgoing};
 
-use crate::Options;
+use crate::{Options, Secrets};
 
 /// For the few bytes after an answer's end mark. Once they are read, the connection can serve again.
 const LINGER: Duration = Duration::from_secs(1);
@@ -26,12 +26,25 @@ pub(crate) fn idle(limit: Duration) -> Error {
     )
 }
 
+/// A reply that has begun well.
+pub(crate) struct Reply {
+    pub response: Response,
+    /// Those of its request.
+    pub secrets: Arc<Secrets>,
+}
+
 pub(crate) struct Listener {
     /// Until the answer is over.
     response: Option<Response>,
     decoder: Decoder,
+    secrets: Arc<Secrets>,
+    /// The caller wrote the body, which may ask for several answers.
+    allows_other_answers: bool,
+    /// TGI states it in a header, when it does not stream.
+    prompt_tokens: Option<usize>,
     idle_timeout: Duration,
     echo: Echo,
+    stop_strings: Vec<String>,
     stops: StopFilter,
     /// The endpoint knows them too, and should end with its counts.
     heeds_stops: bool,
@@ -43,7 +56,7 @@ pub(crate) struct Listener {
 
 impl Listener {
     pub fn new(
-        response: Response,
+        Reply { response, secrets }: Reply,
         dialect: Dialect,
         request: Request,
         outgoing: Outgoing,
@@ -51,17 +64,23 @@ impl Listener {
         in_use: Arc<()>,
     ) -> Self {
         let header = |name| response.headers().get(name)?.to_str().ok();
-        let variant = header("x-amzn-invoked-production-variant").map(str::to_owned);
+        let variant = header("x-amzn-invoked-production-variant").map(|name| secrets.hide(name).into_owned());
+        let prompt_tokens = header("x-prompt-tokens").and_then(|count| count.parse().ok());
         // TorchServe's streamer has sent raw text too.
         let decoder = Decoder::new(options.dialect.filter(|&told| told != Dialect::TorchServe));
+        let decoder = decoder.listing_tokens(request.logprobs.is_some());
         let is_framed = header(CONTENT_TYPE.as_str()).is_some_and(|kind| kind.starts_with(EVENT_STREAM));
         // Only OpenAI's dialect can say all about where to stop.
         let stops = if dialect == Dialect::OpenAi { Vec::new() } else { request.stop };
         Self {
             response: Some(response),
             decoder: if is_framed { decoder.framed(true) } else { decoder },
+            secrets,
+            allows_other_answers: options.verbatim,
+            prompt_tokens,
             idle_timeout: options.idle_timeout,
             echo: Echo { prompt: outgoing.echo, held: String::new() },
+            stop_strings: stops.clone(),
             stops: StopFilter::new(stops, request.keep_stop),
             heeds_stops: outgoing.has_stop_strings,
             stopped_at: None,
@@ -79,7 +98,7 @@ impl Listener {
         while self.ready.is_empty() {
             let chunk = tokio::time::timeout(self.idle_timeout, self.response.as_mut()?.chunk()).await;
             let Self { decoder, pieces, .. } = self;
-            let result = match chunk {
+            let mut result = match chunk {
                 Ok(Ok(Some(bytes))) => decoder.push(&bytes, pieces).map_err(Error::from),
                 Ok(Ok(None)) => decoder.finish(pieces).map_err(Error::from),
                 Ok(Err(error)) => {
@@ -88,6 +107,9 @@ impl Listener {
                 }
                 Err(_) => Err(idle(self.idle_timeout)),
             };
+            if result.is_ok() && decoder.outcome().has_other_answers && !self.allows_other_answers {
+                result = Err(DecodeError::Unsupported("several answers to a request for one".to_owned()).into());
+            }
             if result.is_err() {
                 _ = decoder.finish(pieces);
             }
@@ -103,8 +125,14 @@ impl Listener {
         // TGI misses a match that ends inside a token, and goes on.
         self.heeds_stops &= self.stopped_at.is_none() || piece.text.is_empty();
         if self.stopped_at.is_none() {
+            // JSON of no dialect is often a complaint about the request, though its status says success.
+            if self.decoder.outcome().is_unknown_json {
+                piece.text = self.secrets.hide(&piece.text).into_owned();
+            }
+            let has_text = !piece.text.is_empty();
             (piece.text, self.stopped_at) = self.stops.push(&self.echo.strip(piece.text, piece.is_last), piece.is_last);
-            if piece != Piece::default() {
+            // A piece that came empty is a token without text. One whose text is held back is nothing yet.
+            if !has_text || piece != Piece::default() {
                 self.ready.push_back(Ok(Event::Piece(piece)));
             }
         }
@@ -113,6 +141,7 @@ impl Listener {
     fn close(&mut self, result: Result<(), Error>) {
         // What goes wrong after a stop string is no part of the answer.
         let result = if self.stopped_at.is_some() { Ok(()) } else { result };
+        let result = result.map_err(|error| self.secrets.hide_in(&error));
         if self.stopped_at.is_none() {
             let text;
             (text, self.stopped_at) = self.stops.push(&self.echo.strip(String::new(), true), true);
@@ -125,7 +154,11 @@ impl Listener {
             ));
         }
         let mut end = End::from(self.decoder.outcome().clone());
-        end.reason = self.stopped_at.take().map_or(end.reason, FinishReason::Stop);
+        end.usage.prompt_tokens = end.usage.prompt_tokens.or(self.prompt_tokens);
+        // LMI may give the stop string that matched as its finish reason.
+        let named = self.decoder.outcome().finish_reason.clone().filter(|word| self.stop_strings.contains(word));
+        let named = named.filter(|_| matches!(end.reason, FinishReason::Other(_)));
+        end.reason = self.stopped_at.take().or(named).map_or(end.reason, FinishReason::Stop);
         self.ready.push_back(result.and_then(|()| match &end.reason {
             FinishReason::Other(Some(word)) if word == "abort" => {
                 Err(Error::new(ErrorKind::Failed, "the endpoint aborted the answer"))

@@ -2,20 +2,22 @@
 
 mod answer;
 mod refusal;
+mod secrets;
 mod target;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use reqwest::Response;
 use reqwest::redirect::Policy;
 use tailrace_aws::{install_tls, root_cause};
 use tailrace_core::{BoxFuture, Error, ErrorKind, EventStream, Generate, ModelInfo, Prompt, Request, Stats, filled};
 pub use tailrace_wire::Dialect;
 use tailrace_wire::Outgoing;
 
-use crate::answer::Listener;
+use crate::answer::{Listener, Reply};
+#[doc(hidden)]
+pub use crate::secrets::Secrets;
 use crate::target::Target;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -42,6 +44,9 @@ pub struct Options {
     /// A text prompt is the whole body, and the URL is used as it is.
     #[doc(hidden)]
     pub verbatim: bool,
+    /// Credentials that such a body holds. Like those of the URL and the headers, they are struck out of errors.
+    #[doc(hidden)]
+    pub secrets: Vec<String>,
     pub connect_timeout: Duration,
     /// For the reply's head, and then for each of its parts.
     pub idle_timeout: Duration,
@@ -63,6 +68,7 @@ impl Default for Options {
             custom_attributes: None,
             headers: Vec::new(),
             verbatim: false,
+            secrets: Vec::new(),
             connect_timeout: Duration::from_secs(10),
             idle_timeout: Duration::from_secs(120),
             retries: 2,
@@ -114,6 +120,12 @@ impl Client {
         self.options.dialect.or(self.target.dialect()) == Some(Dialect::OpenAi) && !self.target.is_for_prompts()
     }
 
+    /// The credentials that it sends.
+    #[doc(hidden)]
+    pub fn secrets(&self) -> Arc<Secrets> {
+        self.target.secrets()
+    }
+
     async fn call(&self, mut request: Request) -> Result<EventStream, Error> {
         request.validate()?;
         let is_chat = matches!(request.prompt, Prompt::Chat(_));
@@ -129,7 +141,7 @@ impl Client {
             _ => Outgoing::new(dialect, &request, self.options.model.as_deref(), self.options.stream)?,
         };
         let (in_use, mut attempts) = (Arc::clone(&self.in_use), 0);
-        let response = loop {
+        let reply = loop {
             match self.attempt(dialect, is_chat, &outgoing).await {
                 Err(error) if attempts < self.options.retries && refusal::may_pass(&error) => {
                     let longest = FIRST_PAUSE.saturating_mul(1 << attempts.min(16)).min(LONGEST_PAUSE);
@@ -139,18 +151,22 @@ impl Client {
                 result => break result?,
             }
         };
-        Ok(Listener::new(response, dialect, request, outgoing, &self.options, in_use).into_stream())
+        Ok(Listener::new(reply, dialect, request, outgoing, &self.options, in_use).into_stream())
     }
 
-    async fn attempt(&self, dialect: Dialect, is_chat: bool, outgoing: &Outgoing) -> Result<Response, Error> {
+    async fn attempt(&self, dialect: Dialect, is_chat: bool, outgoing: &Outgoing) -> Result<Reply, Error> {
         let request = self.target.request(&self.http, dialect, is_chat, outgoing).await?;
+        let secrets = self.target.secrets_of(&request);
         let (limit, origin) = (self.options.idle_timeout, request.url().origin().ascii_serialization());
         let exchange = async {
             let response = self.http.execute(request).await.map_err(|error| {
                 Error::new(ErrorKind::Unavailable, format!("cannot reach {origin}: {}", root_cause(&error)))
                     .with_code("unreachable")
             })?;
-            if response.status().is_success() { Ok(response) } else { Err(refusal::read(response, &self.target).await) }
+            if !response.status().is_success() {
+                return Err(refusal::read(response, &self.target, &secrets).await);
+            }
+            Ok(Reply { response, secrets })
         };
         tokio::time::timeout(limit, exchange).await.map_err(|_| answer::idle(limit))?
     }

@@ -6,6 +6,7 @@ use tailrace_aws::error_in;
 use tailrace_core::{Error, ErrorKind};
 use tailrace_wire::{DecodeError, Decoder, Dialect, kind_of_status};
 
+use crate::Secrets;
 use crate::target::Target;
 
 const MAX_BODY_BYTES: usize = 64 << 10;
@@ -21,13 +22,13 @@ pub(crate) fn may_pass(error: &Error) -> bool {
     }
 }
 
-/// The message in any dialect's error, or else the body itself.
-fn message_in(body: &str) -> String {
+/// The message in any dialect's error, or else the body itself. Secrets go before it is cut, which could halve one.
+fn quote(body: &str, secrets: &Secrets) -> String {
     let message = match Decoder::new(Some(Dialect::Tgi)).framed(false).push(body.as_bytes(), &mut Vec::new()) {
         Err(DecodeError::Container { message, .. }) => message,
         _ => body.to_owned(),
     };
-    Vec::from_iter(message.split_whitespace())
+    Vec::from_iter(secrets.hide(&message).split_whitespace())
         .join(" ")
         .chars()
         .filter(|c| !c.is_control())
@@ -40,7 +41,8 @@ fn kind_of(status: u16, body: &str) -> ErrorKind {
     if status == 424 && body.contains("\"error_type\"") { ErrorKind::Failed } else { kind_of_status(status) }
 }
 
-pub(crate) async fn read(mut response: Response, target: &Target) -> Error {
+pub(crate) async fn read(mut response: Response, target: &Target, secrets: &Secrets) -> Error {
+    let message_in = |body: &str| quote(body, secrets);
     let mut bytes = Vec::new();
     while bytes.len() < MAX_BODY_BYTES
         && let Ok(Some(chunk)) = response.chunk().await
@@ -53,6 +55,9 @@ pub(crate) async fn read(mut response: Response, target: &Target) -> Error {
         return Error::new(kind_of(status, &body), format!("{target} answered {status}: {}", message_in(&body)))
             .with_code(status.to_string());
     };
+    // An error with a name may have its words elsewhere than AWS has them.
+    let whole = String::from_utf8_lossy(&bytes);
+    let said = if said.is_empty() { &whole } else { said };
     let (kind, message) = match (name, body["OriginalStatusCode"].as_u64().and_then(|status| status.try_into().ok())) {
         (MODEL_ERROR, Some(0)) => (ErrorKind::TimedOut, message_in(said)),
         (MODEL_ERROR, Some(status)) => {
@@ -71,5 +76,6 @@ pub(crate) async fn read(mut response: Response, target: &Target) -> Error {
         ("ThrottlingException", _) => (ErrorKind::Overloaded, message_in(said)),
         _ => (kind_of_status(status), message_in(said)),
     };
+    let name = secrets.hide(name);
     Error::new(kind, format!("{target} answered {name}: {message}")).with_code(name)
 }

@@ -1,6 +1,7 @@
 //! Where a request goes, and with which headers.
 
 use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Client, Request, Url};
@@ -9,7 +10,7 @@ use tailrace_core::{Error, ErrorKind};
 use tailrace_wire::{Dialect, Outgoing};
 use tokio::sync::OnceCell;
 
-use crate::Options;
+use crate::{Options, Secrets};
 
 const OPENAI_ROUTES: [&str; 2] = ["/chat/completions", "/completions"];
 const TGI_ROUTES: [&str; 2] = ["/generate_stream", "/generate"];
@@ -18,6 +19,9 @@ pub(crate) struct Target {
     place: Place,
     /// For every request, streamed or not.
     headers: HeaderMap,
+    secrets: Arc<Secrets>,
+    /// The same, with the AWS session token that signed the last request.
+    signed_secrets: Mutex<Arc<Secrets>>,
 }
 
 enum Place {
@@ -88,7 +92,25 @@ impl Target {
                 header.ok_or_else(|| Error::invalid(format!("`{name}` or its value is not valid in a header")))?;
             headers.insert(name, value);
         }
-        Ok(Self { place, headers })
+        let url = if let Place::Url(url) = &place { Some(url) } else { None };
+        let secrets = Arc::new(Secrets::new(url, &headers, &options.secrets));
+        Ok(Self { place, headers, secrets, signed_secrets: Mutex::default() })
+    }
+
+    pub fn secrets(&self) -> Arc<Secrets> {
+        Arc::clone(&self.secrets)
+    }
+
+    /// With its session token, which AWS echoes when it rejects a signature.
+    pub fn secrets_of(&self, request: &Request) -> Arc<Secrets> {
+        let Some(token) = request.headers().get("x-amz-security-token").and_then(|token| token.to_str().ok()) else {
+            return self.secrets();
+        };
+        let mut signed = self.signed_secrets.lock().unwrap_or_else(PoisonError::into_inner);
+        if !signed.contains(token) {
+            *signed = Arc::new(self.secrets.with(token));
+        }
+        Arc::clone(&signed)
     }
 
     /// What the URL says.
