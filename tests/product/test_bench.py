@@ -1,5 +1,6 @@
 """`tailrace bench` and `tailrace report`, against scripted times and against real models."""
 
+import base64
 import csv
 import json
 import shutil
@@ -26,6 +27,15 @@ def bench(folder, *arguments, env=None):
 
 def records(folder):
     return [json.loads(line) for line in (folder / "requests.jsonl").read_text().splitlines()]
+
+
+def stop_after(folder, requests):
+    """Leaves the folder as a kill after so many requests would have."""
+    kept, manifest = records(folder)[:requests], json.loads((folder / "runs.json").read_text())
+    (folder / "requests.jsonl").write_text("".join(json.dumps(record) + "\n" for record in kept))
+    del manifest["runs"][kept[-1]["run"] + 1 :]
+    manifest["runs"][-1]["is_finished"] = manifest["is_complete"] = False
+    (folder / "runs.json").write_text(json.dumps(manifest))
 
 
 def rows(path):
@@ -59,6 +69,23 @@ def test_times_are_the_scripts_and_chunks_are_not_tokens(tmp_path):
     )
     [row] = rows(tmp_path / "summary.csv")
     assert float(row["ttft_ms_p50"]) == run["ttft_ms"]["p50"] and row["output_tokens_counted_by"] == "endpoint"
+
+
+@pytest.mark.parametrize("has_running_count", [True, False])
+def test_tokens_without_text_are_timed(tmp_path, has_running_count):
+    def record(count):
+        choice = {"delta": {"content": "" if count <= 8 else "a"}, "finish_reason": "length" if count == 11 else None}
+        usage = {"prompt_tokens": 100, "completion_tokens": count}
+        return {"choices": [choice], "usage": usage if has_running_count or count == 11 else None}
+
+    script = Script(records=[(0.05 + 0.05 * count, record(count)) for count in range(1, 12)])
+    with ScriptedServer(lambda _: script) as server:
+        [run] = bench(tmp_path, server.url, "--chat", "--concurrency", 5, "--requests", 5, "--warmup", 0)
+    sent = [seen["chunks"] for seen in server.seen]
+    assert run["itl_ms"]["count"] == 50
+    # The first text comes 400 ms after the first token.
+    assert run["ttft_ms"]["p50"] == pytest.approx(1e3 * median(times[0] for times in sent), abs=50)
+    assert run["tpot_ms"]["p50"] == pytest.approx(1e3 * median((times[-1] - times[0]) / 10 for times in sent), abs=5)
 
 
 def test_200_is_not_success(tmp_path):
@@ -167,6 +194,67 @@ def test_made_prompts_are_seeded_and_share_only_what_is_asked(tmp_path):
     assert [len({tuple(prompt.split()[:words]) for prompt in shared}) for words in (50, 51)] == [1, 21]
 
 
+def test_made_prompts_are_new_for_each_folder_and_target_and_the_same_when_resumed(tmp_path):
+    def prompts(name, *flags):
+        server.seen.clear()
+        bench(tmp_path / name, f"a={server.url}", f"b={server.url}/v1", "--requests", 5, "--warmup", 0, *flags)
+        return server.prompts()
+
+    with ScriptedServer() as server:
+        first = prompts("first")
+        assert len({*first, *prompts("second")}) == 20
+        seed = json.loads((tmp_path / "first/summary.json").read_text())["seed"]
+        assert prompts("again", "--seed", seed) == first
+        stop_after(tmp_path / "first", requests=7)
+        assert prompts("first", "--resume") == first[7:]
+        with_seed = ["--requests", 5, "--warmup", 0, "--seed", 0, "--resume", "-o", tmp_path / "first"]
+        assert_fails(tailrace("bench", f"a={server.url}", f"b={server.url}/v1", *with_seed), "another benchmark")
+
+
+def test_repeats_of_a_datasets_rows_are_counted_and_shown(tmp_path):
+    def repeats(prompts):
+        return sum(prompt in prompts[:place] for place, prompt in enumerate(prompts))
+
+    (tmp_path / "rows.csv").write_text("prompt\na\nb\na\nc\nd\ne\n")
+    folder, flags = tmp_path / "results", ["--dataset", tmp_path / "rows.csv", "--requests", 4, "--concurrency", "1,2"]
+    with ScriptedServer() as server:
+        runs = bench(folder, server.url, *flags)
+        # The warm-up took the last row.
+        assert [run["repeats"] for run in runs] == [1, 3] and repeats(server.prompts()) == 4
+        stop_after(folder, requests=3)
+        assert [run["repeats"] for run in bench(folder, server.url, *flags, "--resume")] == [1, 3]
+    shown = tailrace("report", folder)
+    assert "Repeats" in shown.stdout and "prompts were repeats" in shown.stdout and "3 of 4 prompts" in shown.stderr
+    assert [row["repeats"] for row in rows(folder / "summary.csv")] == ["1", "3"]
+
+
+def test_a_rows_own_settings_are_sent_and_the_rest_is_named(tmp_path):
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    history = [
+        {"role": "user", "content": "b"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "3", "tool_call_id": "c"},
+    ]
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    dataset = [
+        {"id": 1, "system": "s", "prompt": "a", "max_completion_tokens": 7},
+        {"messages": history, "tools": tools, "temperature": 0.5, "stop": "x"},
+        {"inputs": "c", "parameters": {"max_new_tokens": 9, "top_k": 3, "do_sample": True}},
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, dataset)))
+    with ScriptedServer() as server:
+        flags = ["--dataset", tmp_path / "rows.jsonl", "--requests", 3, "--warmup", 0, "-o", tmp_path / "results"]
+        result = tailrace("bench", server.url, *flags)
+    assert result.returncode == 0 and "these fields are not sent: id\n" in result.stderr
+    expected = [
+        {"messages": [{"role": "system", "content": "s"}, {"role": "user", "content": "a"}], "max_tokens": 7},
+        {"messages": history, "tools": tools, "temperature": 0.5, "stop": ["x"]},
+        {"prompt": "c", "max_tokens": 9, "top_k": 3, "temperature": 1},
+    ]
+    for seen, fields in zip(server.seen, expected, strict=True):
+        assert {key: seen["body"].get(key) for key in fields} == fields
+
+
 @pytest.mark.parametrize(
     "route,flags", [("", []), ("", ["--chat"]), ("/generate", ["--tokenizer", MODEL]), ("", ["--no-stream"])]
 )
@@ -204,7 +292,7 @@ def test_models_in_this_process_a_classifier_and_a_dataset_in_buckets(tmp_path):
     assert run["errors"] == 0 and records(tmp_path / "b")[0]["text"] == "POSITIVE"
 
 
-def test_sagemaker_says_what_it_runs_on_and_what_it_saw(tmp_path):
+def test_the_local_sagemaker_says_what_it_saw_and_is_not_priced_as_an_instance(tmp_path):
     with Local(tmp_path) as local, Recorder(local, allows=["monitoring:GetMetricData"]) as aws:
         local.endpoint(
             "two",
@@ -213,14 +301,35 @@ def test_sagemaker_says_what_it_runs_on_and_what_it_saw(tmp_path):
         )
         flags = ["--variant", "B", "--duration", "2.5s", "--warmup", 0, "--no-stream", "--traffic", "1000000/s"]
         [run] = bench(tmp_path / "results", "sagemaker://two", *flags, env=aws.env)
-        missing = tailrace("bench", "sagemaker://absent", "-o", tmp_path / "none", env=aws.env)
-    assert (run["instance_type"], run["instances"]) == ("ml.g5.2xlarge", 2)
-    assert run["cost"]["run"] == pytest.approx(1.515 / 3600 * run["seconds"] * 2)
-    assert run["cost"]["instances_for_traffic"] == numpy.ceil(1e6 / (run["requests_per_second"] / 2))
+        few = ["sagemaker://two", "--requests", 2, "--no-stream"]
+        [claimed] = bench(tmp_path / "claimed", *few, "--instance-type", "ml.g5.2xlarge", env=aws.env)
+        [priced] = bench(tmp_path / "priced", *few, "--hourly-price", 3.6, env=aws.env)
+        missing = tailrace("bench", "sagemaker://absent", "--hourly-price", 1, "-o", tmp_path / "none", env=aws.env)
+    for unpriced in (run, claimed):
+        assert (unpriced["instance_type"], unpriced["cost"]["price"], unpriced["cost"]["run"]) == (None, None, None)
+        assert any("stand-in" in warning for warning in unpriced["warnings"])
+    assert "ml.g5" not in (tmp_path / "results/report.html").read_text()
+    # Its instances are processes on one machine.
+    assert priced["cost"]["run"] == pytest.approx(priced["seconds"] / 1e3)
+    assert run["cost"]["instances_for_traffic"] == numpy.ceil(1e6 / run["requests_per_second"])
     metrics = run["endpoint_metrics"]
     assert metrics["Invocations"] == run["requests"] and 0 < metrics["ModelLatencyMs"] < run["latency_ms"]["mean"]
     assert "CPUUtilization" in metrics and "CPUUtilization" in (tmp_path / "results/report.html").read_text()
     assert_fails(missing, "sagemaker://absent", "not found")
+
+
+def test_a_price_goes_only_on_the_instances_that_were_timed(tiny, tmp_path):
+    short = ["--requests", 1, "--prompt-tokens", 8, "--output-tokens", 2]
+    [here] = bench(tmp_path / "here", tiny, "--instance-type", "ml.inf2.xlarge", *short)
+    assert (here["instance_type"], here["cost"]["price"]) == (None, None)
+    with ScriptedServer() as server:
+        folder, flags = tmp_path / "there", [server.url, "--requests", 4, "--resume"]
+        bench(folder, *flags)
+        [late] = bench(folder, *flags, "--instance-type", "ml.g5.2xlarge", "--instances", 2)
+        moved = tailrace("bench", *flags, "--instance-type", "ml.c7i.xlarge", "-o", folder)
+    assert (late["instance_type"], late["instances"]) == ("ml.g5.2xlarge", 2)
+    assert late["cost"]["run"] == pytest.approx(1.515 / 3600 * late["seconds"] * 2)
+    assert_fails(moved, "was measured on 2 x ml.g5.2xlarge")
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
@@ -320,6 +429,35 @@ def test_a_dead_endpoint_fails_at_once_and_bad_input_sends_nothing(tmp_path):
         assert len(server.seen) == 1
     endless = tailrace("bench", dead, "--warmup", 0, "--duration", "1h", "-o", tmp_path / "results")
     assert endless.returncode == 1 and "in a row failed: cannot reach" in endless.stderr
+
+
+@pytest.mark.parametrize(
+    "prices,cause",
+    [
+        ('instance_based: {a: ""}', "`pricing.instance_based.a` is empty"),
+        ("instance_based: {a: }", "`pricing.instance_based.a` is empty"),
+        ('token_based: {m: {input-per-1k-tokens: "", output-per-1k-tokens: 1}}', "input-per-1k-tokens` is empty"),
+        ("instance_based: {a: 1, A: 2}", "another price"),
+        ("instance_based: {a: 1, a: 2}", "another price"),
+        ("token_based: {}\n  instances: {a: 1}", "`pricing.instances` is neither"),
+        ("instance_based: {a: 1}\nb: 2", "`b` is outside `pricing`"),
+    ],
+)
+def test_no_price_is_dropped_or_taken_for_zero(tmp_path, prices, cause):
+    (tmp_path / "prices.yml").write_text(f"pricing:\n  {prices}\n")
+    with ScriptedServer() as server:
+        assert_fails(tailrace("bench", server.url, "--pricing", tmp_path / "prices.yml", "-o", tmp_path), cause)
+
+
+@pytest.mark.parametrize("password", ["SECRET%40%C3%A9%26word", "SEC"])
+def test_a_password_is_not_stored_in_any_form_that_the_endpoint_echoes(tmp_path, password):
+    scripts = [Script(echoes=True), Script(status=500, echoes=True), Script(ending="error", echoes=True)]
+    with ScriptedServer(scripts.__getitem__) as server:
+        target = server.url.replace("//", f"//user:{password}@") + "/v1?key=SECRET%2Bkey"
+        result = tailrace("bench", target, "--requests", 3, "--warmup", 0, "-o", tmp_path)
+    assert all("(hidden)" in record.get("message", record["text"]) for record in records(tmp_path))
+    written = result.stdout + result.stderr + "".join(path.read_text() for path in tmp_path.iterdir())
+    assert "SEC" not in written and base64.b64encode(b"user:S").decode() not in written
 
 
 def test_credentials_never_reach_the_results(tmp_path):

@@ -137,6 +137,7 @@ def test_a_config_runs_on_sagemaker_with_its_data_in_s3(data, tmp_path):
         env["TAILRACE_CACHE"] = str(tmp_path / "cache")
         missing = tailrace("bench", *command, "-o", tmp_path / "out", env=env)
         assert "tailrace deploy 'a model' --name smol --instance-type my.instance" in missing.stderr.splitlines()[-1]
+        assert missing.stderr.endswith(" --region us-east-1\n")
         [unused] = [line for line in missing.stderr.splitlines() if "no effect" in line]
         assert unused.split(": ")[1].split(", ") == [
             "general.model_name",
@@ -148,7 +149,7 @@ def test_a_config_runs_on_sagemaker_with_its_data_in_s3(data, tmp_path):
         ]
 
         local.endpoint("smol", image="tailrace", HF_MODEL_ID=MODEL)
-        runs = bench(tmp_path / "out", *command, env=env)
+        runs = bench(tmp_path / "out", *command, "--slo", "latency=60s", env=env)
     assert [(run["workload"][8:-6], run["concurrency"], run["requests"], run["errors"]) for run in runs] == [
         ("en_1-30", 1, 3, 0),
         ("en_1-30", 2, 4, 0),
@@ -170,6 +171,14 @@ def test_a_config_runs_on_sagemaker_with_its_data_in_s3(data, tmp_path):
     )
     summary = rows(tmp_path / "out/all_metrics_summary.csv")
     assert float(summary[1]["latency_p95"]) == runs[1]["latency_ms"]["p95"] / 1e3
+    [best] = rows(tmp_path / "out/summary_metrics_for_dataset_best_option.csv")
+    # The config's instance type is only pretended.
+    assert (best["instance_type"], best["price_per_txn"]) == ("", "")
+
+
+def test_a_config_prices_the_instances_behind_its_url(data, tmp_path):
+    with ScriptedServer(lambda _: Script(whole={"generated_text": "a"})) as server:
+        runs = bench(tmp_path / "out", *flags(data, server.url))
     [best] = rows(tmp_path / "out/summary_metrics_for_dataset_best_option.csv")
     assert float(best["price_per_txn"]) == pytest.approx(
         min(7.2 / 3600 / run["requests_per_second"] for run in runs[:2])
@@ -282,6 +291,8 @@ def test_a_mistake_is_named_with_its_line_before_any_request(data, tmp_path):
             ("parameter_set: common", "parameter_set: other", "`experiments[0].inference_spec.parameter_set`"),
             ("    - payload_en_30-99.jsonl", "    - typo.jsonl", "`experiments[0].payload_files[1]`"),
             ("latency_budget: 60", "latency_budget: 1,5", "`report.latency_budget`"),
+            ("error_rate_budget: 0", "error_rate_budget: 5", "`report.error_rate_budget` must be a share"),
+            ("max_length_in_tokens: 99", "max_length_in_tokens: 2.000", "is 2.000, which may or may not be thousands"),
             ("each.csv", "../each.csv", "`report.per_inference_request_file`"),
             ("en_1-30\npricing", "none\npricing", "`metrics.dataset_of_interest`"),
             ("  - absent.jsonl", "  - hf:org/set", "`s3_read_data.source_data_files[1]`"),

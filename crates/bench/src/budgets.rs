@@ -58,6 +58,7 @@ impl FromStr for Budgets {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let mut budgets = Self::default();
+        let mut keys = Vec::new();
         for limit in text.split(',').map(str::trim).filter(|limit| !limit.is_empty()) {
             let (key, value) =
                 limit.split_once(['=', ':']).ok_or_else(|| format!("`{limit}` is not like ttft=500ms"))?;
@@ -67,7 +68,12 @@ impl FromStr for Budgets {
                     .map(|each| Some(number * (each * 1e3)))
                     .ok_or_else(|| format!("`{limit}` needs a unit, ms or s"))
             };
-            match (key.trim().to_lowercase().as_str(), unit.as_str()) {
+            let key = key.trim().to_lowercase();
+            if keys.contains(&key) {
+                return Err(format!("`{key}` has two limits; keep one"));
+            }
+            keys.push(key.clone());
+            match (key.as_str(), unit.as_str()) {
                 ("ttft", _) => budgets.ttft_ms = milliseconds()?,
                 ("tpot", _) => budgets.tpot_ms = milliseconds()?,
                 ("latency" | "e2e" | "e2el", _) => budgets.latency_ms = milliseconds()?,
@@ -164,7 +170,7 @@ fn limits_are_read_as_people_write_them() {
         cost_per_10k: Some(20.0),
     };
     assert_eq!("ttft=500ms, TPOT = 50 ms,latency=2.5s,errors=1%,cost=$20,".parse(), Ok(expected));
-    for unclear in ["ttft=500", "ttft", "speed=1s", "errors=1", "ttft=-1s", "cost=5ms"] {
+    for unclear in ["ttft=500", "ttft", "speed=1s", "errors=1", "ttft=-1s", "cost=5ms", "ttft=1s,ttft=2s"] {
         assert!(unclear.parse::<Budgets>().is_err(), "{unclear}");
     }
     assert_eq!(["90", "1.5m", "0", "x"].map(|text| parse_seconds(text).ok()), [Some(90.0), Some(90.0), None, None]);

@@ -29,6 +29,8 @@ pub(crate) struct Figures {
     pub errors: u64,
     pub error_rate: Option<f64>,
     pub errors_by_kind: BTreeMap<String, u64>,
+    /// Requests with a dataset's prompt that the target had been sent before, in this run or an earlier one.
+    pub repeats: Option<u64>,
     pub seconds: f64,
     pub requests_per_second: Option<f64>,
     pub transactions_per_minute: Option<f64>,
@@ -154,6 +156,7 @@ impl Figures {
             errors: tally.requests - successes,
             error_rate: ratio((tally.requests - successes) as f64, tally.requests as f64),
             errors_by_kind: tally.errors.iter().map(|(kind, (count, _))| (kind.clone(), *count)).collect(),
+            repeats: tally.repeats,
             seconds: seconds(run, tally),
             requests_per_second: each_second(Some(successes as f64)),
             transactions_per_minute: each_second(Some(60.0 * successes as f64)),
@@ -197,6 +200,11 @@ fn warnings(run: &Run, tally: &Tally) -> Vec<String> {
     let is_short = matches!(run.load, Load::Concurrency(clients) if tally.requests < clients.into() && run.is_finished);
     let found = [
         (!run.is_finished).then(|| "it was stopped before its end; --resume goes on".to_owned()),
+        (run.subject.is_stand_in == Some(true))
+            .then(|| "these are the timings of a stand-in for SageMaker, and say nothing of any instance".to_owned()),
+        tally.repeats.filter(|&repeats| repeats > 0).map(|repeats| {
+            format!("{repeats} of {} prompts had been sent before, which a prefix cache profits from", tally.requests)
+        }),
         lag.map(|lag| format!("the load generator was the limit: it sent requests {} late on average", time(lag))),
         (run.busy_share > 2.0 * GENERATOR_SHARE).then(|| {
             format!(
@@ -218,10 +226,8 @@ fn warnings(run: &Run, tally: &Tally) -> Vec<String> {
             "the endpoint does not keep to a length that it is given",
         ),
         cached.map(|share| {
-            format!(
-                "{} of the prompts' tokens came from a prefix cache; change the --seed or the dataset",
-                percent(share)
-            )
+            let fix = if run.prompt_tokens.is_some() { "leave out --seed" } else { "use rows that it has not seen" };
+            format!("{} of the prompts' tokens came from a prefix cache; {fix}", percent(share))
         }),
     ];
     found.into_iter().flatten().chain(run.notes.clone()).collect()

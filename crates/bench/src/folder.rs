@@ -24,6 +24,8 @@ pub(crate) struct Manifest {
     pub title: String,
     /// The plan's.
     pub digest: String,
+    /// Of the made prompts. Older results do not say: theirs is `--seed`, or 0.
+    pub seed: Option<u64>,
     pub budgets: Budgets,
     pub traffic: Option<f64>,
     pub is_search: bool,
@@ -73,6 +75,9 @@ pub(crate) struct Record {
     pub guessed_tokens: usize,
     pub prompt_counted_by: Option<CountedBy>,
     pub output_counted_by: Option<CountedBy>,
+    /// Whether the target had been sent this row's prompt before. Made prompts and older results do not say.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub is_repeat: Option<bool>,
     pub error: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
@@ -171,7 +176,11 @@ impl Folder {
                 Ok(())
             })?;
             file.set_len(whole).map_err(Error::io(&records))?;
+            manifest.seed = stored.seed;
             manifest.runs = stored.runs;
+        } else if resumes && let Some(stored) = Manifest::read(path).ok().filter(|it| it.digest == manifest.digest) {
+            // It was stopped before its first reply.
+            manifest.seed = stored.seed;
         }
         Ok(Self { path: path.to_owned(), manifest, records: BufWriter::with_capacity(1 << 16, file) })
     }

@@ -29,11 +29,26 @@ pub(crate) struct Measured {
 
 #[derive(Default)]
 pub(crate) struct Heard {
-    /// Of the first and the last chunk that held a token.
-    span: Option<[Instant; 2]>,
-    gaps_us: Vec<u32>,
+    chunks: Vec<Chunk>,
     text: String,
     pub variant: Option<String>,
+}
+
+struct Chunk {
+    at: Instant,
+    /// It holds nothing to show: it is a token without text, or it only keeps the connection alive.
+    is_blank: bool,
+    /// By the endpoint's running count.
+    num_tokens: Option<usize>,
+}
+
+/// When an answer's tokens came.
+struct Timing {
+    first: Instant,
+    last: Instant,
+    gaps_us: Vec<u32>,
+    /// Those that came after the first chunk, if there were others.
+    later_tokens: Option<usize>,
 }
 
 fn holds_a_token(piece: &Piece) -> bool {
@@ -41,13 +56,14 @@ fn holds_a_token(piece: &Piece) -> bool {
         || !piece.reasoning.is_empty()
         || !piece.tool_calls.is_empty()
         || piece.token != Token::default()
+        || piece.num_tokens.is_some_and(|count| count > 0)
 }
 
 impl Heard {
-    fn chunk(&mut self, at: Instant) {
-        let [first, last] = self.span.unwrap_or([at; 2]);
-        self.gaps_us.extend(self.span.map(|_| (at - last).as_micros().try_into().unwrap_or(u32::MAX)));
-        self.span = Some([first, at]);
+    fn add(&mut self, piece: &Piece, at: Instant) {
+        let is_blank = !holds_a_token(piece);
+        self.chunks.push(Chunk { at, is_blank, num_tokens: piece.num_tokens });
+        self.text.extend([&*piece.reasoning, &piece.text]);
     }
 
     pub async fn listen(&mut self, model: &dyn Generate, request: Request) -> Result<Usage, Error> {
@@ -55,18 +71,34 @@ impl Heard {
         while let Some(event) = events.next().await {
             match event? {
                 Event::Start(start) => self.variant = start.variant,
-                Event::Piece(piece) if holds_a_token(&piece) => {
-                    self.chunk(Instant::now());
-                    self.text.extend([&*piece.reasoning, &piece.text]);
-                    if self.text.len() > MAX_ANSWER_BYTES || self.gaps_us.len() > MAX_CHUNKS {
+                Event::Piece(piece) => {
+                    self.add(&piece, Instant::now());
+                    if self.text.len() > MAX_ANSWER_BYTES || self.chunks.len() > MAX_CHUNKS {
                         return Err(Error::new(ErrorKind::TooLarge, "the answer is over 16 MiB, or a million chunks"));
                     }
                 }
-                Event::Piece(_) => {}
                 Event::End(end) => return Ok(end.usage),
             }
         }
         Err(Error::new(ErrorKind::Broken, "the answer was cut off").with_code("truncated"))
+    }
+}
+
+impl Timing {
+    /// `stated_tokens` is the endpoint's own count, and `tokens` the best that there is.
+    fn of(mut chunks: Vec<Chunk>, stated_tokens: Option<usize>, tokens: Option<usize>) -> Option<Self> {
+        // Blank chunks are tokens if that makes a chunk for each one. An end token may have none.
+        let are_all_tokens = stated_tokens.is_some_and(|stated| stated == chunks.len() || stated == chunks.len() + 1);
+        chunks.retain(|chunk| are_all_tokens || !chunk.is_blank);
+
+        let (first, last) = (chunks.first()?, chunks.last()?);
+        let gap = |pair: &[Chunk]| (pair[1].at - pair[0].at).as_micros().try_into().unwrap_or(u32::MAX);
+        // Tokens that came all at once say nothing of the pace.
+        let later_tokens = tokens.filter(|&tokens| tokens > 1 && chunks.len() > 1).map(|tokens| {
+            let in_first = first.num_tokens.filter(|count| (1..tokens).contains(count));
+            tokens - in_first.unwrap_or(1)
+        });
+        Some(Self { first: first.at, last: last.at, gaps_us: chunks.windows(2).map(gap).collect(), later_tokens })
     }
 }
 
@@ -87,7 +119,7 @@ pub(crate) fn kind_of(error: &Error) -> String {
 impl Measured {
     /// `start_s` is on the run's own clock.
     pub fn into_record(self, run: usize, start_s: f64, subject: &Subject) -> Record {
-        let Self { number, item, began, lag, ended, heard: Heard { span, gaps_us, text, .. }, outcome } = self;
+        let Self { number, item, began, lag, ended, heard: Heard { chunks, text, .. }, outcome } = self;
         let text = subject.envelope.as_ref().and_then(|envelope| envelope.answer_in(&text)).unwrap_or(text);
         let mut record = Record {
             run,
@@ -104,7 +136,7 @@ impl Measured {
         let usage = match outcome {
             Ok(usage) => usage,
             Err(error) => {
-                // AWS answers a bad signature with the request's own headers, the session's token among them.
+                // A denial may quote part of a credential, which no search for the whole would find.
                 let message = if error.kind() == ErrorKind::Denied { "access was denied" } else { error.message() };
                 return Record { error: Some(kind_of(&error)), message: Some(message.to_owned()), text, ..record };
             }
@@ -114,11 +146,9 @@ impl Measured {
             stated(usage.prompt_tokens).or_else(|| subject.counter.count(&item.text(), true)).unzip();
         (record.output_tokens, record.output_counted_by) =
             stated(usage.completion_tokens).or_else(|| subject.counter.count(&text, false)).unzip();
-        if let Some([first, last]) = span.filter(|_| subject.about.is_streamed) {
+        let timing = Timing::of(chunks, usage.completion_tokens, record.output_tokens);
+        if let Some(Timing { first, last, gaps_us, later_tokens }) = timing.filter(|_| subject.about.is_streamed) {
             record.ttft_ms = Some(milliseconds(first - began));
-            // Tokens that came all at once say nothing of the pace.
-            let later_tokens =
-                record.output_tokens.filter(|&count| count > 1 && !gaps_us.is_empty()).map(|count| count - 1);
             record.tpot_ms = later_tokens.map(|count| (milliseconds(last - first) / count as f64 * 1e4).round() / 1e4);
             record.gaps_us = gaps_us;
         }
@@ -134,9 +164,16 @@ mod tests {
     use crate::{About, Counter, Length};
 
     fn record(chunks_at_ms: &[u64], stated_tokens: Option<usize>) -> Record {
+        record_of(chunks_at_ms.iter().map(|&ms| (ms, "a", None)), stated_tokens)
+    }
+
+    /// Each chunk is its time, its text and its tokens by the running count.
+    fn record_of(chunks: impl Iterator<Item = (u64, &'static str, Option<usize>)>, stated: Option<usize>) -> Record {
         let (began, mut heard) = (Instant::now(), Heard::default());
         let at = |ms| began + Duration::from_millis(ms);
-        chunks_at_ms.iter().for_each(|&ms| heard.chunk(at(ms)));
+        for (ms, text, num_tokens) in chunks {
+            heard.add(&filled!(Piece { text: text.to_owned(), num_tokens }), at(ms));
+        }
         let (name, target, parameters) = Default::default();
         let subject = Subject {
             about: About {
@@ -146,6 +183,7 @@ mod tests {
                 instance_type: None,
                 instances: 1,
                 price: None,
+                is_stand_in: None,
                 parameters,
             },
             open: Box::new(|| Err(String::new())),
@@ -158,7 +196,7 @@ mod tests {
             length: Length::default(),
         };
         let item = Item::new(Prompt::Text(String::new())).into();
-        let outcome = Ok(filled!(Usage { completion_tokens: stated_tokens }));
+        let outcome = Ok(filled!(Usage { completion_tokens: stated }));
         Measured { number: 0, item, began, lag: Duration::ZERO, ended: at(700), heard, outcome }
             .into_record(0, 0.0, &subject)
     }
@@ -172,5 +210,16 @@ mod tests {
         assert_eq!((uncounted.output_tokens, uncounted.tpot_ms), (None, None));
         assert_eq!([record(&[200], Some(1)).tpot_ms, record(&[200], Some(9)).tpot_ms], [None; 2]);
         assert!(!holds_a_token(&filled!(Piece { is_last: true })));
+    }
+
+    #[test]
+    fn tokens_without_text_are_timed_and_keep_alives_are_not() {
+        let times = |record: Record| (record.ttft_ms, record.tpot_ms);
+        let eleven = |each| (0..11).map(move |index| (100 + 50 * index, if index < 8 { "" } else { "a" }, each));
+        assert_eq!(times(record_of(eleven(Some(1)), Some(11))), (Some(100.0), Some(50.0)));
+        assert_eq!(times(record_of(eleven(None), Some(11))), (Some(100.0), Some(50.0)));
+        assert_eq!(times(record_of(eleven(None), Some(3))), (Some(500.0), Some(50.0)));
+        let bursts = [(100, "a", Some(5)), (300, "b", Some(4))];
+        assert_eq!(times(record_of(bursts.into_iter(), Some(9))), (Some(100.0), Some(50.0)));
     }
 }

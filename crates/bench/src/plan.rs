@@ -24,15 +24,19 @@ pub struct Plan {
     pub traffic: Option<f64>,
     /// Requests before each subject's first run.
     pub warmup: u64,
-    pub seed: u64,
+    /// Without one, each results folder draws a seed for its prompts, and the arrivals are always the same.
+    pub seed: Option<u64>,
     /// Each subject's first load is then only where a search starts.
     pub searches: bool,
     pub exports: Option<Exports>,
     /// Whatever else decides who answers, and how.
     pub settings: String,
-    /// They are struck out of whatever is stored.
-    pub secrets: Vec<String>,
+    /// All that is stored or shown of a reply goes through each of these.
+    pub secret_filters: Vec<Box<SecretFilter>>,
 }
+
+/// Strikes one target's credentials out of a text.
+type SecretFilter = dyn Fn(&str) -> String;
 
 pub type Opened = Result<Arc<dyn Generate>, String>;
 
@@ -59,8 +63,42 @@ pub struct About {
     pub instance_type: Option<String>,
     pub instances: u64,
     pub price: Option<Price>,
+    /// Something else answered in SageMaker's place, as `tailrace local` does. Older results do not say.
+    pub is_stand_in: Option<bool>,
     /// FMBench's, for its files.
     pub parameters: serde_json::Map<String, Value>,
+}
+
+impl About {
+    /// Brings a stored run's subject up to date for a resumed benchmark, which may be told a price that it lacked.
+    pub(crate) fn resume_as(&mut self, now: &Self) -> Result<(), Error> {
+        let has_moved = self.instance_type.is_some()
+            && now.instance_type.is_some()
+            && (&self.instance_type, self.instances) != (&now.instance_type, now.instances);
+        match self.is_stand_in {
+            Some(was_stand_in) if has_moved || Some(was_stand_in) != now.is_stand_in => Err(Error::Input(format!(
+                "{} was measured on {}, and is now on {}; name another folder with -o",
+                self.name,
+                self.hardware(),
+                now.hardware()
+            ))),
+            None if has_moved => Ok(()),
+            _ => {
+                if now.price.is_some() || now.is_stand_in == Some(true) {
+                    *self = now.clone();
+                }
+                Ok(())
+            }
+        }
+    }
+
+    fn hardware(&self) -> String {
+        match (&self.instance_type, self.is_stand_in) {
+            (_, Some(true)) => "a stand-in for SageMaker".to_owned(),
+            (Some(name), _) => format!("{} x {name}", self.instances),
+            (None, _) => "instances of no known type".to_owned(),
+        }
+    }
 }
 
 /// Counts tokens where the endpoint does not.
@@ -159,9 +197,7 @@ impl Plan {
     }
 
     pub(crate) fn scrubbed(&self, text: String) -> String {
-        self.secrets
-            .iter()
-            .fold(text, |text, secret| if text.contains(secret) { text.replace(secret, "(hidden)") } else { text })
+        self.secret_filters.iter().fold(text, |text, filter| filter(&text))
     }
 
     /// Of all that decides which requests are sent. A benchmark is resumed only if this is the same.
@@ -177,7 +213,8 @@ impl Plan {
         };
         let aim = self.searches.then(|| self.budgets.to_string());
         let subjects = Vec::from_iter(self.subjects.iter().map(subject));
-        let outline = json!({"seed": self.seed, "settings": self.settings, "search": aim, "subjects": subjects});
+        let seed = self.seed.unwrap_or(0);
+        let outline = json!({"seed": seed, "settings": self.settings, "search": aim, "subjects": subjects});
         format!("{:016x}", XxHash3_64::oneshot(outline.to_string().as_bytes()))
     }
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use tailrace_aws::{PRICES_AS_OF, hourly_price};
 
 use crate::Error;
-use crate::files::{Document, Node, read_text};
+use crate::files::{Document, Node, is_alike, read_text};
 
 /// In US dollars.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -27,29 +27,51 @@ impl Pricing {
     pub(crate) fn parse(file: &str, text: &str) -> Result<Self, Error> {
         let document = Document::parse(file, text)?;
         let source = Path::new(file).file_name().unwrap_or_default().to_string_lossy();
-        Self::of(&document.root().require("pricing")?, &source)
+        let prices = Self::of(&document.root().require("pricing")?, &source)?;
+        // A line that has lost its indentation is a price that would go unseen.
+        match document.root().entries()?.into_iter().find(|(key, _)| !is_alike(key, "pricing")) {
+            Some((_, stray)) => Err(stray.error("is outside `pricing`; indent it, or remove it")),
+            None => Ok(prices),
+        }
     }
 
     /// Older configs list the instance types directly.
     pub(crate) fn of(pricing: &Node<'_>, source: &str) -> Result<Self, Error> {
-        let (by_instance, by_token) = (pricing.get("instance_based"), pricing.get("token_based"));
-        let (mut prices, source) = (BTreeMap::new(), || source.to_owned());
-        let is_flat = !by_instance.is_given() && !by_token.is_given();
-        for (name, price) in if is_flat { pricing } else { &by_instance }.entries()? {
-            prices.extend(
-                price.number()?.map(|hourly| (name.to_lowercase(), Price::Hourly { hourly, source: source() })),
-            );
-        }
-        for (name, price) in by_token.entries()? {
-            let per_million = |key| Ok::<_, Error>(price.require(key)?.number()?.unwrap_or_default() * 1e3);
-            let price = Price::Tokens {
+        const SECTIONS: [&str; 2] = ["instance_based", "token_based"];
+        let is_section = |key: &str| SECTIONS.iter().any(|section| is_alike(key, section));
+        let hourly = |price: &Node<'_>| {
+            Ok::<_, Error>(Price::Hourly { hourly: price.required_number()?, source: source.into() })
+        };
+        let by_token = |price: &Node<'_>| {
+            let per_million = |key| Ok::<_, Error>(price.require(key)?.required_number()? * 1e3);
+            Ok(Price::Tokens {
                 per_million_prompt_tokens: per_million("input-per-1k-tokens")?,
                 per_million_output_tokens: per_million("output-per-1k-tokens")?,
-                source: source(),
-            };
-            prices.insert(name.to_lowercase(), price);
+                source: source.into(),
+            })
+        };
+
+        let mut prices = Self::default();
+        for (key, node) in pricing.entries()? {
+            if is_section(key) {
+                for (name, price) in node.entries()? {
+                    let read = if is_alike(key, SECTIONS[0]) { hourly(&price) } else { by_token(&price) };
+                    prices.add(name, &price, read?)?;
+                }
+            } else if node.is_map() {
+                return Err(node.error("is neither `instance_based` nor `token_based`"));
+            } else {
+                prices.add(key, &node, hourly(&node)?)?;
+            }
         }
-        Ok(Self(prices))
+        Ok(prices)
+    }
+
+    fn add(&mut self, name: &str, node: &Node<'_>, price: Price) -> Result<(), Error> {
+        match self.0.insert(name.trim().to_lowercase(), price.clone()) {
+            Some(earlier) if earlier != price => Err(node.error("has another price above; keep one")),
+            _ => Ok(()),
+        }
     }
 
     /// Whether it was read from a file that lacks this name.

@@ -162,14 +162,18 @@ impl Results {
                 hourly.unwrap_or_default()
             )
         });
+        let repeats = best.figures.repeats.filter(|&repeats| repeats > 0).map(|repeats| {
+            format!("; {} of its {} prompts were repeats", short(repeats as f64), short(best.figures.requests as f64))
+        });
         format!(
-            "Choose {}{}, {merit} {scope}{}: {price}, {} a minute, and 95% of them within {}{}.",
+            "Choose {}{}, {merit} {scope}{}: {price}, {} a minute, and 95% of them within {}{}{}.",
             best.label(),
             instance_type.as_ref().map(|name| format!(" on {name}")).unwrap_or_default(),
             with(best),
             figure(transactions_per_minute.unwrap_or_default()),
             time(latency_ms.p95.unwrap_or_default()),
-            fleet.unwrap_or_default()
+            fleet.unwrap_or_default(),
+            repeats.unwrap_or_default()
         )
     }
 
@@ -200,6 +204,7 @@ impl Results {
         json!({
             "version": FORMAT_VERSION,
             "title": self.manifest.title,
+            "seed": self.manifest.seed.filter(|_| self.folder.is_some()),
             "is_complete": self.manifest.is_complete,
             "verdict": self.verdict(),
             "best_run": best,

@@ -1,5 +1,8 @@
 //! Carries out a plan, run by run, and stores each request as it ends.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
@@ -14,7 +17,7 @@ use crate::load::{self, News, Stint};
 use crate::measure::Heard;
 use crate::plan::MAX_OPEN;
 use crate::progress::Progress;
-use crate::prompts::Feed;
+use crate::prompts::{Feed, SentPrompts};
 use crate::search::next_load;
 use crate::tally::Tally;
 use crate::warmup::{Warm, is_lasting, is_refusal};
@@ -38,6 +41,8 @@ pub fn run(plan: &Plan, path: &Path, resumes: bool, runtime: &Handle, note: fn(&
         version: FORMAT_VERSION,
         title: plan.title.clone(),
         digest: plan.digest(),
+        // An endpoint's prefix cache may still hold the prompts of an earlier benchmark.
+        seed: Some(plan.seed.unwrap_or_else(|| fastrand::u32(..).into())),
         budgets: plan.budgets,
         traffic: plan.traffic,
         is_search: plan.searches,
@@ -46,11 +51,23 @@ pub fn run(plan: &Plan, path: &Path, resumes: bool, runtime: &Handle, note: fn(&
         runs: Vec::new(),
     };
     let mut earlier = BTreeMap::<_, Tally>::new();
-    let folder = Folder::open(path, manifest, resumes, |record| {
+    let mut folder = Folder::open(path, manifest, resumes, |record| {
         earlier.entry(record.run).or_default().add(&record, &plan.budgets)
     })?;
+    let seed = folder.manifest.seed.or(plan.seed).unwrap_or(0);
+    if plan.seed.is_some_and(|given| given != seed) {
+        let shown = path.display();
+        return Err(Error::Input(format!("{shown} has the results of another benchmark; leave out --seed")));
+    }
+    for run in &mut folder.manifest.runs {
+        if let Some(subject) = plan.subjects.iter().find(|subject| subject.about.name == run.subject.name) {
+            run.subject.resume_as(&subject.about)?;
+        }
+    }
     let mut session = Session {
         plan,
+        seed,
+        sent: SentPrompts::default(),
         folder,
         runtime,
         note,
@@ -68,6 +85,9 @@ pub fn run(plan: &Plan, path: &Path, resumes: bool, runtime: &Handle, note: fn(&
 
 struct Session<'a> {
     plan: &'a Plan,
+    /// Of the made prompts.
+    seed: u64,
+    sent: SentPrompts,
     folder: Folder,
     runtime: &'a Handle,
     note: fn(&str),
@@ -96,11 +116,13 @@ impl<'a> Session<'a> {
         });
         // A dead endpoint is found before an hour is spent on the others.
         let is_fresh = self.folder.manifest.runs.is_empty();
-        let early = self.plan.subjects.iter().map(|subject| {
-            (subject.is_remote && is_fresh).then(|| Warm::up(subject, self.plan, self.runtime)).transpose()
-        });
+        let early = self.plan.subjects.iter();
+        let early = early.map(|subject| (subject.is_remote && is_fresh).then(|| self.warm_up(subject)).transpose());
         let early: Vec<_> = early.collect::<Result<_, _>>()?;
         for (subject, mut warm) in self.plan.subjects.iter().zip(early) {
+            if let Some(first) = subject.workloads.first() {
+                self.sent.add_numbers(subject, first, -(self.plan.warmup as i64)..0);
+            }
             let mut first_number = 0;
             for workload in &subject.workloads {
                 // Made prompts never repeat, and each dataset is read from its start.
@@ -123,6 +145,17 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
+    /// Two remote targets may be one server with one prefix cache, so each gets made prompts of its own.
+    fn seed_of(&self, subject: &Subject) -> u64 {
+        let mut remote = self.plan.subjects.iter().filter(|other| other.is_remote);
+        let place = remote.position(|other| std::ptr::eq(other, subject)).unwrap_or(0);
+        self.seed ^ (place as u64) << 40
+    }
+
+    fn warm_up(&self, subject: &Subject) -> Result<Warm, Error> {
+        Warm::up(subject, self.plan, self.seed_of(subject), self.runtime)
+    }
+
     fn next_load(&self, subject: &Subject, tried: &[(Load, bool)]) -> Option<Load> {
         if !self.plan.searches {
             return subject.loads.get(tried.len()).copied();
@@ -141,15 +174,13 @@ impl<'a> Session<'a> {
         load: Load,
         first_number: i64,
     ) -> Result<(Run, Tally), Error> {
-        let (index, runs) = (self.ended.len(), &mut self.folder.manifest.runs);
+        let index = self.ended.len();
         let mut tally = self.earlier.remove(&index).unwrap_or_default();
-        if let Some(stored) = runs.get_mut(index) {
-            stored.subject.price = stored.subject.price.take().or(subject.about.price.clone());
-            if stored.is_finished {
-                return Ok((stored.clone(), tally));
-            }
+        self.sent.add_numbers(subject, workload, tally.ended());
+        if let Some(stored) = self.folder.manifest.runs.get(index).filter(|stored| stored.is_finished) {
+            return Ok((stored.clone(), tally));
         }
-        let opened = warm.take().map_or_else(|| Warm::up(subject, self.plan, self.runtime), Ok)?;
+        let opened = warm.take().map_or_else(|| self.warm_up(subject), Ok)?;
         let Warm { model, habits } = warm.insert(opened).clone();
         self.folder.manifest.runs.truncate(index);
         self.folder.manifest.runs.push(new_run(subject, workload, load));
@@ -162,21 +193,21 @@ impl<'a> Session<'a> {
             numbers: Box::new(tally.unsent(first_number).take(left)),
             seconds: subject.length.seconds.map(|seconds| (seconds - tally.seconds).max(0.0)),
             count: requests.map(|_| left),
-            seed: self.plan.seed ^ (first_number as u64 + tally.requests),
+            seed: self.plan.seed.unwrap_or(0) ^ (first_number as u64 + tally.requests),
         };
         let label = format!("{}, {}, {load}", subject.about.name, workload.name);
         let mut progress = Progress::new(label, requests, self.note);
         let news = load::start(
             stint,
-            Feed::new(subject, workload, self.plan.seed, habits),
+            Feed::new(subject, workload, self.seed_of(subject), habits),
             Arc::clone(&model),
             self.runtime.clone(),
         );
-        let given_up = self.follow(news, subject, &mut tally, &mut progress)?;
+        let given_up = self.follow(news, subject, workload, &mut tally, &mut progress)?;
         // Under too much load a server may refuse everything. One that still does so for a lone request is dead.
         if let Some(failure) = &given_up {
             std::thread::sleep(Duration::from_millis(500));
-            let (_, request) = Feed::new(subject, workload, self.plan.seed, habits).request(-1);
+            let (_, request) = Feed::new(subject, workload, self.seed_of(subject), habits).request(-1);
             if self.runtime.block_on(Heard::default().listen(&*model, request)).is_err() {
                 return Err(self.plan.failure(subject, failure));
             }
@@ -190,11 +221,6 @@ impl<'a> Session<'a> {
             .map(|rate| [requests.map(|count| count as f64 / rate), subject.length.seconds]);
         run.planned_seconds = planned.into_iter().flatten().flatten().reduce(f64::min);
         run.notes.extend(given_up.map(|failure| format!("it was cut short, since {}", self.plan.scrubbed(failure))));
-        if let Some(rows) = workload.rows().filter(|&rows| first_number as u64 + tally.requests > rows) {
-            run.notes.push(format!(
-                "prompts of the dataset, which has {rows}, were sent more than once, which a prefix cache may profit from"
-            ));
-        }
         let run = run.clone();
         self.folder.save()?;
         progress.finish(&tally);
@@ -206,6 +232,7 @@ impl<'a> Session<'a> {
         &mut self,
         mut news: tokio::sync::mpsc::Receiver<News>,
         subject: &Subject,
+        workload: &Workload,
         tally: &mut Tally,
         progress: &mut Progress,
     ) -> Result<Option<String>, Error> {
@@ -224,7 +251,8 @@ impl<'a> Session<'a> {
                         let (error, clients) =
                             (measured.outcome.as_ref().err().cloned(), run.load.clients().unwrap_or(0));
                         let start_s = offset_s + (measured.began - began).as_micros() as f64 / 1e6;
-                        self.store(measured.into_record(index, start_s, subject), tally)?;
+                        let is_repeat = workload.rows().map(|_| !self.sent.add(subject, &measured.item));
+                        self.store(Record { is_repeat, ..measured.into_record(index, start_s, subject) }, tally)?;
                         (failures, succeeded) =
                             if error.is_some() { (failures + 1, succeeded) } else { (0, Instant::now()) };
                         if let Some(error) = error.filter(|_| failures >= HOPELESS_FAILURES + 2 * clients)

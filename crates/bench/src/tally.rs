@@ -20,6 +20,8 @@ pub(crate) struct Tally {
     pub errors: BTreeMap<String, (u64, String)>,
     /// The successes that kept every time limit.
     pub good: u64,
+    /// Requests with a dataset's prompt that the target had been sent before.
+    pub repeats: Option<u64>,
     /// Until the last reply, the last success, and the last send.
     pub seconds: f64,
     pub last_success_s: f64,
@@ -82,6 +84,12 @@ impl Tally {
         (first..start).chain(self.holes.clone()).chain(end..)
     }
 
+    /// The numbers of the requests that have ended.
+    pub fn ended(&self) -> impl Iterator<Item = i64> {
+        let numbers = self.numbers.clone().unwrap_or(0..0);
+        numbers.filter(|number| !self.holes.contains(number)).take(self.requests as usize)
+    }
+
     fn add_number(&mut self, number: i64) {
         let seen = self.numbers.get_or_insert(number..number);
         let skipped = (seen.end..number).chain(number.saturating_add(1)..seen.start);
@@ -106,6 +114,9 @@ impl Tally {
         self.add_number(record.number);
         self.last_start_s = self.last_start_s.max(record.start_s);
         self.lag.add(record.lag_ms);
+        if let Some(is_repeat) = record.is_repeat {
+            *self.repeats.get_or_insert(0) += u64::from(is_repeat);
+        }
         if let Some(kind) = &record.error {
             let kind =
                 if self.errors.len() < MAX_ERROR_KINDS || self.errors.contains_key(kind) { kind } else { "other" };

@@ -27,12 +27,13 @@ pub(crate) fn is_refusal(error: &tailrace_core::Error) -> bool {
 
 impl Warm {
     /// Sends the warm-up, and learns from it.
-    pub fn up(subject: &Subject, plan: &Plan, runtime: &Handle) -> Result<Self, Error> {
+    pub fn up(subject: &Subject, plan: &Plan, seed: u64, runtime: &Handle) -> Result<Self, Error> {
         let model = (subject.open)().map_err(|error| plan.failure(subject, error))?;
         let (mut habits, mut sent) = (Habits::default(), 0);
         while let Some(workload) = subject.workloads.first().filter(|_| sent < plan.warmup as i64) {
-            let (item, request) = Feed::new(subject, workload, plan.seed, habits).request(-1 - sent);
-            let (ignores_eos, is_made) = (request.ignore_eos, workload.rows().is_none());
+            let (item, request) = Feed::new(subject, workload, seed, habits).request(-1 - sent);
+            let ignores_eos = request.ignore_eos && request.implied.ignore_eos;
+            let is_made = workload.rows().is_none();
             match runtime.block_on(Heard::default().listen(&*model, request)) {
                 Err(error) if is_refusal(&error) && ignores_eos && error.message().contains("ignore_eos") => {
                     habits.refuses_ignore_eos = true;

@@ -11,8 +11,8 @@ use tailrace_bench::{Plan, Subject};
 use tokio::runtime::Handle;
 
 use super::price_args::PriceArgs;
-use super::sagemaker::{check_endpoint, fleet_of, watched};
-use super::secrets::{add_secrets, without_secrets};
+use super::sagemaker::{check_endpoint, hardware_of, watched};
+use super::secrets::without_secrets;
 use super::subjects::{open_tokenizer, opener};
 use crate::cli::{assignment, note, printable};
 
@@ -70,7 +70,7 @@ impl ConfigArgs {
         let aws = connect(region.as_deref())?;
         (plan.title, plan.budgets, plan.exports) = (title, budgets, Some(exports));
         for (index, experiment) in experiments.into_iter().enumerate() {
-            runtime.block_on(check_endpoint(&experiment, &aws))?;
+            runtime.block_on(check_endpoint(&experiment, options.remote.role_arn.as_deref(), &aws))?;
             let Experiment { mut about, variant, headers, secrets, envelope, workloads, loads, .. } = experiment;
             // Only the flag routes requests.
             let routed = options.remote.variant.clone();
@@ -78,11 +78,11 @@ impl ConfigArgs {
             (options.tokenizer, options.remote.region) = (None, region.clone());
             (options.remote.verbatim, options.remote.stream, options.remote.headers) =
                 (true, about.is_streamed, headers);
+            options.remote.secrets = secrets;
             let shown = without_secrets(plan, &about.target, &options)?;
+            let hardware = runtime.block_on(hardware_of(&shown, &options.remote, &aws));
             let open = opener(std::mem::replace(&mut about.target, shown), options);
-            add_secrets(plan, secrets);
-            let fleet = runtime.block_on(fleet_of(&about.target, routed.as_ref(), &aws));
-            prices.apply(&mut about, [index, count], fleet, &pricing, None)?;
+            prices.apply(&mut about, [index, count], &hardware, &pricing, None)?;
             let watched = watched(&about.target, routed.or(variant), &aws);
             plan.subjects.push(Subject {
                 about,

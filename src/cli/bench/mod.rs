@@ -1,6 +1,7 @@
 //! `tailrace bench`.
 
 mod config;
+mod hardware;
 mod price_args;
 mod prompt_args;
 mod sagemaker;
@@ -92,12 +93,16 @@ struct LoadArgs {
     #[arg(long, env = "TAILRACE_SEARCH", value_parser = BoolishValueParser::new())]
     search: bool,
 
-    /// For the prompts and the arrivals
-    #[arg(long, env = "TAILRACE_SEED", default_value = "0")]
-    seed: u64,
+    /// For the made prompts and the arrivals [default: new prompts for each results folder]
+    #[arg(long, env = "TAILRACE_SEED")]
+    seed: Option<u64>,
 }
 
 fn count(text: &str, most: usize) -> Result<usize, String> {
+    // Commas part a list, so `1,024` would be 1 and 24.
+    if text.len() == 3 && text.starts_with('0') {
+        return Err("write a number without a thousands separator, since commas part a list".to_owned());
+    }
     text.trim()
         .parse()
         .ok()

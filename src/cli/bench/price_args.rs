@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use tailrace_bench::{About, Price, Pricing};
-use tailrace_deploy::Fleet;
 
-use crate::cli::note;
+use super::hardware::{Claims, Hardware};
+use crate::cli::{note, printable};
 
 const GIVEN: &str = "as given";
 
@@ -66,33 +66,42 @@ impl PriceArgs {
         Ok(self.pricing.as_deref().map(Pricing::read).transpose()?)
     }
 
-    /// The flags come first, then what `about` has from a config, and then what SageMaker says.
+    /// Settles what `about` runs on, and its price. A price that is given comes before any that is looked up.
     pub fn apply(
         &self,
         about: &mut About,
         [index, targets]: [usize; 2],
-        fleet: Option<Fleet>,
+        hardware: &Hardware,
         pricing: &Pricing,
         model: Option<&String>,
     ) -> Result<()> {
-        let fleet = fleet.filter(|_| about.instance_type.is_none());
-        let given =
-            for_target("--instance-type", &self.instance_type, index, targets)?.map(|name| name.trim().to_owned());
-        about.instance_type =
-            given.or(about.instance_type.take()).or(fleet.as_ref().and_then(|it| it.instance_type.clone()));
-        let given = for_target("--instances", &self.instances, index, targets)?.map(|count| count as u64);
-        about.instances = given.or(fleet.map(|fleet| fleet.instances.max(1))).unwrap_or(about.instances);
-
         let hourly = for_target("--hourly-price", &self.hourly_price, index, targets)?;
         let given = hourly.map(|hourly| Price::Hourly { hourly, source: GIVEN.into() });
         about.price = given.or(for_target("--token-price", &self.token_price, index, targets)?);
+
+        let instance_type = for_target("--instance-type", &self.instance_type, index, targets)?;
+        let claims = Claims {
+            instance_type: instance_type.map(|name| name.trim().to_owned()).filter(|name| !name.is_empty()),
+            instances: for_target("--instances", &self.instances, index, targets)?.map(|count| count as u64),
+            has_price: about.price.is_some(),
+        };
+        if let Some(remark) = hardware.settle(about, claims)? {
+            note(format_args!("warning: {}", printable(&remark)));
+        }
+
         if about.price.is_none() {
+            // A hosted model's price is for a target that may be its host.
+            let model = model.filter(|_| matches!(hardware, Hardware::Unknown));
             about.price = about.instance_type.iter().chain(model).find_map(|key| pricing.find(key));
             match (&about.instance_type, &about.price) {
                 (Some(name), None) => note(format_args!("warning: no price is known for {name}; give --hourly-price")),
                 (Some(name), Some(Price::Hourly { .. })) if pricing.lacks(name) => {
                     note(format_args!("warning: the price list lacks {name}, so the built-in price is used"))
                 }
+                (None, None) if self.pricing.is_some() && matches!(hardware, Hardware::Unknown) => note(format_args!(
+                    "warning: nothing in --pricing is known to be {}; give --instance-type",
+                    about.name
+                )),
                 _ => {}
             }
         }

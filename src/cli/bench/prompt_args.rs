@@ -8,7 +8,7 @@ use clap::builder::BoolishValueParser;
 use tailrace_bench::{Counter, Dataset, Prompts, Workload};
 
 use super::count;
-use crate::cli::note;
+use crate::cli::{note, printable};
 
 const MAX_TOKENS: usize = 2_000_000;
 const PROMPT_TOKENS: usize = 256;
@@ -46,7 +46,7 @@ pub struct PromptArgs {
     #[arg(long, env = "TAILRACE_CHAT", value_parser = BoolishValueParser::new())]
     chat: bool,
 
-    /// For sampling; 0 is greedy [default: 0]
+    /// For sampling; 0 is greedy [default: a dataset's own, or 0]
     #[arg(long, env = "TAILRACE_TEMPERATURE")]
     temperature: Option<f32>,
 }
@@ -67,7 +67,7 @@ impl PromptArgs {
             output_tokens: exact,
             max_tokens: self.max_tokens.unwrap_or(256),
             is_chat: self.chat,
-            temperature: self.temperature.unwrap_or(0.0),
+            temperature: self.temperature,
             is_of_interest: false,
         };
         let mut workloads = Vec::from_iter(self.prompts(exact, counter)?.into_iter().map(workload));
@@ -91,7 +91,9 @@ impl PromptArgs {
                 .map(|&tokens| (format!("{tokens} tokens in{out}"), Prompts::Made { tokens, shared }))
                 .collect());
         };
-        let (dataset, file) = (Dataset::read(path)?, path.file_name().unwrap_or_default().to_string_lossy());
+        let (dataset, omissions) = Dataset::read(path)?;
+        omissions.iter().for_each(|omission| note(printable(omission)));
+        let file = path.file_name().unwrap_or_default().to_string_lossy();
         if self.buckets.is_empty() {
             return Ok(vec![(file.into_owned(), Prompts::Listed(dataset))]);
         }
@@ -107,6 +109,10 @@ impl PromptArgs {
             }
             Some((format!("{start}-{end} tokens"), Prompts::Listed(rows?)))
         };
-        Ok(self.buckets.iter().zip(dataset.split(&self.buckets, counter)).filter_map(filled).collect())
+        let (split, left_out) = dataset.split(&self.buckets, counter);
+        if left_out > 0 {
+            note(format_args!("{file}: left out: {left_out} with a length outside --buckets"));
+        }
+        Ok(self.buckets.iter().zip(split).filter_map(filled).collect())
     }
 }

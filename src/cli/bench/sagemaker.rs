@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use tailrace::RemoteOptions;
 use tailrace_aws::{Aws, Service};
 use tailrace_bench::Watched;
 use tailrace_bench::fmbench::Experiment;
-use tailrace_deploy::Fleet;
+
+use super::hardware::Hardware;
 
 /// The endpoint's name, if the target is one and `service` can be asked about it.
 fn endpoint_of<'a>(target: &'a str, aws: &Aws, service: Service) -> Option<&'a str> {
@@ -18,17 +20,29 @@ pub fn watched(target: &str, variant: Option<String>, aws: &Arc<Aws>) -> Option<
     Some(Watched { aws: Arc::clone(aws), endpoint: endpoint.to_owned(), variant })
 }
 
-/// The instances that get the requests, if SageMaker says, and they are all alike.
-pub async fn fleet_of(target: &str, variant: Option<&String>, aws: &Aws) -> Option<Fleet> {
-    let name = endpoint_of(target, aws, Service::SAGEMAKER)?;
-    let mut fleets = tailrace_deploy::describe(aws, name).await.ok()??.fleets;
-    fleets.retain(|fleet| variant.is_none_or(|variant| *variant == fleet.variant));
-    let (first, instances) = (fleets.first()?.clone(), fleets.iter().map(|fleet| fleet.instances).sum());
-    fleets.iter().all(|fleet| fleet.instance_type == first.instance_type).then_some(Fleet { instances, ..first })
+/// The instances that get a remote target's requests.
+pub async fn hardware_of(target: &str, remote: &RemoteOptions, aws: &Aws) -> Hardware {
+    let Some(name) = target.strip_prefix("sagemaker://") else { return Hardware::Unknown };
+    if !aws.is_real() {
+        return Hardware::StandIn;
+    }
+    let Ok(Some(endpoint)) = tailrace_deploy::describe(aws, name).await else { return Hardware::Unknown };
+    let mut fleets = endpoint.fleets;
+    fleets.retain(|fleet| remote.variant.as_ref().is_none_or(|variant| *variant == fleet.variant));
+    let Some(first) = fleets.first() else { return Hardware::Unknown };
+    match first.instance_type.clone().filter(|_| fleets.iter().all(|it| it.instance_type == first.instance_type)) {
+        None => Hardware::NoOneType,
+        Some(instance_type) if remote.inference_component.is_some() => Hardware::Shared { instance_type },
+        Some(instance_type) => {
+            let instances: u64 = fleets.iter().map(|fleet| fleet.instances).sum();
+            Hardware::Fleet { instance_type, instances: instances.max(1) }
+        }
+    }
 }
 
 /// Where SageMaker cannot be asked, the warm-up finds out.
-pub async fn check_endpoint(Experiment { about, model_id, image_uri, .. }: &Experiment, aws: &Aws) -> Result<()> {
+pub async fn check_endpoint(experiment: &Experiment, role_arn: Option<&str>, aws: &Aws) -> Result<()> {
+    let Experiment { about, model_id, image_uri, .. } = experiment;
     let Some(endpoint) = endpoint_of(&about.target, aws, Service::SAGEMAKER) else { return Ok(()) };
     if !matches!(tailrace_deploy::describe(aws, endpoint).await, Ok(None)) {
         return Ok(());
@@ -42,12 +56,15 @@ pub async fn check_endpoint(Experiment { about, model_id, image_uri, .. }: &Expe
         (word(model_id.as_deref().unwrap_or("MODEL")), word(about.instance_type.as_deref().unwrap_or("TYPE")));
     let image =
         image_uri.as_deref().filter(|uri| uri.contains(".dkr.ecr.")).map(|uri| format!(" --image {}", word(uri)));
+    // The config may name another region than the shell's, and an endpoint there would cost money unseen.
+    let (region, role) = (aws.region(), role_arn.map(|arn| format!(" --role-arn {}", word(arn))));
     bail!(
-        "`{}` needs the endpoint {endpoint}, which {} does not have; make it with: \
-        tailrace deploy {model} --name {endpoint} --instance-type {instance_type} --instances {} --role ARN{}",
+        "`{}` needs the endpoint {endpoint}, which {region} does not have; make it with: \
+        tailrace deploy {model} --name {endpoint} --instance-type {instance_type} --instances {} --role ARN{} \
+        --region {region}{}",
         about.name,
-        aws.region(),
         about.instances,
-        image.unwrap_or_default()
+        image.unwrap_or_default(),
+        role.unwrap_or_default()
     )
 }

@@ -5,35 +5,19 @@ use tailrace::{Generate, Options};
 use tailrace_bench::Plan;
 use tailrace_client::Client;
 
-/// Anything shorter would be struck out of ordinary text.
-const SHORTEST_SECRET: usize = 6;
-
-pub fn add_secrets(plan: &mut Plan, secrets: impl IntoIterator<Item = String>) {
-    plan.secrets.extend(secrets.into_iter().filter(|secret| secret.len() >= SHORTEST_SECRET));
-}
-
-/// Returns the target as it may be shown, and adds what may not be to the plan's secrets.
+/// Returns the target as it may be shown, and has the plan strike its credentials out of what it stores.
+///
+/// The client does so itself for errors. An answer, which comes in pieces, is filtered once it is whole.
 pub fn without_secrets(plan: &mut Plan, target: &str, options: &Options) -> Result<String> {
     if !Client::is_remote(target) {
         return Ok(target.to_owned());
     }
-    let (address, query) = target.split_once('?').unwrap_or((target, ""));
-    let login = address.split('/').nth(2).and_then(|host| host.rsplit_once('@')).map(|(login, _)| login);
-    let in_query = query.split('&').map(|pair| pair.split_once('=').map_or(pair, |(_, value)| value));
-    let in_url = login.and_then(|login| login.trim_end_matches(':').rsplit(':').next()).into_iter().chain(in_query);
-    let is_secret = |name: &str| !["content-type", "accept"].contains(&name.to_lowercase().as_str());
-    let in_headers = options
-        .remote
-        .headers
-        .iter()
-        .filter(|(name, _)| is_secret(name))
-        .filter_map(|(_, value)| value.rsplit(' ').next());
-    let of_aws = ["AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"].into_iter().flat_map(std::env::var);
-    let all = in_url
-        .chain(in_headers)
-        .chain(options.remote.api_key.as_deref())
-        .map(|secret| secret.trim().to_owned())
-        .chain(of_aws);
-    add_secrets(plan, all);
-    Ok(Client::new(target, options.remote.clone())?.model().id.clone())
+    let mut remote = options.remote.clone();
+    if target.to_lowercase().starts_with("sagemaker://") {
+        remote.secrets.extend(std::env::var("AWS_SESSION_TOKEN"));
+    }
+    let client = Client::new(target, remote)?;
+    let secrets = client.secrets();
+    plan.secret_filters.push(Box::new(move |text| secrets.hide(text).into_owned()));
+    Ok(client.model().id.clone())
 }

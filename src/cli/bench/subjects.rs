@@ -11,9 +11,10 @@ use tailrace_checkpoint::{HubSettings, Package, Source};
 use tailrace_client::Client;
 use tokio::runtime::Handle;
 
+use super::hardware::Hardware;
 use super::price_args::PriceArgs;
 use super::prompt_args::PromptArgs;
-use super::sagemaker::{fleet_of, watched};
+use super::sagemaker::{hardware_of, watched};
 use super::secrets::without_secrets;
 
 pub fn open_tokenizer(model: &str, revision: Option<&str>) -> Result<Counter> {
@@ -61,7 +62,11 @@ pub fn add_to(
         if shown.starts_with("sagemaker://") && aws.is_none() {
             aws = Some(Arc::new(runtime.block_on(Aws::new(remote.region.as_deref(), remote.role_arn.as_deref()))?));
         }
-        let fleet = aws.as_ref().and_then(|aws| runtime.block_on(fleet_of(&shown, remote.variant.as_ref(), aws)));
+        let hardware = match &aws {
+            _ if !Client::is_remote(target) => Hardware::this_machine(),
+            Some(aws) => runtime.block_on(hardware_of(&shown, remote, aws)),
+            None => Hardware::Unknown,
+        };
         let is_streamed = remote.stream && !matches!(remote.dialect, Some(Dialect::JumpStart | Dialect::Labels));
         let mut about = About {
             name,
@@ -70,9 +75,10 @@ pub fn add_to(
             instance_type: None,
             instances: 1,
             price: None,
+            is_stand_in: None,
             parameters: Default::default(),
         };
-        prices.apply(&mut about, [index, targets.len()], fleet, &pricing, remote.model.as_ref())?;
+        prices.apply(&mut about, [index, targets.len()], &hardware, &pricing, remote.model.as_ref())?;
         plan.subjects.push(Subject {
             watched: aws.as_ref().and_then(|aws| watched(&about.target, remote.variant.clone(), aws)),
             about,

@@ -45,7 +45,24 @@ pub(crate) fn count_lines(bytes: &[u8]) -> u64 {
     bytes.iter().filter(|&&byte| byte == b'\n').count() as u64
 }
 
+fn letters(key: &str) -> impl Iterator<Item = char> {
+    key.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase)
+}
+
 /// A key, however it is capitalised and joined.
 pub(crate) fn plain(key: &str) -> String {
-    key.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+    letters(key).collect()
+}
+
+pub(crate) fn is_alike(key: &str, other: &str) -> bool {
+    letters(key).eq(letters(other))
+}
+
+/// Whether a number is like `2.000` or `2,000`, which is two in some countries and two thousand in others.
+pub(crate) fn may_be_thousands(number: &str) -> bool {
+    let is_digits = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit());
+    number.len() <= "999.000".len()
+        && number.split_once(['.', ',']).is_some_and(|(whole, rest)| {
+            !whole.is_empty() && !whole.starts_with('0') && is_digits(whole) && rest.len() == 3 && is_digits(rest)
+        })
 }

@@ -2,23 +2,27 @@
 
 use std::cell::Cell;
 use std::fmt::{self, Display};
+use std::ops::Range;
 
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, Spanned};
 
-use super::plain;
+use super::{is_alike, may_be_thousands};
 use crate::Error;
 
 const MAX_BYTES: usize = 4 << 20;
 
 pub(crate) struct Document {
     file: String,
+    text: String,
     root: Tree,
 }
 
 struct Tree {
     line: u64,
+    /// Where its value is written in the text, in bytes.
+    span: Range<usize>,
     shape: Shape,
     is_used: Cell<bool>,
 }
@@ -31,8 +35,9 @@ enum Shape {
 
 impl<'de> Deserialize<'de> for Tree {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Spanned { value, referenced, .. } = Spanned::deserialize(deserializer)?;
-        Ok(Self { line: referenced.line(), shape: value, is_used: Cell::new(false) })
+        let Spanned { value, referenced, defined } = Spanned::deserialize(deserializer)?;
+        let [start, len] = [defined.span().byte_offset(), defined.span().byte_len()].map(|it| it.unwrap_or(0) as usize);
+        Ok(Self { line: referenced.line(), span: start..start + len, shape: value, is_used: Cell::new(false) })
     }
 }
 
@@ -78,6 +83,12 @@ impl<'de> Visitor<'de> for AnyShape {
     }
 }
 
+/// YAML forbids the tabs that editors indent and align with. One after a quote may be part of a string.
+fn without_tabs(line: &str) -> String {
+    let (before, quoted) = line.split_at(line.find(['"', '\'']).unwrap_or(line.len()));
+    before.replace('\t', "    ") + quoted
+}
+
 impl Document {
     pub fn parse(file: &str, text: &str) -> Result<Self, Error> {
         if text.len() > MAX_BYTES {
@@ -85,17 +96,17 @@ impl Document {
         }
         let mut options = serde_saphyr::Options::default();
         options.duplicate_keys = DuplicateKeyPolicy::LastWins;
-        // YAML forbids the tabs that editors indent with.
-        let root = serde_saphyr::from_str_with_options(&text.replace('\t', "    "), options).map_err(|error| {
+        let text = String::from_iter(text.split_inclusive('\n').map(without_tabs));
+        let root = serde_saphyr::from_str_with_options(&text, options).map_err(|error| {
             let said = error.without_snippet().to_string();
             let problem = format!("this is not valid YAML: {}", said.lines().next().unwrap_or_default());
             Error::at(file, error.location().map_or(1, |place| place.line()), problem)
         })?;
-        Ok(Self { file: file.to_owned(), root })
+        Ok(Self { file: file.to_owned(), text, root })
     }
 
     pub fn root(&self) -> Node<'_> {
-        Node { file: &self.file, path: String::new(), line: 1, tree: Some(&self.root) }
+        Node { document: self, path: String::new(), line: 1, tree: Some(&self.root) }
     }
 
     /// The keys that nothing has asked for, each once.
@@ -123,7 +134,7 @@ impl Document {
 
 /// A place in a document. An empty value is the same as none.
 pub(crate) struct Node<'a> {
-    file: &'a str,
+    document: &'a Document,
     path: String,
     line: u64,
     tree: Option<&'a Tree>,
@@ -133,7 +144,7 @@ impl<'a> Node<'a> {
     fn child(&self, step: String, tree: Option<&'a Tree>) -> Self {
         tree.inspect(|tree| tree.is_used.set(true));
         let path = format!("{}{step}", self.path).trim_start_matches('.').to_owned();
-        Self { file: self.file, path, line: tree.map_or(self.line, |tree| tree.line), tree }
+        Self { document: self.document, path, line: tree.map_or(self.line, |tree| tree.line), tree }
     }
 
     fn shape(&self) -> Option<&'a Shape> {
@@ -149,13 +160,13 @@ impl<'a> Node<'a> {
     }
 
     pub fn error(&self, problem: impl Display) -> Error {
-        Error::at(self.file, self.line, format_args!("`{}` {problem}", self.path))
+        Error::at(&self.document.file, self.line, format_args!("`{}` {problem}", self.path))
     }
 
     /// Of keys that are alike, the last counts.
     pub fn get(&self, key: &str) -> Self {
         let entries = if let Some(Shape::Map(entries)) = self.shape() { &entries[..] } else { &[] };
-        let alike = entries.iter().filter(|(own, _)| plain(own) == plain(key)).inspect(|(_, it)| it.is_used.set(true));
+        let alike = entries.iter().filter(|(own, _)| is_alike(own, key)).inspect(|(_, it)| it.is_used.set(true));
         self.child(format!(".{key}"), Vec::from_iter(alike).pop().map(|(_, tree)| tree))
     }
 
@@ -224,7 +235,15 @@ impl<'a> Node<'a> {
         })
     }
 
+    pub fn required_number(&self) -> Result<f64, Error> {
+        self.number()?.ok_or_else(|| self.error("is empty; give a number, or remove the line"))
+    }
+
     pub fn count(&self, least: u32, most: u32) -> Result<Option<u32>, Error> {
+        let written = self.tree.and_then(|tree| self.document.text.get(tree.span.clone())).unwrap_or_default();
+        if may_be_thousands(written.trim_matches(['"', '\'', ' '])) {
+            return Err(self.error(format!("is {written}, which may or may not be thousands; write only its digits")));
+        }
         let is_valid = |number: &f64| number.fract() == 0.0 && (least.into()..=most.into()).contains(number);
         self.parsed(&format!("a whole number from {least} to {most}"), |text| {
             text.parse().ok().filter(is_valid).map(|it| it as u32)

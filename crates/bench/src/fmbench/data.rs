@@ -93,16 +93,21 @@ impl Data {
         let (entries, pattern) = (entries(root, place, counter, note)?, root.get("metrics").get("dataset_of_interest"));
         let interest = Regex::new(&pattern.text()?.unwrap_or_default())
             .map_err(|_| pattern.error("is not a regular expression"))?;
+        let mut is_taken = vec![false; entries.len()];
         let payload = |filter: &Node<'_>| {
             let (name, language) = (filter.get("payload_file").required_text()?, filter.get("language").text()?);
             let [least, most] =
                 ["min", "max"].map(|end| filter.get(&format!("{end}_length_in_tokens")).count(0, u32::MAX));
             let lengths = least?.unwrap_or(0) as usize..most?.unwrap_or(u32::MAX) as usize;
             let is_in_language = |own: &String| language.as_ref().is_none_or(|wanted| wanted.eq_ignore_ascii_case(own));
-            let fitting = entries
-                .iter()
-                .filter(|entry| lengths.contains(&entry.tokens) && entry.language.as_ref().is_none_or(is_in_language));
-            let workload = Dataset::new(fitting.map(|entry| Arc::clone(&entry.item))).map(|dataset| Workload {
+            let mut fitting = Vec::new();
+            for (entry, is_taken) in entries.iter().zip(&mut is_taken) {
+                if lengths.contains(&entry.tokens) && entry.language.as_ref().is_none_or(is_in_language) {
+                    fitting.push(Arc::clone(&entry.item));
+                    *is_taken = true;
+                }
+            }
+            let workload = Dataset::new(fitting).map(|dataset| Workload {
                 name: name.clone(),
                 prompts: Prompts::Listed(dataset),
                 is_of_interest: interest.is_match(&name),
@@ -110,7 +115,7 @@ impl Data {
                 output_tokens: None,
                 max_tokens: 1,
                 is_chat: false,
-                temperature: 0.0,
+                temperature: None,
             });
             Ok((name, workload))
         };
@@ -121,6 +126,9 @@ impl Data {
             &Vec::from_iter(data.0.iter().filter(|(_, it)| it.is_none()).map(|(name, _)| name.as_str()))[..]
         {
             note(&format!("No prompt has the length and language of {}", empty.join(", ")));
+        }
+        if let left_out @ 1.. = is_taken.iter().filter(|&&is_taken| !is_taken).count() {
+            note(&format!("{left_out} of {} rows have the length and language of no filter", entries.len()));
         }
         Ok(data)
     }
@@ -166,7 +174,7 @@ fn entries(root: &Node<'_>, place: &Place<'_>, counter: &Counter, note: fn(&str)
     }
     let [question, truth] = ["question_col_key", "ground_truth_col_key"].map(|key| datasets.get(key).text());
     let (question, truth, keys) = (question?, truth?, Vec::from_iter(keys.iter().map(String::as_str)));
-    let entry = |row: Row<'_>| {
+    let entry = |row: &Row<'_>| {
         let field = |key: &str| {
             row.get(&[key])
                 .map(|(_, value)| value.as_str().map_or_else(|| Value::to_string(value), |it| it.nfc().collect()))
@@ -190,7 +198,12 @@ fn entries(root: &Node<'_>, place: &Place<'_>, counter: &Counter, note: fn(&str)
             );
         }
         match place.read(&within("source_data_prefix", "source_data", name.clone())?)? {
-            Some((file, text)) => rows::read(&file, &text, &keys, |row| entry(row).map(|entry| entries.push(entry)))?,
+            Some((file, text)) => {
+                let mut omissions = rows::read(&file, &text, &keys, |row, _| entry(row).map(|it| entries.push(it)))?;
+                // The config says which fields make a prompt.
+                omissions.fields.clear();
+                omissions.notes(&file).iter().for_each(|line| note(line));
+            }
             None => missing.push(name),
         }
     }

@@ -177,6 +177,9 @@ impl Experiment {
         let is_streamed = !is_split && (spec.get("stream").flag()? || envelope.body["stream"] == true);
         if is_streamed {
             envelope.body["stream"] = true.into();
+            if envelope.body["n"].as_u64().is_some_and(|answers| answers > 1) {
+                return Err(spec.error("streams several answers, whose tokens cannot be timed as one's; set `n` to 1"));
+            }
         }
         let mut secrets = Vec::new();
         parameters.iter_mut().for_each(|(key, value)| hide_secrets(key, value, &mut secrets));
@@ -199,6 +202,7 @@ impl Experiment {
             instance_type: node.get("instance_type").text()?.filter(|name| !name.starts_with('<')),
             instances: node.get("instance_count").count(1, 100_000)?.unwrap_or(1).into(),
             price: None,
+            is_stand_in: None,
             parameters,
         };
         Ok(Self {

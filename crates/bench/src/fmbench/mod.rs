@@ -125,13 +125,18 @@ fn fill(file: &str, text: &str, settings: &Settings<'_>) -> Result<String, Error
 
 fn budgets(report: &Node<'_>) -> Result<Budgets, Error> {
     let latitude = report.get("latency_latitude").number()?.unwrap_or(0.01);
+    let error_budget = report.get("error_rate_budget");
+    let error_rate = error_budget.number()?.unwrap_or(0.0);
+    if error_rate > 1.0 {
+        return Err(error_budget.error(format!("must be a share from 0 to 1, such as 0.05 for 5%; got {error_rate}")));
+    }
     Ok(Budgets {
         latency_ms: report
             .get("latency_budget")
             .number()?
             .map(|seconds| (seconds * 1e6 * (1.0 + latitude)).round() / 1e3),
         cost_per_10k: report.get("cost_per_10k_txn_budget").number()?,
-        error_rate: report.get("error_rate_budget").number()?.unwrap_or(0.0),
+        error_rate,
         ..Budgets::default()
     })
 }

@@ -2,16 +2,10 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use serde_json::Value;
-use tailrace_core::{Message, Prompt};
-
-use super::Item;
-use super::rows::{self, Row, field};
+use super::row_request::{self, PROMPT_KEYS};
+use super::{Item, rows};
 use crate::files::read_text;
 use crate::{Counter, Error};
-
-const PROMPT_KEYS: [&str; 5] = ["messages", "conversations", "prompt", "inputs", "text"];
-const LIMIT_KEYS: [&str; 4] = ["max_tokens", "max_new_tokens", "output_tokens", "output_length"];
 
 /// At least one row.
 #[derive(Clone)]
@@ -22,18 +16,28 @@ impl Dataset {
         Some(Self(items.into_iter().collect())).filter(|dataset| !dataset.0.is_empty())
     }
 
-    pub fn read(path: &Path) -> Result<Self, Error> {
+    /// With a sentence for each kind of thing in the file that is not sent.
+    pub fn read(path: &Path) -> Result<(Self, Vec<String>), Error> {
         Self::parse(&path.to_string_lossy(), &read_text(path)?)
     }
 
-    fn parse(file: &str, text: &str) -> Result<Self, Error> {
+    fn parse(file: &str, text: &str) -> Result<(Self, Vec<String>), Error> {
         let mut items = Vec::new();
-        rows::read(file, text, &PROMPT_KEYS, |row| item(&row).map(|item| items.extend(item.map(Arc::new))))?;
-        Self::new(items).ok_or_else(|| Error::at(file, 1, "there are no prompts"))
+        let omissions = rows::read(file, text, &PROMPT_KEYS, |row, omissions| {
+            items.extend(row_request::read(row, omissions)?.map(Arc::new));
+            Ok(())
+        })?;
+        let dataset = Self::new(items).ok_or_else(|| Error::at(file, 1, "there are no prompts"))?;
+        Ok((dataset, omissions.notes(file)))
     }
 
-    /// For each range of lengths, the rows in it, if there are any.
-    pub fn split(&self, buckets: &[Range<usize>], counter: &Counter) -> Vec<Option<Self>> {
+    /// The rows go round, in both directions.
+    pub(super) fn row(&self, number: i64) -> &Arc<Item> {
+        &self.0[number.rem_euclid(self.0.len() as i64) as usize]
+    }
+
+    /// For each range of lengths, the rows in it, if there are any. Then the number of rows that are in none.
+    pub fn split(&self, buckets: &[Range<usize>], counter: &Counter) -> (Vec<Option<Self>>, usize) {
         let lengths =
             Vec::from_iter(self.0.iter().map(|item| counter.count(&item.text(), true).map(|(tokens, _)| tokens)));
         let within = |bucket: &Range<usize>| {
@@ -41,74 +45,22 @@ impl Dataset {
                 self.0.iter().zip(&lengths).filter(|(_, length)| length.is_some_and(|it| bucket.contains(&it)));
             Self::new(fitting.map(|(item, _)| Arc::clone(item)))
         };
-        buckets.iter().map(within).collect()
+        let has_bucket = |length: usize| buckets.iter().any(|bucket| bucket.contains(&length));
+        let left_out = lengths.iter().filter(|length| !length.is_some_and(has_bucket)).count();
+        (buckets.iter().map(within).collect(), left_out)
     }
-}
-
-/// `None` for a ShareGPT conversation in which no person speaks, of which the real file has many.
-fn item(row: &Row<'_>) -> Result<Option<Item>, Error> {
-    let (key, value) = row.get(&PROMPT_KEYS).ok_or_else(|| row.lacks(&PROMPT_KEYS[..4]))?;
-    let is_list = PROMPT_KEYS[..2].contains(&key);
-    // A table's cell has its list as text.
-    let unpacked = value.as_str().filter(|_| is_list).and_then(|text| serde_json::from_str(text).ok());
-    let prompt = match (key, unpacked.as_ref().unwrap_or(value)) {
-        ("conversations", Value::Array(turns)) => {
-            let is_person = |who: &str| ["human", "user"].iter().any(|it| it.eq_ignore_ascii_case(who));
-            let asking = turns.iter().find(|turn| text_in(turn, &["from", "role"]).is_some_and(is_person));
-            let said = asking.and_then(|turn| text_in(turn, &["value", "content"]));
-            let Some(text) = said.filter(|text| !text.trim().is_empty()) else { return Ok(None) };
-            Prompt::Text(text.to_owned())
-        }
-        (_, Value::Array(turns)) => {
-            let problem =
-                || row.error(format!("`{key}` must be a list of messages, each with a `role` and a text `content`"));
-            Prompt::Chat(messages(turns).ok_or_else(problem)?)
-        }
-        (_, Value::String(text)) if !is_list && !text.trim().is_empty() => Prompt::Text(text.clone()),
-        _ => {
-            return Err(
-                row.error(format!("`{key}` must be {}", if is_list { "a list" } else { "text that is not empty" }))
-            );
-        }
-    };
-    let inner =
-        || LIMIT_KEYS.into_iter().find_map(|key| Some((key, field(row.get(&["parameters"])?.1.as_object()?, key)?)));
-    let limit = row.get(&LIMIT_KEYS).or_else(inner).map(|(key, value)| {
-        let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
-        let count =
-            number.filter(|number| number.fract() == 0.0 && (1.0..1e9).contains(number)).map(|number| number as usize);
-        count.ok_or_else(|| row.error(format!("`{key}` must be a whole number above 0; got {value}")))
-    });
-    Ok(Some(Item { max_tokens: limit.transpose()?, ..Item::new(prompt) }))
-}
-
-/// Of the first of `keys` that has any.
-fn text_in<'a>(object: &'a Value, keys: &[&str]) -> Option<&'a str> {
-    keys.iter().find_map(|key| field(object.as_object()?, key)?.as_str())
-}
-
-/// Without the answer that a training set ends in.
-fn messages(turns: &[Value]) -> Option<Vec<Message>> {
-    let message = |turn: &Value| {
-        let content = match field(turn.as_object()?, "content")? {
-            Value::Array(parts) => parts.iter().map(|part| text_in(part, &["text"])).collect::<Option<_>>()?,
-            other => other.as_str()?.to_owned(),
-        };
-        Some(Message::new(text_in(turn, &["role"])?.to_lowercase(), content))
-    };
-    let mut messages: Vec<_> = turns.iter().map(message).collect::<Option<_>>()?;
-    while messages.pop_if(|last| last.role == "assistant").is_some() {}
-    Some(messages).filter(|messages| !messages.is_empty())
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::{Value, json};
+
     use super::*;
     use crate::files::decode;
 
     fn read(bytes: impl Into<Vec<u8>>) -> Result<Vec<String>, String> {
         let dataset = decode("f", bytes.into()).and_then(|text| Dataset::parse("f", &text));
-        Ok(dataset.map_err(|error| error.to_string())?.0.iter().map(|item| item.text()).collect())
+        Ok(dataset.map_err(|error| error.to_string())?.0.0.iter().map(|item| item.text()).collect())
     }
 
     #[test]
@@ -136,12 +88,63 @@ mod tests {
     fn a_limit_is_found_beside_the_prompt_or_among_its_parameters() {
         let text = r#"{"prompt": "a", "Max Tokens": "3"} {"inputs": "b", "Parameters": {"Max_New_Tokens": 4}}
             {"inputs": "c", "parameters": {"max_new_tokens": null}}"#;
-        let limits = Vec::from_iter(Dataset::parse("f", text).unwrap().0.iter().map(|item| item.max_tokens));
+        let limits = Vec::from_iter(Dataset::parse("f", text).unwrap().0.0.iter().map(|item| item.max_tokens));
         assert_eq!(limits, [Some(3), Some(4), None]);
     }
 
     #[test]
+    fn no_row_or_field_is_lost_in_silence() {
+        let chat = || json!([[["system", "s"], ["user", "a"]], null]);
+        let cases: [(&str, Value, &[&str]); 13] = [
+            (r#"{"conversations": [{"from": "prompter", "value": "a"}]}"#, json!([["a", null]]), &[]),
+            (r#"{"system": "s", "prompt": "a"}"#, json!([chat()]), &[]),
+            ("System Prompt,prompt\ns,a\n,b", json!([chat(), ["b", null]]), &[]),
+            (
+                r#"{"conversations": [{"from": "system", "value": "s"}, {"from": "human", "value": "a"}]}"#,
+                json!([chat()]),
+                &[],
+            ),
+            (r#"{"prompt": "a", "max_completion_tokens": 7}"#, json!([["a", 7]]), &[]),
+            (
+                r#"{"custom_id": 1, "body": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 7}}"#,
+                json!([[[["user", "a"]], 7]]),
+                &["f: these fields are not sent: custom_id"],
+            ),
+            (
+                r#"{"prompt": "a", "text": "b", "context": "c"}"#,
+                json!([["a", null]]),
+                &["f: these fields are not sent: text, context"],
+            ),
+            (
+                r#"{"conversations": []} {"conversations": []} {"prompt": "a"}"#,
+                json!([["a", null]]),
+                &["f:1: left out, here and in 1 more: a conversation in which no person speaks"],
+            ),
+            (
+                "prompt\tmax_tokens\n\"a\t1\nb\t2\nsay \"c\"\t3\n\"d\" e\t4",
+                json!([["\"a", 1], ["b", 2], ["say \"c\"", 3], ["\"d\" e", 4]]),
+                &[],
+            ),
+            ("prompt,max_tokens\na,5\nTotal,5", json!([["a", 5]]), &["f:3: left out: a row of totals"]),
+            (
+                "Mine\nprompt\nTotal recall",
+                json!([["Total recall", null]]),
+                &["f:1: left out: a line above the header"],
+            ),
+            ("id, system, prompt\n1, s, \"a\"", json!([chat()]), &["f: these fields are not sent: id"]),
+            ("| prompt | max_tokens |\n|---|--:|\n| a | 5 |", json!([["a", 5]]), &[]),
+        ];
+        for (text, rows, notes) in cases {
+            let (dataset, noted) = Dataset::parse("f", text).unwrap_or_else(|error| panic!("{text}: {error}"));
+            assert_eq!(Value::from_iter(dataset.0.iter().map(|item| item.outline())), rows, "{text}");
+            assert_eq!(noted, notes, "{text}");
+        }
+    }
+
+    #[test]
     fn an_error_names_the_line_and_the_key() {
+        const UNCLOSED: &str = "f:2: a quote opens here, and does not close at the end of its cell; \
+            put the whole cell in quotes, and double those in it";
         for (text, expected) in [
             (
                 &b"{\"prompt\": \"a\"}\n\n{\"question\": \"b\"}"[..],
@@ -158,7 +161,27 @@ mod tests {
                 "f:3: the row has more cells than the header; put quotes around text that has a delimiter",
             ),
             (b"prompt\ncaf\xe9", "f:2: this is not UTF-8; save the file as UTF-8"),
-            (b"id,prompt\n1,\"a\n2,b", "f:2: a quote opens here, and never closes"),
+            (b"id,prompt\n1,\"a\n2,b", UNCLOSED),
+            (b"id,prompt\n1,\"a\n2,b \"c\"\n3,d", UNCLOSED),
+            (b"id,prompt\n1,\"a\" b", UNCLOSED),
+            (
+                b"prompt\tid\n\"a\t1\nb\"\t2",
+                "f:2: a quote opens here and closes in another row, so this may be one row or several; save the file as CSV or JSON lines",
+            ),
+            (
+                b"prompt;max_tokens\n\na;2.000",
+                "f:3: `max_tokens` is 2.000, which may or may not be thousands; write only its digits",
+            ),
+            (
+                br#"{"prompt": "a", "max_tokens": 2.000}"#,
+                "f:1: `max_tokens` is 2.000, which may or may not be thousands; write only its digits",
+            ),
+            (b"prompt,Prompt\na,b", "f:2: `prompt` has two values; keep one"),
+            (br#"{"prompt": "a", "prompt": "b"}"#, "f:1: `prompt` has two values; keep one"),
+            (
+                br#"{"conversations": [{"from": "asker", "value": "a"}, {"from": "human", "value": "b"}]}"#,
+                "f:1: `conversations` has a turn from `asker`; say human, gpt or system",
+            ),
             (b"id,prompt\n1,a\n2,", "f:3: `prompt` is empty"),
             (b"prompt\n", "f:1: there are no prompts"),
         ] {

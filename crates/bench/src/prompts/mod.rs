@@ -2,7 +2,10 @@
 
 mod dataset;
 mod made;
+mod row_request;
 pub(crate) mod rows;
+mod sent;
+mod table;
 
 use std::sync::Arc;
 
@@ -12,6 +15,7 @@ use tailrace_core::{Message, Prompt, Request};
 use twox_hash::XxHash3_64;
 
 use self::made::Maker;
+pub(crate) use self::sent::SentPrompts;
 use crate::fmbench::Envelope;
 use crate::{Counter, Subject};
 
@@ -24,7 +28,8 @@ pub struct Workload {
     /// Otherwise the limit, for a row that has none of its own.
     pub max_tokens: usize,
     pub is_chat: bool,
-    pub temperature: f32,
+    /// It overrides a row's own. With neither, answers are greedy.
+    pub temperature: Option<f32>,
     /// The verdict is about these.
     pub is_of_interest: bool,
 }
@@ -42,14 +47,22 @@ pub enum Prompts {
 pub(crate) struct Item {
     pub prompt: Prompt,
     pub max_tokens: Option<usize>,
+    pub settings: Option<Box<RowSettings>>,
     /// For FMBench's files.
     pub question: Option<String>,
     pub ground_truth: Option<String>,
 }
 
+/// What else a dataset's row asks for, such as tools or a temperature.
+pub(crate) struct RowSettings {
+    pub request: Request,
+    /// The fields that it was read from.
+    pub fields: Value,
+}
+
 impl Item {
     pub fn new(prompt: Prompt) -> Self {
-        Self { prompt, max_tokens: None, question: None, ground_truth: None }
+        Self { prompt, max_tokens: None, settings: None, question: None, ground_truth: None }
     }
 
     /// Of a chat, without what its template adds.
@@ -63,11 +76,16 @@ impl Item {
         }
     }
 
+    fn prompt_outline(&self) -> Value {
+        let turns = |messages: &[Message]| messages.iter().map(|it| json!([it.role, it.content])).collect::<Value>();
+        if let Prompt::Chat(messages) = &self.prompt { turns(messages) } else { self.text().into() }
+    }
+
     /// All of it that is sent.
     fn outline(&self) -> Value {
-        let turns = |messages: &[Message]| messages.iter().map(|it| json!([it.role, it.content])).collect::<Value>();
-        let prompt = if let Prompt::Chat(messages) = &self.prompt { turns(messages) } else { self.text().into() };
-        json!([prompt, self.max_tokens])
+        let mut outline = vec![self.prompt_outline(), self.max_tokens.into()];
+        outline.extend(self.settings.as_ref().map(|settings| settings.fields.clone()));
+        outline.into()
     }
 }
 
@@ -86,7 +104,8 @@ impl Workload {
                 format!("{:016x}", dataset.0.iter().fold(0, add)).into()
             }
         };
-        json!([self.name, prompts, self.output_tokens, self.max_tokens, self.is_chat, self.temperature.to_string()])
+        let temperature = self.temperature.unwrap_or(0.0).to_string();
+        json!([self.name, prompts, self.output_tokens, self.max_tokens, self.is_chat, temperature])
     }
 }
 
@@ -123,20 +142,30 @@ impl Feed {
     pub fn request(&self, number: i64) -> (Arc<Item>, Request) {
         let Workload { prompts, output_tokens, max_tokens, is_chat, temperature, .. } = &self.workload;
         let item = match (prompts, &self.maker) {
-            (Prompts::Listed(Dataset(rows)), _) => Arc::clone(&rows[number.rem_euclid(rows.len() as i64) as usize]),
+            (Prompts::Listed(dataset), _) => Arc::clone(dataset.row(number)),
             (_, maker) => Item::new(Prompt::Text(maker.as_ref().map(|it| it.make(number)).unwrap_or_default())).into(),
         };
-        let mut request = Request::new(match (&self.envelope, &item.prompt) {
+        let prompt = match (&self.envelope, &item.prompt) {
             (Some(envelope), _) => Prompt::Text(envelope.body(&item.text())),
             (_, Prompt::Text(text)) if *is_chat => Prompt::Chat(vec![Message::new("user", text)]),
             (_, prompt) => prompt.clone(),
-        });
+        };
+        let mut request = match &item.settings {
+            Some(settings) => {
+                let mut request = settings.request.clone();
+                request.prompt = prompt;
+                request
+            }
+            None => Request::new(prompt),
+        };
         request.max_tokens = output_tokens.or(item.max_tokens).or(Some(*max_tokens));
-        request.ignore_eos = output_tokens.is_some() && !self.habits.refuses_ignore_eos;
-        request.sampling.temperature = Some(*temperature);
-        // A dialect that cannot say these goes without, and the results say how long the answers really were.
-        (request.implied.max_tokens, request.implied.ignore_eos, request.implied.temperature) =
-            (true, true, *temperature == 0.0);
+        // A dialect that cannot say what is implied goes without, and the results say how long the answers were.
+        request.implied.max_tokens = true;
+        request.implied.ignore_eos = !request.ignore_eos;
+        request.ignore_eos |= output_tokens.is_some() && !self.habits.refuses_ignore_eos;
+        let temperature = temperature.or(request.sampling.temperature).unwrap_or(0.0);
+        request.sampling.temperature = Some(temperature);
+        request.implied.temperature = temperature == 0.0;
         (item, request)
     }
 }

@@ -1,49 +1,130 @@
-//! The rows of a file of JSON or CSV, each with its line.
+//! The rows of a file of JSON or CSV. Each knows its line, and which of its fields have been asked for.
 
-use std::io::Read;
+use std::cell::Cell;
+use std::fmt;
 
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::Value;
 use serde_json::value::RawValue;
-use serde_json::{Deserializer, Map, Value};
 
+use super::table;
 use crate::Error;
-use crate::files::{count_lines, plain};
+use crate::files::{count_lines, is_alike, may_be_thousands};
 
-/// It is read as a last line, which an open quote would swallow.
-const END: &str = "\0";
-/// It closes a table that was pasted from Markdown. The opening one passes as a title.
-const FENCE: &str = "```";
-const DELIMITERS: [u8; 4] = *b",;\t|";
-/// A spreadsheet may have a title above its header.
-const LINES_BEFORE_HEADER: usize = 10;
+/// The most names or lines that a message lists.
+const LISTED: usize = 20;
 
 pub(crate) struct Row<'a> {
     file: &'a str,
     line: u64,
-    fields: Map<String, Value>,
+    fields: Vec<Field>,
 }
 
-/// However the key is capitalised and joined. `null` is no value.
-pub(super) fn field<'a>(fields: &'a Map<String, Value>, key: &str) -> Option<&'a Value> {
-    let alike = || fields.iter().find(|(own, _)| plain(own) == plain(key)).map(|(_, value)| value);
-    fields.get(key).or_else(alike).filter(|value| !value.is_null())
+struct Field {
+    name: String,
+    /// `null` is no value.
+    value: Value,
+    is_used: Cell<bool>,
 }
 
-impl Row<'_> {
-    /// The first of `keys` that has a value, and which that is.
-    pub fn get<'k>(&self, keys: &[&'k str]) -> Option<(&'k str, &Value)> {
-        keys.iter().find_map(|&key| Some((key, field(&self.fields, key)?)))
+impl<'a> Row<'a> {
+    pub(super) fn new(file: &'a str, line: u64, fields: impl IntoIterator<Item = (String, Value)>) -> Self {
+        let mut row = Self { file, line, fields: Vec::new() };
+        row.extend(fields);
+        row
     }
 
-    pub fn error(&self, problem: impl std::fmt::Display) -> Error {
+    fn extend(&mut self, fields: impl IntoIterator<Item = (String, Value)>) {
+        self.fields.extend(fields.into_iter().map(|(name, value)| Field { name, value, is_used: Cell::new(false) }));
+    }
+
+    pub fn line(&self) -> u64 {
+        self.line
+    }
+
+    /// Moves the fields of the object `key`, if there is one, into the row itself.
+    pub fn unnest(&mut self, key: &str) {
+        let Some(field) = self.fields.iter_mut().find(|field| is_alike(&field.name, key)) else { return };
+        if let Value::Object(inner) = unpacked(&field.value) {
+            field.value = Value::Null;
+            self.extend(inner);
+        }
+    }
+
+    /// The first of `keys` that has a value, however it is capitalised and joined, and which that is.
+    pub fn get<'k>(&self, keys: &[&'k str]) -> Option<(&'k str, &Value)> {
+        keys.iter().find_map(|&key| {
+            let field = self.fields.iter().find(|field| !field.value.is_null() && is_alike(&field.name, key))?;
+            field.is_used.set(true);
+            Some((key, &field.value))
+        })
+    }
+
+    /// Fails if a field that was asked for has a twin with another value, since either could be meant.
+    fn check_twins(&self) -> Result<(), Error> {
+        for used in self.fields.iter().filter(|field| field.is_used.get()) {
+            for twin in self.fields.iter().filter(|it| !it.value.is_null() && is_alike(&it.name, &used.name)) {
+                if twin.value != used.value {
+                    return Err(self.error(format!("`{}` has two values; keep one", used.name)));
+                }
+                twin.is_used.set(true);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn error(&self, problem: impl fmt::Display) -> Error {
         Error::at(self.file, self.line, problem)
     }
 
     pub fn lacks(&self, keys: &[&str]) -> Error {
-        if let Some(key) = self.fields.keys().find(|own| keys.iter().any(|key| plain(key) == plain(own))) {
-            return self.error(format!("`{key}` is empty"));
+        let names = || self.fields.iter().map(|field| &field.name);
+        if let Some(name) = names().find(|name| keys.iter().any(|key| is_alike(name, key))) {
+            return self.error(format!("`{name}` is empty"));
         }
-        let has = Vec::from_iter(self.fields.keys().take(20).map(|key| key.escape_debug().to_string())).join("`, `");
+        let has = Vec::from_iter(names().take(LISTED).map(|name| name.escape_debug().to_string())).join("`, `");
         self.error(format!("the row has no `{}`; it has `{has}`", keys.join("` or `")))
+    }
+}
+
+/// A table's cell has a list, an object, a number or a flag as text.
+pub(super) fn unpacked(value: &Value) -> Value {
+    let parsed = value.as_str().and_then(|text| serde_json::from_str(text).ok());
+    parsed.unwrap_or_else(|| value.clone())
+}
+
+/// What a file has that is not used.
+#[derive(Default)]
+pub(crate) struct Omissions {
+    /// The names of fields that nothing asked for.
+    pub fields: Vec<String>,
+    /// Each kind of thing that is left out, the first line that has it, and the number of those.
+    lines: Vec<(&'static str, u64, u64)>,
+}
+
+impl Omissions {
+    pub fn add_field(&mut self, name: &str) {
+        let name = if name.trim().is_empty() { "a column with no name" } else { name.trim() };
+        if self.fields.len() < LISTED && !self.fields.iter().any(|listed| is_alike(listed, name)) {
+            self.fields.push(name.to_owned());
+        }
+    }
+
+    pub fn add_line(&mut self, what: &'static str, line: u64) {
+        match self.lines.iter_mut().find(|(known, ..)| *known == what) {
+            Some((_, _, count)) => *count += 1,
+            None => self.lines.push((what, line, 1)),
+        }
+    }
+
+    /// A sentence for each kind.
+    pub fn notes(&self, file: &str) -> Vec<String> {
+        let of_lines = self.lines.iter().map(|(what, line, count)| match count {
+            1 => format!("{file}:{line}: left out: {what}"),
+            _ => format!("{file}:{line}: left out, here and in {} more: {what}", count - 1),
+        });
+        let of_fields = format!("{file}: these fields are not sent: {}", self.fields.join(", "));
+        of_lines.chain((!self.fields.is_empty()).then_some(of_fields)).collect()
     }
 }
 
@@ -52,11 +133,25 @@ pub(crate) fn read(
     file: &str,
     text: &str,
     columns: &[&str],
-    each: impl FnMut(Row<'_>) -> Result<(), Error>,
-) -> Result<(), Error> {
+    mut each: impl FnMut(&mut Row<'_>, &mut Omissions) -> Result<(), Error>,
+) -> Result<Omissions, Error> {
+    let mut visit = |mut row: Row<'_>, omissions: &mut Omissions| {
+        each(&mut row, omissions)?;
+        row.check_twins()?;
+        for field in row.fields.iter().filter(|field| !field.is_used.get() && !field.value.is_null()) {
+            omissions.add_field(&field.name);
+        }
+        Ok(())
+    };
     let is_json = text.trim_start().starts_with(['{', '['])
         || [".json", ".jsonl"].iter().any(|it| file.to_lowercase().ends_with(it));
-    if is_json { read_json(file, text, each) } else { read_table(file, text, columns, each) }
+    let mut omissions = Omissions::default();
+    if is_json {
+        read_json(file, text, |row| visit(row, &mut omissions))?;
+    } else {
+        table::read(file, text, columns, &mut omissions, visit)?;
+    }
+    Ok(omissions)
 }
 
 /// Objects one after the other, or in a list.
@@ -65,13 +160,13 @@ fn read_json(file: &str, text: &str, mut each: impl FnMut(Row<'_>) -> Result<(),
     let mut visit = |raw: &RawValue| {
         let start = raw.get().as_ptr() as usize - text.as_ptr() as usize;
         (line, counted) = (line + count_lines(&text.as_bytes()[counted..start]), start);
-        let fields = serde_json::from_str(raw.get()).map_err(|error| match raw.get().starts_with('{') {
-            true => Error::at(file, line + error.line() as u64 - 1, invalid(&error)),
+        let Entries(fields) = serde_json::from_str(raw.get()).map_err(|error| match raw.get().starts_with('{') {
+            true => Error::at(file, line + error.line().saturating_sub(1) as u64, invalid(&error)),
             false => Error::at(file, line, "a row must be an object, such as {\"prompt\": \"Hello\"}"),
         })?;
-        each(Row { file, line, fields })
+        each(Row::new(file, line, fields))
     };
-    for value in Deserializer::from_str(text).into_iter::<&RawValue>() {
+    for value in serde_json::Deserializer::from_str(text).into_iter::<&RawValue>() {
         let value = value.map_err(|error| Error::at(file, error.line() as u64, invalid(&error)))?;
         serde_json::from_str::<Vec<&RawValue>>(value.get())
             .unwrap_or_else(|_| vec![value])
@@ -85,46 +180,30 @@ fn invalid(error: &serde_json::Error) -> String {
     format!("this is not valid JSON: {}", error.to_string().split(" at line ").next().unwrap_or_default())
 }
 
-fn read_table(
-    file: &str,
-    text: &str,
-    columns: &[&str],
-    mut each: impl FnMut(Row<'_>) -> Result<(), Error>,
-) -> Result<(), Error> {
-    let reader = |delimiter| {
-        csv::ReaderBuilder::new()
-            .delimiter(delimiter)
-            .has_headers(false)
-            .flexible(true)
-            .from_reader(text.as_bytes().chain(&b"\n\0"[..]))
-    };
-    let is_header =
-        |record: &csv::StringRecord| record.iter().any(|cell| columns.iter().any(|it| plain(it) == plain(cell)));
-    let header_for = |delimiter| {
-        let mut records = reader(delimiter).into_records();
-        Some((records.by_ref().take(LINES_BEFORE_HEADER).flatten().find(is_header)?, records))
-    };
-    let found = DELIMITERS.into_iter().rev().filter_map(header_for).max_by_key(|(header, _)| header.len());
-    let (header, records) =
-        found.ok_or_else(|| Error::at(file, 1, format!("there is no column `{}`", columns.join("` or `"))))?;
-    let width = header.len();
-    for record in records {
-        let record = record.map_err(|error| Error::at(file, error.position().map_or(1, csv::Position::line), error))?;
-        let line = record.position().map_or(1, csv::Position::line);
-        if record.iter().skip(width).any(|cell| !cell.trim().is_empty()) {
-            return Err(Error::at(
-                file,
-                line,
-                "the row has more cells than the header; put quotes around text that has a delimiter",
-            ));
-        }
-        let cell = |text: &str| Value::from(Some(text).filter(|text| !text.trim().is_empty()));
-        let fields = Map::from_iter(header.iter().zip(&record).map(|(name, text)| (name.to_owned(), cell(text))));
-        if record.iter().any(|cell| cell.ends_with(END) && cell != END) {
-            return Err(Error::at(file, line, "a quote opens here, and never closes"));
-        } else if fields.values().any(|cell| !cell.is_null() && cell != END && cell != FENCE) && record != header {
-            each(Row { file, line, fields })?;
-        }
+/// An object's entries, with any key that is repeated. A number such as `2.000` stays text, as in a table.
+struct Entries(Vec<(String, Value)>);
+
+impl<'de> Deserialize<'de> for Entries {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self(Vec::new()))
     }
-    Ok(())
+}
+
+impl<'de> Visitor<'de> for Entries {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while let Some((key, raw)) = entries.next_entry::<String, &RawValue>()? {
+            let value = match raw.get() {
+                number if may_be_thousands(number) => number.into(),
+                other => serde_json::from_str(other).map_err(serde::de::Error::custom)?,
+            };
+            self.0.push((key, value));
+        }
+        Ok(self)
+    }
 }

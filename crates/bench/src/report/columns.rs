@@ -12,9 +12,10 @@ const RUN: [(&str, Cell); 3] = [
     ("Prompts", |row| Some(row.run.workload.clone())),
     ("Load", |row| Some(row.run.load.to_string())),
 ];
-const FIGURES: [(&str, Cell); 13] = [
+const FIGURES: [(&str, Cell); 14] = [
     ("Requests", |row| Some(short(row.figures.requests as f64))),
     ("Errors", |row| Some(short(row.figures.errors as f64))),
+    ("Repeats", |row| row.figures.repeats.map(|repeats| short(repeats as f64))),
     ("Latency p50", |row| row.figures.latency_ms.p50.map(time)),
     ("Latency p95", |row| row.figures.latency_ms.p95.map(time)),
     ("TTFT p50", |row| row.figures.ttft_ms.p50.map(time)),

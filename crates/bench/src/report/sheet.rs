@@ -45,7 +45,8 @@ pub(crate) fn write_summary_csv(results: &Results, path: &Path) -> Result<(), Er
     let of_time =
         |time| ["count", "mean", "p50", "p90", "p95", "p99"].map(|statistic| format!("{time}_ms/{statistic}"));
     let times = ["latency", "ttft", "tpot", "itl"].into_iter().flat_map(of_time);
-    let columns = Vec::from_iter(COLUMNS.split_whitespace().map(str::to_owned).chain(times));
+    let columns =
+        Vec::from_iter(COLUMNS.split_whitespace().map(str::to_owned).chain(times).chain(["repeats".to_owned()]));
     let header = Vec::from_iter(columns.iter().map(|column| column.replace('/', "_")));
     write(path, &Vec::from_iter(header.iter().map(String::as_str)), |add| {
         results.rows.iter().map(|row| json!(row.figures)).try_for_each(|run| {
