@@ -1,9 +1,11 @@
 """Downloads and the cache."""
 
+import shutil
 from pathlib import Path
 
 import pytest
-from fake_hub import COMMIT, WEIGHTS, FakeHub
+from fake_hub import COMMIT, WEIGHTS, FakeHub, write_tiny
+from fake_s3 import FakeS3
 from harness import Server, assert_fails, tailrace, wait_for
 from huggingface_hub import try_to_load_from_cache
 
@@ -96,3 +98,31 @@ def test_a_cut_off_blob_is_fetched_again_once_its_link_is_deleted(hub, tmp_path)
     assert_fails(run(hub), "cut off", "delete it")
     link.unlink()
     assert run(hub).stdout == first.stdout
+
+
+ADAPTER = "adapter_config.json"
+
+
+def test_an_adapter_on_the_hub_is_refused_before_any_weights_are_fetched(hub):
+    hub.files[ADAPTER] = b'{"peft_type": "LORA"}'
+    assert_fails(run(hub), ADAPTER, "merge")
+    assert not hub.downloads
+    del hub.files["config.json"]
+    assert_fails(run(hub, "org/tiny", "--revision", "refs/pr/1"), ADAPTER)
+
+
+def test_an_adapter_is_refused_in_a_folder_an_archive_and_s3_and_beside_a_compiled_model(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    compiled, env = tmp_path / "compiled", {"TAILRACE_CACHE": str(tmp_path / "cache")}
+    assert tailrace("compile", write_tiny(model), "-o", compiled).returncode == 0
+    for folder in (model, compiled):
+        (folder / ADAPTER).write_text('{"peft_type": "LORA"}')
+    archive = shutil.make_archive(tmp_path / "model", "gztar", model)
+    with FakeS3() as s3:
+        s3.put_folder("tuned", model)
+        for place in (model, compiled, archive, "s3://bucket/tuned"):
+            assert_fails(tailrace("run", place, "abc", env=env | {"AWS_ENDPOINT_URL": s3.url}), ADAPTER)
+        s3.shutdown()
+    assert_fails(tailrace("compile", model, "-o", tmp_path / "new"), ADAPTER)
+    (model / "config.json").unlink()
+    assert_fails(tailrace("run", model, "abc"), ADAPTER)

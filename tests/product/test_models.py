@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from fake_hub import WEIGHTS, write_tiny
 from harness import MODEL, ROOT, Server, assert_fails, folder_of, reference, tailrace
 
 sys.path.append(str(ROOT / "bench"))
@@ -13,6 +14,7 @@ from to_gguf import convert  # noqa: E402
 
 GPT2, PYTHIA = "openai-community/gpt2", "EleutherAI/pythia-70m"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def scores(server, name):
@@ -66,6 +68,12 @@ def test_a_gguf_file_is_the_model_that_it_was_made_from(server, tmp_path):
         assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (chat["text"], len(chat["prompt_ids"]))
 
 
+def classify(server, body):
+    status, reply = server.call("POST", "/invocations", json.dumps(body))
+    assert status == 200, reply
+    return json.loads(reply)
+
+
 def test_a_classifier_answers_with_the_labels_of_transformers():
     expected = reference(CLASSIFIER)
     with Server(CLASSIFIER) as server:
@@ -81,6 +89,9 @@ def test_a_classifier_answers_with_the_labels_of_transformers():
             results.append(result)
         assert json.loads(server.call("POST", "/invocations", {"inputs": list(expected)})[1]) == results
 
+        best = classify(server, {"inputs": next(iter(expected)), "parameters": {"top_k": 1}})
+        assert (best["labels"], best["probabilities"]) == (["POSITIVE"], results[0]["probabilities"][1:])
+
         status, error = server.call("POST", "/invocations", {"inputs": "good " * 511})
         assert status == 400 and "513 tokens" in error
         cut = server.call(
@@ -90,6 +101,141 @@ def test_a_classifier_answers_with_the_labels_of_transformers():
         status, error = server.call("POST", "/v1/chat/completions", {"messages": reference()["chat"]["messages"]})
         assert status == 400 and "classifies" in error
     assert tailrace("run", CLASSIFIER, "I loved it", "--weights", "int8").stdout == "POSITIVE\n"
+
+
+@pytest.fixture(scope="module")
+def reranker():
+    with Server(RERANKER) as server:
+        yield server
+
+
+def test_a_pair_gets_the_score_of_transformers_pipeline_under_each_parameter(reranker):
+    expected = reference(RERANKER)
+    for case in expected["cases"]:
+        body = {"inputs": expected["query"], "text_pair": case["document"], "parameters": case["parameters"]}
+        [score] = classify(reranker, body)["probabilities"]
+        are_logits = case["parameters"].get("function_to_apply") == "none"
+        assert score == pytest.approx(case["score"], abs=0.01 if are_logits else 1e-5), case["parameters"]
+
+
+def test_every_shape_of_pair_gives_the_same_scores_also_compiled_and_through_a_gateway(reranker, tmp_path):
+    expected = reference(RERANKER)
+    query, documents = expected["query"], [case["document"] for case in expected["cases"][:2]]
+    objects = [{"text": query, "text_pair": document} for document in documents]
+    lists = [[query, document] for document in documents]
+    results = [classify(reranker, {"inputs": query, "text_pair": document}) for document in documents]
+    for body in (
+        {"inputs": objects[0]},
+        {"inputs": query, "parameters": {"text_pair": documents[0], "batch_size": 8, "top_k": None}},
+        objects[0],
+    ):
+        assert classify(reranker, body) == results[0], body
+    for body in (
+        {"inputs": objects},
+        {"inputs": lists},
+        {"inputs": [[pair] for pair in lists]},
+        {"inputs": query, "text_pair": documents},
+        {"inputs": {"text": [query, query], "text_pair": documents}},
+        objects,
+        lists,
+    ):
+        assert classify(reranker, body) == results, body
+
+    assert tailrace("compile", RERANKER, "-o", tmp_path / "compiled").returncode == 0
+    cut = {"inputs": lists, "parameters": {"function_to_apply": "none", "truncation": "only_second", "max_length": 14}}
+    with Server(tmp_path / "compiled") as compiled, Server(f"{reranker.url}/invocations", "--dialect", "labels") as front:
+        for server in (compiled, front):
+            assert classify(server, {"inputs": lists}) == results
+            assert classify(server, cut) == classify(reranker, cut)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"parameters": {"candidate_labels": ["a", "b"]}}, "`candidate_labels`"),
+        ({"inputs": {"text": "a", "is_split_into_words": True}}, "`is_split_into_words`"),
+        ({"parameters": {"return_token_type_ids": False}}, "`return_token_type_ids`"),
+        ({"parameters": {"function_to_apply": "tanh"}}, "`function_to_apply`"),
+        ({"text_pair": 5}, "`text_pair`"),
+        ({"inputs": ["a", "b"], "text_pair": ["c"]}, "`text_pair`"),
+        ({"inputs": [["a", "b"]], "text_pair": "c"}, "`text_pair`"),
+        ({"inputs": [["a", "b", "c"]]}, "`inputs`"),
+        ({"inputs": []}, "`inputs`"),
+        ({"text_pair": "good " * 509}, "513 tokens"),
+        ({"text_pair": "good " * 600, "parameters": {"truncation": "only_first"}}, "`truncation`"),
+    ],
+)
+def test_what_a_classifier_cannot_honour_is_refused_by_name(reranker, fields, cause):
+    status, error = reranker.call("POST", "/invocations", {"inputs": "a"} | fields)
+    assert status == 400 and cause in error, error
+
+
+def tiny_with(folder, files):
+    """`files` has the keys to add to config.json, and the whole of any other file."""
+    write_tiny(folder, **files.get("config.json", {}))
+    for name in files.keys() - {"config.json"}:
+        (folder / name).write_text(json.dumps(files[name]))
+    return folder
+
+
+def complete(server, prompt="abc", **settings):
+    status, reply = server.call("POST", "/v1/completions", {"prompt": prompt} | settings)
+    assert status == 200, reply
+    return json.loads(reply)
+
+
+def text_of(server, **settings):
+    return complete(server, **settings)["choices"][0]["text"]
+
+
+GENERATION_CASES = json.loads((ROOT / "tests/reference/generation.json").read_text())
+
+
+@pytest.mark.parametrize("case", GENERATION_CASES, ids=lambda case: case["name"])
+def test_generation_config_gives_the_tokens_that_it_does_in_transformers(case, tmp_path):
+    ends = case["files"].get("generation_config.json", {}).get("eos_token_id", [2])
+    with Server(tiny_with(tmp_path, case["files"])) as server:
+        reply = complete(server, case["prompt"], temperature=0)
+    assert reply["choices"][0]["text"] == "".join(chr(ord("0") + token) for token in case["ids"] if token not in ends)
+    assert reply["usage"]["completion_tokens"] == len(case["ids"])
+
+
+def test_a_models_stop_strings_length_and_greediness_yield_to_a_request(tiny, tmp_path):
+    with Server(tiny) as plain:
+        greedy, sampled = text_of(plain, temperature=0, max_tokens=30), text_of(plain, seed=1, max_tokens=30)
+    stop = next(character for character in greedy if character != greedy[0])
+    settings = {"do_sample": False, "stop_strings": stop, "max_new_tokens": 12}
+    with Server(tiny_with(tmp_path, {"generation_config.json": settings})) as server:
+        assert text_of(server, seed=1) == greedy[: greedy.index(stop)]
+        own = {"stop": "never", "max_tokens": 30, "seed": 1}
+        assert text_of(server, **own) == greedy != sampled
+        assert text_of(server, **own, temperature=1) == text_of(server, **own, top_p=1) == sampled
+        assert text_of(server, **own, n=2) == sampled
+        body = {"inputs": "abc", "parameters": {"do_sample": True, "seed": 1, "max_new_tokens": 30, "stop": ["never"]}}
+        assert json.loads(server.call("POST", "/generate", body)[1])["generated_text"] == sampled
+
+
+def test_a_token_that_only_tokenizer_config_adds_is_one_token_also_once_compiled(tmp_path):
+    added = {"added_tokens_decoder": {"70": {"content": "<|note|>", "special": True}}}
+
+    def ids(model):
+        with Server(model) as server:
+            return [token["id"] for token in json.loads(server.call("POST", "/tokenize", {"inputs": "a<|note|>b"})[1])]
+
+    (model := tmp_path / "model").mkdir()
+    tiny_with(model, {"tokenizer_config.json": added})
+    assert tailrace("compile", model, "-o", tmp_path / "compiled").returncode == 0
+    assert ids(model) == ids(tmp_path / "compiled") == [49, 70, 50]
+    tiny_with(model, {"tokenizer_config.json": added | {"split_special_tokens": True}})
+    assert ids(model) == [ord(character) - ord("0") for character in "a<note>b"]
+
+
+def test_the_weights_are_those_that_the_config_names(tiny, tmp_path):
+    tiny_with(tmp_path, {"config.json": {"transformers_weights": "tuned.safetensors"}})
+    (tmp_path / WEIGHTS).rename(tmp_path / "tuned.safetensors")
+    (tmp_path / WEIGHTS).write_text("not these")
+    ours, expected = (tailrace("run", model, "abc", "--max-tokens", 9) for model in (tmp_path, tiny))
+    assert (ours.returncode, ours.stdout) == (0, expected.stdout)
 
 
 def test_generation_config_gives_the_defaults_and_a_request_overrides_them(server, tmp_path):

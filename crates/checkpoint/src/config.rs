@@ -85,6 +85,11 @@ impl Config {
         self
     }
 
+    pub fn with_overrides(mut self, overrides: Self) -> Self {
+        self.fields.extend(overrides.fields);
+        self
+    }
+
     pub fn without(mut self, key: &str) -> Self {
         self.fields.remove(key);
         self
@@ -142,6 +147,14 @@ impl Config {
         self.value(key)
             .map(|value| T::deserialize(value).map_err(|error| self.wrong(key, format!("is wrong: {error}"))))
             .transpose()
+    }
+
+    /// One value, a list of them, or none.
+    pub fn one_or_many<T: DeserializeOwned>(&self, key: &str) -> Result<Vec<T>, Error> {
+        match self.value(key) {
+            Some(Value::Array(_)) => self.required(key),
+            _ => Ok(self.optional(key)?.into_iter().collect()),
+        }
     }
 
     pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T, Error> {

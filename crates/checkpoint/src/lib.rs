@@ -6,6 +6,7 @@ mod archive;
 mod config;
 mod family;
 mod fetching;
+mod generation;
 mod gguf;
 #[cfg(feature = "fetch")]
 mod hub;
@@ -26,14 +27,17 @@ use std::path::PathBuf;
 pub use archive::extract_tar_gz;
 pub use config::read_text;
 pub use fetching::progress_bar;
+pub use generation::{GenerationDefaults, SamplingDefaults};
 pub use hub::HubSettings;
 pub use names::{MlpNames, Qkv, TensorNames, unzipped};
 pub use package::Package;
 pub use source::{Source, stem_of_model_file};
-pub use spec::{Activation, Biases, Classifier, LayerSpec, Mixture, ModelSpec, NormKind, Residual, Rope, Window};
+pub use spec::{
+    Activation, Biases, Classifier, LayerSpec, Mixture, ModelSpec, NormKind, Residual, Rope, Scoring, Window,
+};
 pub use tensors::blocks::{Block, Quant};
 pub use tensors::{Dtype, Tensor, Tensors};
-pub use text::{SamplingDefaults, TextFiles};
+pub use text::{EncodingSettings, TextFiles};
 
 use config::Config;
 #[cfg(not(feature = "fetch"))]

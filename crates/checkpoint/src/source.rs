@@ -3,10 +3,17 @@
 use std::path::{Component, Path, PathBuf};
 
 use crate::config::read_text;
+use crate::generation::GenerationConfig;
 use crate::gguf::Gguf;
 use crate::hub::{HubSettings, Repo};
 use crate::mirror::{Mirror, split_s3_uri};
+use crate::tokenizer::TokenizerSettings;
 use crate::{CONTAINER_MODEL, Config, Error, ModelSpec, Tensors, TextFiles, archive, family, text};
+
+/// transformers applies the PEFT adapter that this file describes to the weights beside it.
+pub(crate) const ADAPTER_FILE: &str = "adapter_config.json";
+/// The file that marks a compiled model.
+const MANIFEST_FILE: &str = "tailrace.json";
 
 /// A model's files, which are fetched as they are asked for.
 pub struct Source {
@@ -128,18 +135,41 @@ impl Source {
         })
     }
 
-    /// Reads only the config, so that an unsupported model is refused before its weights are fetched.
+    /// Reads only small files, so that an unsupported model is refused before its weights are fetched.
     pub fn spec(&self) -> Result<ModelSpec, Error> {
-        family::spec(self.config()?)
+        self.refuse_adapter()?;
+        let config = self.config()?;
+        let spec = family::spec(config.clone())?;
+        // A compiled model cannot be edited, so what an earlier release let pass must still open.
+        if !self.is_gguf() && !self.is_compiled()? {
+            family::refuse_unsupported(&config)?;
+            TokenizerSettings::read(self)?.refuse_unsupported()?;
+            if spec.classifier.is_none() {
+                GenerationConfig::read(self)?.refuse_unsupported()?;
+            }
+        }
+        Ok(spec)
+    }
+
+    fn refuse_adapter(&self) -> Result<(), Error> {
+        // A GGUF file is a whole model, whatever lies beside it.
+        if !self.is_gguf() && self.file(ADAPTER_FILE)?.is_some() {
+            return Err(adapter_refusal(&self.name));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_compiled(&self) -> Result<bool, Error> {
+        Ok(self.folder_with(&[MANIFEST_FILE])?.is_some_and(|folder| folder.join(MANIFEST_FILE).is_file()))
     }
 
     pub fn text_files(&self) -> Result<TextFiles, Error> {
         TextFiles::read(self)
     }
 
-    /// The contents of `tokenizer.json`, which needs no other file beside it, or what the others amount to.
+    /// The `tokenizer.json` of [`TextFiles`]. A file of that name needs no other beside it.
     pub fn tokenizer(&self) -> Result<String, Error> {
-        self.text("tokenizer.json")?.map_or_else(|| self.text_files().map(|files| files.tokenizer), Ok)
+        text::required_tokenizer(self, &TokenizerSettings::read(self)?)
     }
 
     /// Call this last: it marks the download as whole.
@@ -175,6 +205,7 @@ impl Source {
 
     /// The folder that has the model's files, once all are there: of a hub model, those that Tailrace reads.
     pub fn whole_folder(&self) -> Result<PathBuf, Error> {
+        self.refuse_adapter()?;
         self.small_files().and_then(|_| self.tensors())?;
         Ok(self.require("config.json")?.with_file_name(""))
     }
@@ -238,9 +269,20 @@ impl Source {
         Ok(self.table(name)?.map(Config::with_lower_case_keys))
     }
 
+    pub(crate) fn config_or_empty(&self, name: &str) -> Result<Config, Error> {
+        Ok(self.optional_config(name)?.unwrap_or_else(|| Config::new(self.name().into(), Default::default())))
+    }
+
     pub(crate) fn config(&self) -> Result<Config, Error> {
         self.optional_config("config.json")?.ok_or_else(|| self.lacks("config.json"))
     }
+}
+
+pub(crate) fn adapter_refusal(model: &str) -> Error {
+    Error::Setting(format!(
+        "{model} has an {ADAPTER_FILE}, and adapters are not supported; merge it into its base model with PEFT's \
+        `merge_and_unload`, or name a folder that has the base model alone"
+    ))
 }
 
 pub(crate) fn holds_model(folder: &Path) -> bool {

@@ -22,7 +22,7 @@ pub struct ModelSpec {
     pub window: Option<Window>,
     /// The row of a table of learned positions that the first token gets.
     pub first_position: usize,
-    /// The rows of a table of token types. Every token gets the first.
+    /// The rows of a table of token types. A token gets the first, unless its batch says otherwise.
     pub token_types: usize,
     pub embedding_scale: f32,
     /// Attention scores become `cap * tanh(score / cap)`, and logits likewise.
@@ -119,8 +119,19 @@ pub struct Classifier {
     pub labels: Vec<String>,
     /// Of the layer before the last.
     pub activation: Activation,
+    pub scoring: Scoring,
+    /// How many token types it tells apart.
+    pub token_types: usize,
+}
+
+/// How a classifier's logits become its scores.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scoring {
+    Softmax,
     /// Each label has a probability of its own, and they need not add up to 1.
-    pub is_multi_label: bool,
+    Sigmoid,
+    /// The logits are the scores, as in a regression.
+    Logits,
 }
 
 impl ModelSpec {

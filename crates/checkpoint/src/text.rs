@@ -4,28 +4,20 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use crate::{Config, Error, Source, tokenizer};
+use crate::generation::{self, GENERATION_FILE, GenerationConfig, GenerationDefaults};
+use crate::tokenizer::{self, TOKENIZER_FILE, TokenizerSettings};
+use crate::{Config, Error, Source, family};
 
-const TOKENIZER: &str = "tokenizer.json";
 const TEMPLATE: &str = "chat_template.jinja";
+/// A compiled model has no subfolders, and keeps its template for tools under this name.
 const TOOL_TEMPLATE: &str = "tool_use.jinja";
 const LLAMA2_TEMPLATE: &str = include_str!("llama2_chat.jinja");
 
-const UNSUPPORTED_CONTROLS: [&str; 8] = [
-    "bad_words_ids",
-    "begin_suppress_tokens",
-    "epsilon_cutoff",
-    "eta_cutoff",
-    "min_new_tokens",
-    "no_repeat_ngram_size",
-    "sequence_bias",
-    "suppress_tokens",
-];
-
 #[derive(Clone, Debug, Default)]
 pub struct TextFiles {
-    /// The contents of `tokenizer.json`, or what the model's other files amount to.
+    /// A `tokenizer.json` that holds all that the model's files say of its tokenizer, apart from `encoding`.
     pub tokenizer: String,
+    pub encoding: EncodingSettings,
     pub chat_template: Option<String>,
     /// Some models have another template for a chat with tools.
     pub tool_template: Option<String>,
@@ -33,52 +25,41 @@ pub struct TextFiles {
     pub special_tokens: BTreeMap<String, String>,
     /// The end tokens of `config.json` and `generation_config.json`. The tokenizer's `eos_token` is one more.
     pub end_ids: Vec<u32>,
-    pub sampling: SamplingDefaults,
+    pub generation: GenerationDefaults,
 }
 
-/// What `generation_config.json` suggests.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct SamplingDefaults {
-    pub temperature: Option<f32>,
-    pub top_k: Option<usize>,
-    pub top_p: Option<f32>,
-    pub min_p: Option<f32>,
-    pub typical_p: Option<f32>,
-    pub repetition_penalty: Option<f32>,
+/// The tokenizer's settings for which `tokenizer.json` has no place.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct EncodingSettings {
+    /// A special token's spelling in a text is tokenised as plain text.
+    pub splits_special_tokens: bool,
+    /// A classifier is told which text of a pair each token belongs to.
+    pub gives_token_types: bool,
+    /// Truncating a classifier's text keeps its end, and not its start.
+    pub truncates_left: bool,
+    /// The length to which a classifier's text is truncated, if the model reads that much.
+    pub model_max_length: Option<usize>,
 }
 
-impl SamplingDefaults {
-    fn read(config: &Config) -> Result<Self, Error> {
-        let within = |key: &str, most: f32| match config.optional::<f32>(key)? {
-            Some(value) if !(0.0..=most).contains(&value) => {
-                Err(config.error(format!("`{key}` must be from 0 to {most}; got {value}")))
-            }
-            value => Ok(value),
-        };
-        let is_in_use = |key: &&str| {
-            config.value(key).is_some_and(|value| {
-                value.as_f64() != Some(0.0) && value.as_array().is_none_or(|list| !list.is_empty())
-            })
-        };
-        if let Some(key) = UNSUPPORTED_CONTROLS.into_iter().find(is_in_use) {
-            return Err(config.error(format!("`{key}` would change the answers, and is not supported; remove it")));
-        }
+impl EncodingSettings {
+    fn read(settings: &TokenizerSettings) -> Result<Self, Error> {
+        let config = &settings.config;
+        // A tokenizer without a limit says 1e30, which saturates.
+        let max_length = config.value("model_max_length").or(config.value("max_len")).and_then(Value::as_f64);
         Ok(Self {
-            temperature: within("temperature", 100.0)?,
-            top_k: config.optional::<i64>("top_k")?.map(|count| count.try_into().unwrap_or(0)),
-            top_p: within("top_p", 1.0)?,
-            min_p: within("min_p", 1.0)?,
-            typical_p: within("typical_p", 1.0)?,
-            repetition_penalty: config.positive("repetition_penalty")?,
+            splits_special_tokens: config.flag("split_special_tokens")?,
+            gives_token_types: settings.gives_token_types()?,
+            truncates_left: config.choice("truncation_side", &[("left", true), ("right", false)])? == Some(true),
+            model_max_length: max_length.map(|length| length as usize),
         })
     }
 }
 
 impl TextFiles {
     pub const NAMES: [&str; 7] = [
-        TOKENIZER,
+        TOKENIZER_FILE,
         "config.json",
-        "generation_config.json",
+        GENERATION_FILE,
         "special_tokens_map.json",
         "tokenizer_config.json",
         TEMPLATE,
@@ -86,88 +67,92 @@ impl TextFiles {
     ];
 
     pub(crate) fn read(source: &Source) -> Result<Self, Error> {
-        let (config, settings) = configs(source)?;
-        let generation = source.optional_config("generation_config.json")?;
-        let missing = || source.lacks("tokenizer.json, tokenizer.model, vocab.json or vocab.txt");
-        let tokens = settings.fields().iter().filter(|(key, _)| key.ends_with("_token"));
-        let mut files = Self {
-            tokenizer: file(source, TOKENIZER)?.ok_or_else(missing)?,
-            chat_template: file(source, TEMPLATE)?.or_else(|| template(&settings, "default")),
-            tool_template: file(source, TOOL_TEMPLATE)?.or_else(|| template(&settings, "tool_use")),
-            special_tokens: tokens
-                .filter_map(|(key, token)| Some((key.clone(), spelling(token)?.to_owned())))
-                .collect(),
-            end_ids: end_ids(&config)?,
-            sampling: SamplingDefaults::default(),
+        let config = source.config_or_empty("config.json")?;
+        let settings = TokenizerSettings::read(source)?;
+        let (chat_template, tool_template) = match (template_file(source, &settings)?, tool_template_file(source)?) {
+            // A template in a file of its own takes the place of all those in the settings.
+            (Some(chat), tools) => (Some(chat), tools),
+            (None, tools) => {
+                (template(&settings.config, "default"), tools.or_else(|| template(&settings.config, "tool_use")))
+            }
         };
-        if let Some(generation) = generation {
-            files.end_ids.extend(end_ids(&generation)?);
-            files.sampling = SamplingDefaults::read(&generation)?;
+        let special_tokens = settings.special_tokens().map(|(role, token)| (role.to_owned(), token.to_owned()));
+        let mut files = Self {
+            tokenizer: required_tokenizer(source, &settings)?,
+            encoding: EncodingSettings::read(&settings)?,
+            chat_template,
+            tool_template,
+            special_tokens: special_tokens.collect(),
+            end_ids: generation::end_ids(&config)?,
+            generation: GenerationDefaults::default(),
+        };
+        if !family::classifies(&config) {
+            let generation = GenerationConfig::read(source)?;
+            let more_ids = generation.end_ids()?.into_iter().filter(|id| !files.end_ids.contains(id));
+            files.end_ids.extend(Vec::from_iter(more_ids));
+            files.generation = generation.defaults()?;
         }
         Ok(files)
     }
 }
 
-/// `config.json`, and the tokenizer's settings from wherever they are.
-fn configs(source: &Source) -> Result<(Config, Config), Error> {
-    let read = |name| {
-        source
-            .optional_config(name)
-            .map(|file| file.unwrap_or_else(|| Config::new(source.name().into(), Default::default())))
-    };
-    let (config, mut settings) = (read("config.json")?, read("tokenizer_config.json")?);
-    if let Some(tokens) = source.optional_config("special_tokens_map.json")? {
-        // As in transformers, the older file wins unless the newer one describes the added tokens.
-        settings = match settings.value("added_tokens_decoder") {
-            Some(_) => settings.with_defaults(tokens.fields().clone().into()),
-            None => tokens.with_defaults(settings.fields().clone().into()),
-        };
-    }
-    let settings = settings.with_defaults(tokenizer::defaults(&config.model_type()));
-    Ok((config, settings))
+pub(crate) fn required_tokenizer(source: &Source, settings: &TokenizerSettings) -> Result<String, Error> {
+    tokenizer::load(source, settings)?
+        .ok_or_else(|| source.lacks("tokenizer.json, tokenizer.model, vocab.json or vocab.txt"))
 }
 
-/// One of [`TextFiles::NAMES`], or what stands in for it.
+/// One of [`TextFiles::NAMES`], with all that the files outside that list add to it.
 pub(crate) fn file(source: &Source, name: &str) -> Result<Option<String>, Error> {
-    if let text @ Some(_) = source.text(name)? {
+    match name {
+        TOKENIZER_FILE => tokenizer::load(source, &TokenizerSettings::read(source)?),
+        TEMPLATE => template_file(source, &TokenizerSettings::read(source)?),
+        TOOL_TEMPLATE => tool_template_file(source),
+        _ => source.text(name),
+    }
+}
+
+/// The chat template, unless the tokenizer's settings have the one that counts.
+fn template_file(source: &Source, settings: &TokenizerSettings) -> Result<Option<String>, Error> {
+    let is_checkpoint = !source.is_compiled()?;
+    if is_checkpoint && let Some(text) = source.text("additional_chat_templates/default.jinja")? {
+        return Ok(Some(text));
+    }
+    let text = source.text(TEMPLATE)?;
+    if text.is_some() || template(&settings.config, "default").is_some() {
         return Ok(text);
     }
-    let (config, settings) = configs(source)?;
-    match name {
-        TOKENIZER => tokenizer::assemble(source, &config.model_type(), &settings),
-        TOOL_TEMPLATE => source.text("additional_chat_templates/tool_use.jinja"),
-        TEMPLATE if template(&settings, "default").is_none() && is_llama2_chat(source, &config) => {
-            Ok(Some(LLAMA2_TEMPLATE.to_owned()))
-        }
-        _ => Ok(None),
+    // The processor of a model that also reads images keeps its template here.
+    if is_checkpoint && let Some(processor) = source.optional_config("chat_template.json")? {
+        return Ok(template(&processor, "default"));
+    }
+    Ok(is_llama2_chat(source)?.then(|| LLAMA2_TEMPLATE.to_owned()))
+}
+
+fn tool_template_file(source: &Source) -> Result<Option<String>, Error> {
+    match source.text(TOOL_TEMPLATE)? {
+        None if !source.is_compiled()? => source.text("additional_chat_templates/tool_use.jinja"),
+        text => Ok(text),
     }
 }
 
 /// Nothing but its name tells it from the base model.
-fn is_llama2_chat(source: &Source, config: &Config) -> bool {
+fn is_llama2_chat(source: &Source) -> Result<bool, Error> {
     let says_so = |name: &str| {
         let name = name.to_lowercase().replace(['-', '_', ' '], "");
         name.contains("llama2") && name.contains("chat")
     };
+    let config = source.config_or_empty("config.json")?;
     let first_name = config.value("_name_or_path").and_then(Value::as_str);
-    config.model_type() == "llama" && (says_so(source.name()) || first_name.is_some_and(says_so))
+    Ok(config.model_type() == "llama" && (says_so(source.name()) || first_name.is_some_and(says_so)))
 }
 
-fn end_ids(config: &Config) -> Result<Vec<u32>, Error> {
-    match config.value("eos_token_id") {
-        Some(Value::Array(_)) => config.required("eos_token_id"),
-        _ => Ok(config.optional("eos_token_id")?.into_iter().collect()),
-    }
-}
-
-/// A token is a string, or an object with its `content`.
-pub(crate) fn spelling(token: &Value) -> Option<&str> {
-    token.as_str().or_else(|| token["content"].as_str())
-}
-
-/// There is one template, or a list of named ones.
+/// There is one template, or several with names: in a list, or as the keys of an object.
 fn template(settings: &Config, name: &str) -> Option<String> {
-    let templates = settings.value("chat_template")?;
-    let named = || templates.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str();
-    templates.as_str().filter(|_| name == "default").or_else(named).map(str::to_owned)
+    let found = match settings.value("chat_template")? {
+        Value::Array(entries) => &entries.iter().find(|entry| entry["name"] == name)?["template"],
+        Value::Object(by_name) => by_name.get(name)?,
+        only if name == "default" => only,
+        _ => return None,
+    };
+    found.as_str().map(str::to_owned)
 }

@@ -65,6 +65,7 @@ pub struct ToolCall {
 #[non_exhaustive]
 pub struct Label {
     pub name: String,
+    /// Or the logit, of a regression or where the request asks for that.
     pub probability: f32,
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Servers, clients and the command line hold a [`Generate`] and do not know what is behind it.
 
+mod classify;
 mod error;
 mod event;
 mod request;
@@ -9,6 +10,7 @@ mod sampling;
 mod stop;
 mod utf8;
 
+pub use classify::{ClassifyOptions, ScoreFunction, Side, Truncation};
 pub use error::{Error, ErrorKind};
 pub use event::{Answer, Candidate, End, Event, FinishReason, Label, Piece, Start, Token, ToolCall, Usage};
 pub use futures_util::future::BoxFuture;

@@ -1,6 +1,6 @@
 use serde_json::{Map, Value};
 
-use crate::{Error, Sampling};
+use crate::{ClassifyOptions, Error, Sampling};
 
 pub const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
@@ -25,6 +25,7 @@ pub struct Request {
     /// Whether the tokenizer adds its BOS and the like. `None` does so for text, and not for a chat.
     pub add_special_tokens: Option<bool>,
     pub chat: ChatOptions,
+    pub classify: ClassifyOptions,
     pub sampling: Sampling,
     pub constraint: Option<Constraint>,
     /// The answer ends at the first of these.
@@ -62,6 +63,8 @@ pub enum Prompt {
     Tokens(Vec<u32>),
     /// Laid out by the model's chat template.
     Chat(Vec<Message>),
+    /// Two texts that a classifier scores together, such as a query and a document.
+    Pair(String, String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -159,6 +162,7 @@ impl Request {
             truncate: None,
             add_special_tokens: None,
             chat: ChatOptions::default(),
+            classify: ClassifyOptions::default(),
             sampling: Sampling::greedy(),
             constraint: None,
             stop: Vec::new(),

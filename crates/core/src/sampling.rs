@@ -19,6 +19,8 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     /// Taken from a token's logit, times its share of the prompt and the answer. This is TGI's frequency penalty.
     pub share_penalty: f32,
+    /// Asks for sampling even of a model whose `generation_config.json` says `do_sample: false`, as a temperature or a filter does.
+    pub do_sample: bool,
     /// 0 always takes the likeliest token, and 1 is off.
     pub temperature: Option<f32>,
     /// 0 is off.

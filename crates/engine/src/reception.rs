@@ -8,7 +8,7 @@ use crate::admission::{Limits, Place};
 use crate::answer::Narrator;
 use crate::grammar::{self, Grammars, Guide};
 use crate::reply::{Reasoning, THINK};
-use crate::sampler::{self, Chooser};
+use crate::sampler::{self, Chooser, TokenRules};
 use crate::scheduler::Sequence;
 use crate::text::{Encoded, Text};
 
@@ -24,11 +24,14 @@ impl Reception {
     }
 
     pub fn prepare(&self, mut request: Request, place: Place) -> Result<(Sequence, Narrator), Error> {
-        sampler::settle(&mut request.sampling, self.text.sampling_defaults());
+        let defaults = self.text.generation_defaults();
+        sampler::settle(&mut request.sampling, defaults.sampling);
         let mut prompt = self.text.encode(&request, self.limits.max_len())?;
+        sampler::fill_in(&mut request, defaults, prompt.ids.len());
         let max_len = self.limits.check(&prompt.ids, &request)?;
         let guide = self.guide(&request, &mut prompt)?;
-        let chooser = Chooser::new(&request, prompt.ids.len(), self.text.end_ids(), guide);
+        let rules = TokenRules::new(defaults, &request, prompt.ids.len(), max_len);
+        let chooser = Chooser::new(&request, prompt.ids.len(), self.text.end_ids(), guide).with_rules(rules);
         let (sequence, updates) = Sequence::new(&prompt.ids, max_len, &request, chooser, place.clone());
         Ok((sequence, Narrator::new(Arc::clone(&self.text), prompt, request, updates, place)))
     }

@@ -1,7 +1,10 @@
-//! Tokenizers that come without a `tokenizer.json`, against what `tests/reference/tokenizer.py` wrote.
+//! Tokenizers in each format and under each setting, against what the scripts in `tests/reference` wrote.
 
 use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
 
+use serde_json::{Value, json};
 use tailrace_checkpoint::{HubSettings, Source};
 use tailrace_engine::Text;
 use tokenizers::Tokenizer;
@@ -21,24 +24,96 @@ fn sentencepiece_gives_the_ids_that_its_own_tools_do() {
     }
 }
 
-#[test]
-fn settings_are_found_where_transformers_finds_them() {
+fn open(folder: &Path) -> Source {
+    Source::open(folder.to_str().unwrap(), None, HubSettings::from_env()).unwrap()
+}
+
+/// A folder with the files of one of `vocabularies`, and these beside them.
+fn folder_with(vocabulary: &str, files: &Value) -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
-    let read_with = |name: &str, text: &str| {
+    let vocabularies = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/vocabularies");
+    for file in vocabularies.join(vocabulary).read_dir().unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), folder.path().join(file.file_name())).unwrap();
+    }
+    for (name, text) in files.as_object().unwrap() {
         let path = folder.path().join(name);
-        std::fs::create_dir_all(path.parent().unwrap()).and_then(|()| std::fs::write(path, text)).unwrap();
-        Source::open(folder.path().to_str().unwrap(), None, HubSettings::from_env()).unwrap().text_files()
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text.as_str().unwrap()).unwrap();
+    }
+    folder
+}
+
+/// What `tokenizer_settings.py` records of a tokenizer.
+fn behaviour(source: &Source, reference: &Value) -> Value {
+    let files = source.text_files().unwrap();
+    let mut tokenizer: Tokenizer = files.tokenizer.parse().unwrap();
+    tokenizer.set_encode_special_tokens(files.encoding.splits_special_tokens);
+    let ids = |text: &Value| tokenizer.encode(text.as_str().unwrap(), true).unwrap().get_ids().to_vec();
+    let [first, second] = [0, 1].map(|index| reference["pair"][index].as_str().unwrap());
+    let pair = tokenizer.encode((first, second), true).unwrap();
+    let added = BTreeMap::from_iter(tokenizer.get_added_tokens_decoder());
+    json!({
+        "ids": Vec::from_iter(reference["texts"].as_array().unwrap().iter().map(ids)),
+        "pair_ids": pair.get_ids(),
+        "pair_types": files.encoding.gives_token_types.then(|| pair.get_type_ids()),
+        "special_ids": Vec::from_iter(added.iter().filter(|(_, token)| token.special).map(|(id, _)| id)),
+        "special_tokens": files.special_tokens,
+        "templates": [files.chat_template.as_ref(), files.tool_template.as_ref().or(files.chat_template.as_ref())],
+    })
+}
+
+#[test]
+fn every_setting_gives_the_ids_that_it_does_in_transformers_and_survives_compiling() {
+    let reference: Value = serde_json::from_str(include_str!("tokenizer_settings.json")).unwrap();
+    let mut differences = Vec::new();
+    for case in reference["cases"].as_array().unwrap() {
+        let folder = folder_with(case["vocabulary"].as_str().unwrap(), &case["files"]);
+        let source = open(folder.path());
+        let ours = behaviour(&source, &reference);
+        for (key, value) in ours.as_object().unwrap().iter().filter(|(key, value)| case[key] != **value) {
+            differences.push(format!("{} {}: {key} is {value}, not {}", case["vocabulary"], case["files"], case[key]));
+        }
+
+        let compiled = tempfile::tempdir().unwrap();
+        for (name, text) in source.small_files().unwrap().into_iter().chain([("tailrace.json", String::new())]) {
+            fs::write(compiled.path().join(name), text).unwrap();
+        }
+        assert_eq!(behaviour(&open(compiled.path()), &reference), ours, "{}", case["files"]);
+    }
+    assert!(differences.is_empty(), "{}", differences.join("\n"));
+}
+
+/// The first release wrote a layout for pairs that left out the second text.
+#[test]
+fn a_classifier_that_was_compiled_from_a_word_list_takes_pairs() {
+    let folder = folder_with("words", &json!({"config.json": r#"{"model_type": "bert"}"#, "tailrace.json": ""}));
+    let path = folder.path().join("tokenizer.json");
+    let mut file: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    let layout = json!([{"Sequence": {"id": "A", "type_id": 0}}]);
+    file["post_processor"] =
+        json!({"type": "TemplateProcessing", "single": layout, "pair": layout, "special_tokens": {}});
+    fs::write(path, file.to_string()).unwrap();
+
+    let tokenizer: Tokenizer = open(folder.path()).tokenizer().unwrap().parse().unwrap();
+    let pair = tokenizer.encode(("a", "the"), true).unwrap();
+    assert_eq!(pair.get_tokens(), ["[CLS]", "a", "[SEP]", "the", "[SEP]"]);
+    assert_eq!(pair.get_type_ids(), [0, 0, 0, 1, 1]);
+}
+
+#[test]
+fn a_processors_template_is_used_where_the_tokenizer_has_none() {
+    let template = |settings: &str| {
+        let files =
+            json!({"chat_template.json": r#"{"chat_template": "processor's"}"#, "tokenizer_config.json": settings});
+        open(folder_with("bytes", &files).path()).text_files().unwrap().chat_template.unwrap()
     };
-    read_with("tokenizer.json", "{}").unwrap();
-    read_with("special_tokens_map.json", r#"{"bos_token": "old"}"#).unwrap();
-    assert_eq!(
-        read_with("tokenizer_config.json", r#"{"bos_token": "new"}"#).unwrap().special_tokens["bos_token"],
-        "old"
-    );
-    let described = r#"{"bos_token": "new", "added_tokens_decoder": {}}"#;
-    assert_eq!(read_with("tokenizer_config.json", described).unwrap().special_tokens["bos_token"], "new");
-    assert_eq!(read_with("additional_chat_templates/tool_use.jinja", "a").unwrap().tool_template.unwrap(), "a");
-    read_with("generation_config.json", r#"{"suppress_tokens": [], "no_repeat_ngram_size": 0}"#).unwrap();
-    let error = read_with("generation_config.json", r#"{"suppress_tokens": [5]}"#).unwrap_err();
-    assert!(error.to_string().contains("`suppress_tokens`"));
+    assert_eq!(template("{}"), "processor's");
+    assert_eq!(template(r#"{"chat_template": "tokenizer's"}"#), "tokenizer's");
+}
+
+#[test]
+fn a_word_list_of_another_class_is_refused() {
+    let files = json!({"tokenizer_config.json": r#"{"tokenizer_class": "BertJapaneseTokenizer"}"#});
+    let error = open(folder_with("words_parts", &files).path()).text_files().unwrap_err();
+    assert!(error.to_string().contains("`tokenizer_class` is BertJapaneseTokenizer"), "{error}");
 }

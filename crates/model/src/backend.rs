@@ -103,6 +103,7 @@ pub struct Segment<'a> {
 #[derive(Debug)]
 pub struct Batch {
     tokens: Vec<u32>,
+    token_types: Vec<u32>,
     wants: Vec<Want>,
     blocks: Vec<u32>,
     /// Rows, position, and the places of its two block tables in `blocks`.
@@ -113,6 +114,7 @@ impl Batch {
     pub fn new(capacity: Capacity) -> Self {
         Self {
             tokens: Vec::with_capacity(capacity.step_tokens),
+            token_types: Vec::with_capacity(capacity.step_tokens),
             wants: Vec::with_capacity(capacity.step_tokens),
             blocks: Vec::with_capacity(capacity.table_entries() << usize::from(capacity.window.is_some())),
             segments: Vec::with_capacity(capacity.max_batch),
@@ -121,6 +123,7 @@ impl Batch {
 
     pub fn clear(&mut self) {
         self.tokens.clear();
+        self.token_types.clear();
         self.wants.clear();
         self.blocks.clear();
         self.segments.clear();
@@ -131,6 +134,7 @@ impl Batch {
         let (first_row, first_block) = (self.tokens.len(), self.blocks.len());
         for (token, want) in rows {
             self.tokens.push(token);
+            self.token_types.push(0);
             self.wants.push(want);
         }
         self.blocks.extend_from_slice(blocks);
@@ -144,6 +148,16 @@ impl Batch {
             *table = self.blocks.len()..self.blocks.len() + blocks.len();
             self.blocks.extend_from_slice(blocks);
         }
+    }
+
+    /// Gives the last rows these token types, which must be ones that the model has. Other rows have type 0.
+    pub fn set_token_types(&mut self, types: &[u32]) {
+        let first_row = self.token_types.len() - types.len();
+        self.token_types[first_row..].copy_from_slice(types);
+    }
+
+    pub fn token_types(&self) -> &[u32] {
+        &self.token_types
     }
 
     pub fn tokens(&self) -> &[u32] {

@@ -74,9 +74,7 @@ impl<D: Device> Decoder<D> {
 
         shards[0].add_embedding(&ends.embedding, batch.tokens(), spec.embedding_scale);
         if let Some(table) = &ends.token_types {
-            ids.clear();
-            ids.resize(batch.tokens().len(), 0);
-            shards[0].add_embedding(table, ids, 1.0);
+            shards[0].add_embedding(table, batch.token_types(), 1.0);
         }
         if let Some(table) = &ends.positions {
             ids.clear();

@@ -31,7 +31,7 @@ pub use backend::{BLOCK_TOKENS, Backend, Batch, Capacity, Logits, Output, Placem
 pub use compiled::MANIFEST_FILE;
 pub use load::{Loaded, Model};
 pub use precision::Precision;
-pub use tailrace_checkpoint::{Classifier, SamplingDefaults, TextFiles};
+pub use tailrace_checkpoint::{Classifier, EncodingSettings, GenerationDefaults, SamplingDefaults, Scoring, TextFiles};
 pub use tailrace_kernels::{Isa, keep_heap_lean};
 
 #[derive(Debug, thiserror::Error)]

@@ -97,6 +97,7 @@ impl Choices {
         let copy = |(index, mut request): (usize, Request)| {
             // Each answer has a seed of its own, with which it can be had again.
             request.sampling.seed = request.sampling.seed.map(|seed| seed ^ ((index % self.tried) as u64) << 40);
+            request.sampling.do_sample = true;
             request.implied.logprobs &= self.tried == self.kept;
             request.logprobs = request.logprobs.or((self.tried > self.kept).then_some(0));
             request

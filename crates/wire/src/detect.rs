@@ -76,7 +76,7 @@ fn invocation(value: &Value, context: Context<'_>) -> (Dialect, Result<Call, Err
     let shapes = || format!("`{}`", SHAPES.join("`, `"));
     let body = match (Fields::of("body", value), value) {
         (Ok(body), _) => body,
-        _ if context.classifies => return (Dialect::Labels, labels::read(value, None)),
+        _ if context.classifies => return (Dialect::Labels, labels::read(value)),
         (_, Value::String(prompt)) => return (Dialect::Text, Ok(text::read(prompt, context))),
         (_, Value::Array(rows)) if rows.first().is_some_and(|row| row.get("text").is_some()) => {
             return (Dialect::Text, ray::read(rows));
@@ -94,9 +94,8 @@ fn invocation(value: &Value, context: Context<'_>) -> (Dialect, Result<Call, Err
         ["prompt"] => (Dialect::OpenAi, openai::completion(body, context)),
         ["text_inputs"] => (Dialect::JumpStart, jumpstart::read_text_inputs(body)),
         ["instances"] => (Dialect::Text, text::read_instance(body, context)),
-        ["inputs"] if context.classifies => {
-            (Dialect::Labels, body.object("parameters").and_then(|parameters| labels::read(inputs, Some(parameters))))
-        }
+        ["inputs"] if context.classifies => (Dialect::Labels, labels::read(value)),
+        [] if context.classifies && body.value("text").is_some() => (Dialect::Labels, labels::read(value)),
         ["inputs"] => match profile {
             _ if inputs[0].is_array() => (Dialect::JumpStart, jumpstart::read_dialogs(body)),
             Dialect::JumpStart => (profile, jumpstart::read(body)),

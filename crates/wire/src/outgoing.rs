@@ -3,7 +3,7 @@
 use tailrace_core::{Error, Request};
 
 use crate::settings::Settings;
-use crate::{Dialect, JSON, jumpstart, lmi, openai, text, tgi};
+use crate::{Dialect, JSON, jumpstart, labels, lmi, openai, text, tgi};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -50,8 +50,14 @@ impl Outgoing {
                 echo.to_owned()
             }
             Dialect::Labels => {
-                (content_type, accept) = ("application/x-text", Some("application/json;verbose"));
-                settings.text_prompt(request)?.to_owned()
+                accept = Some("application/json;verbose");
+                match labels::write_request(request, &mut settings) {
+                    Some(body) => body.to_string(),
+                    None => {
+                        content_type = "application/x-text";
+                        settings.text_prompt(request)?.to_owned()
+                    }
+                }
             }
         };
         let has_stop_strings = settings.take("stop").is_none();

@@ -47,7 +47,8 @@ pub(crate) fn read(given: Fields<'_>, prompt: Prompt, several: Several) -> Resul
 /// Makes the request greedy if `do_sample` is false, or absent where the dialect does not sample `by_default`.
 pub(crate) fn heed_do_sample(request: &mut Request, given: Fields<'_>, by_default: bool) -> Result<(), Error> {
     let asked = given.flag("do_sample")?;
-    if !asked.unwrap_or(by_default) {
+    request.sampling.do_sample = asked.unwrap_or(by_default);
+    if !request.sampling.do_sample {
         (request.sampling.temperature, request.implied.temperature) = (Some(0.0), asked.is_none());
     }
     Ok(())

@@ -129,6 +129,7 @@ impl Settings {
         let (what, fix) = match &request.prompt {
             Prompt::Text(text) => return Ok(text),
             Prompt::Chat(_) => ("`messages`", "give --tokenizer for a chat template, or send a prompt"),
+            Prompt::Pair(..) => ("a pair of texts", "send one text"),
             _ => ("token ids", "send text"),
         };
         Err(Error::invalid(format!("the endpoint's dialect, {}, does not take {what}; {fix}", self.dialect)))

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+import shutil
 
 import pytest
 from deploying import TINY, UNRUN, arguments, fail
@@ -13,7 +14,9 @@ from recorder import Recorder, model_of
 ECR_IMAGE = "123456789012.dkr.ecr.us-east-1.amazonaws.com/theirs:1"
 
 
-def test_what_cannot_work_is_refused_before_anything_is_created(local, artifacts):
+def test_what_cannot_work_is_refused_before_anything_is_created(local, artifacts, tmp_path):
+    adapted = shutil.copytree(ROOT / "crates/model/tests/tiny/bf16-tied", tmp_path / "adapted")
+    (adapted / "adapter_config.json").write_text("{}")
     local.endpoint("two", {"VariantName": "A"}, {"VariantName": "B"})
     arm = {
         "images": [
@@ -41,6 +44,7 @@ def test_what_cannot_work_is_refused_before_anything_is_created(local, artifacts
             (arguments(artifacts, "--volume-size", 50, instance="ml.g5.xlarge"), "takes no --volume-size"),
             (arguments(artifacts, "--min-instances", 3, "--max-instances", 2), "more than --max-instances"),
             (arguments(artifacts, name="two"), "variants A, B"),
+            (arguments(adapted), "adapter_config.json"),
             (arguments(artifacts / "absent"), "neither a folder"),
             (arguments("s3://absent/model", "--image", "fake"), "NoSuchBucket"),
         ]:

@@ -6,7 +6,9 @@ use serde_json::json;
 
 use super::llama::LLAMA;
 use super::{MAX_COUNT, MAX_WIDTH, shape};
-use crate::{Activation, Classifier, Config, Error, MlpNames, ModelSpec, NormKind, Qkv, Residual, TensorNames};
+use crate::{
+    Activation, Classifier, Config, Error, MlpNames, ModelSpec, NormKind, Qkv, Residual, Scoring, TensorNames,
+};
 
 const BERT: TensorNames = TensorNames {
     embedding: "bert.embeddings.word_embeddings",
@@ -66,9 +68,18 @@ fn base(config: Config, names: &'static TensorNames, activation: Activation) -> 
     let mut named: BTreeMap<String, String> = config.optional("id2label")?.unwrap_or_default();
     let count = if named.is_empty() { config.size("num_labels", Some(2), MAX_WIDTH)? } else { named.len() };
     let label = |index: usize| named.remove(&index.to_string()).unwrap_or_else(|| format!("LABEL_{index}"));
-    let problems = [("single_label_classification", false), ("multi_label_classification", true)];
-    let is_multi_label = config.choice("problem_type", &problems)? == Some(true) || count == 1;
-    spec.classifier = Some(Classifier { labels: (0..count).map(label).collect(), activation, is_multi_label });
+    let one_of_several = if count == 1 { Scoring::Sigmoid } else { Scoring::Softmax };
+    let problems = [
+        ("single_label_classification", one_of_several),
+        ("multi_label_classification", Scoring::Sigmoid),
+        ("regression", Scoring::Logits),
+    ];
+    spec.classifier = Some(Classifier {
+        labels: (0..count).map(label).collect(),
+        activation,
+        scoring: config.choice("problem_type", &problems)?.unwrap_or(one_of_several),
+        token_types: spec.token_types,
+    });
     Ok(spec)
 }
 

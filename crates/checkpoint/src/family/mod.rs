@@ -40,6 +40,18 @@ const MAX_VOCABULARY: usize = 1 << 22;
 const MAX_COUNT: usize = 1 << 12;
 const MAX_CONTEXT: usize = 1 << 24;
 
+pub(crate) fn classifies(config: &Config) -> bool {
+    FAMILIES.iter().any(|&(name, ending, _)| ending == CLASSIFIES && name == config.model_type())
+}
+
+/// Refuses the keys that transformers heeds in every family, and that no [`ModelSpec`] can express.
+pub(crate) fn refuse_unsupported(config: &Config) -> Result<(), Error> {
+    for config in [Some(config.clone()), config.section("text_config")?].into_iter().flatten() {
+        config.expect("is_causal", (!classifies(&config)).into())?;
+    }
+    Ok(())
+}
+
 pub(crate) fn spec(config: Config) -> Result<ModelSpec, Error> {
     let model_type: String = config.required("model_type")?;
     let Some((_, ending, family)) = FAMILIES.iter().find(|(name, ..)| name.eq_ignore_ascii_case(&model_type)) else {

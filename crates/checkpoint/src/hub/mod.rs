@@ -12,7 +12,7 @@ pub use settings::HubSettings;
 use self::cache::Cache;
 use self::client::{Hub, Lookup};
 use crate::Error;
-use crate::source::stays_inside;
+use crate::source::{ADAPTER_FILE, adapter_refusal, stays_inside};
 
 /// One commit of a repository. All files come from it, even if its branch moves meanwhile.
 pub(crate) struct Repo {
@@ -48,6 +48,9 @@ impl Repo {
             let hub = Hub::new(id, settings)?;
             match hub.look_up(revision, first_file)? {
                 Lookup::Found(remote) => Ok((remote.commit, hub)),
+                Lookup::Absent { .. } if matches!(hub.look_up(revision, ADAPTER_FILE), Ok(Lookup::Found(_))) => {
+                    Err(adapter_refusal(id))
+                }
                 Lookup::Absent { .. } => Err(Error::Missing(format!(
                     "`{id}` is not a folder, and the hub has no such model with a {first_file} at revision `{revision}`"
                 ))),

@@ -35,7 +35,13 @@ impl Tensors {
 
     pub(crate) fn open(source: &Source) -> Result<Self, Error> {
         let found = |named| Ok(Self::new(source.name(), named));
-        for (name, read) in FORMATS {
+        // A config may name its safetensors file, or their index.
+        let named: Option<String> = source.config_or_empty("config.json")?.optional("transformers_weights")?;
+        let formats = match &named {
+            Some(name) => &[(name.trim_end_matches(".index.json"), safetensors::read as Reader)][..],
+            None => &FORMATS,
+        };
+        for &(name, read) in formats {
             if let Some(index) = source.optional_config(&format!("{name}.index.json"))? {
                 let files: HashMap<String, String> = index.required("weight_map")?;
                 // Saving a sharded model again as one file leaves its index behind.
@@ -54,7 +60,7 @@ impl Tensors {
                 return found(read(path)?);
             }
         }
-        Err(source.lacks("model.safetensors or pytorch_model.bin, whole or in shards"))
+        Err(source.lacks(named.as_deref().unwrap_or("model.safetensors or pytorch_model.bin, whole or in shards")))
     }
 
     /// transformers also takes a name without its base model's prefix, inside a model that reads images, or as TensorFlow had it.

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde_json::{Map, Value, json};
 
+use super::added::{Added, Numbered};
+
 /// SentencePiece's kinds of piece, which GGUF numbers alike. Control pieces are 3.
 pub(crate) mod kind {
     pub const NORMAL: i32 = 1;
@@ -25,23 +27,7 @@ pub(crate) struct Piece {
     pub kind: i32,
 }
 
-/// A token that is found in the text before that is split.
-#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
-#[serde(default)]
-pub(crate) struct Added {
-    pub content: String,
-    pub special: bool,
-    single_word: bool,
-    lstrip: bool,
-    pub rstrip: bool,
-    normalized: bool,
-}
-
 impl Added {
-    pub fn new(content: &str, special: bool) -> Self {
-        Self { content: content.to_owned(), special, ..Self::default() }
-    }
-
     pub fn among(pieces: &[Piece]) -> impl Iterator<Item = (usize, Self)> {
         // Runs of spaces are left to the merges, since the text does not have their `▁` yet.
         let is_added =
@@ -64,7 +50,7 @@ pub(crate) enum Splitting {
 }
 
 impl Splitting {
-    fn pattern(self) -> Option<String> {
+    pub(super) fn pattern(self) -> Option<String> {
         const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
         const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
         const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
@@ -80,6 +66,14 @@ impl Splitting {
         };
         Some(format!(r"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{slash}]*|\s*[\r\n]+|\s+(?!\S)|\s+"))
     }
+}
+
+/// `strips_space` takes away the space that was put before a text.
+pub(super) fn sentencepiece_decoder(strips_space: bool) -> Value {
+    json!({"type": "Sequence", "decoders": [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}, {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": u8::from(strips_space), "stop": 0},
+    ]})
 }
 
 pub(crate) struct Recipe {
@@ -136,10 +130,7 @@ impl Recipe {
         let unknown = pieces.iter().find(|piece| piece.kind == kind::UNKNOWN).map(|piece| &piece.text);
         let mut recipe = Self::new(json!({
             "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend, "split": false},
-            "decoder": {"type": "Sequence", "decoders": [
-                {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}, {"type": "Fuse"},
-                {"type": "Strip", "content": " ", "start": u8::from(prepend != "never"), "stop": 0},
-            ]},
+            "decoder": sentencepiece_decoder(prepend != "never"),
             "model": {
                 "type": "BPE", "vocab": BTreeMap::from_iter(&ids), "merges": merges, "unk_token": unknown, "fuse_unk": true,
                 "byte_fallback": true,
@@ -157,9 +148,8 @@ impl Recipe {
         ]});
     }
 
-    pub fn word_piece(vocabulary: Map<String, Value>, normalizer: Value, unknown: &str) -> Self {
+    pub fn word_piece(vocabulary: Map<String, Value>, unknown: &str) -> Self {
         Self::new(json!({
-            "normalizer": normalizer,
             "pre_tokenizer": {"type": "BertPreTokenizer"},
             "model": {
                 "type": "WordPiece", "vocab": vocabulary, "unk_token": unknown, "continuing_subword_prefix": "##",
@@ -175,20 +165,18 @@ impl Recipe {
 
     pub fn into_json(self) -> Value {
         let Self { stages: mut file, added, first, last } = self;
-        let with_id = |(id, added)| {
-            let mut token = json!(added);
-            token["id"] = json!(id);
-            token
+        file["added_tokens"] = added.into_iter().map(|(id, token)| json!(Numbered { id, token })).collect();
+        let layout = |sequence: &str, type_id: u32| {
+            let marker = |(_, token): &(usize, String)| json!({"SpecialToken": {"id": token, "type_id": type_id}});
+            let text = json!({"Sequence": {"id": sequence, "type_id": type_id}});
+            Vec::from_iter(first.iter().map(marker).chain([text]).chain(last.iter().map(marker)))
         };
-        file["added_tokens"] = added.into_iter().map(with_id).collect();
-        let marker = |(_, token): &(usize, String)| json!({"SpecialToken": {"id": token, "type_id": 0}});
-        let text = json!({"Sequence": {"id": "A", "type_id": 0}});
-        let layout = Vec::from_iter(first.iter().map(marker).chain([text]).chain(last.iter().map(marker)));
+        let (single, pair) = (layout("A", 0), [layout("A", 0), layout("B", 1)].concat());
         let meaning =
             |(id, token): (usize, String)| (token.clone(), json!({"id": token, "ids": [id], "tokens": [token]}));
         let meanings = Map::from_iter(first.into_iter().chain(last).map(meaning));
         file["post_processor"] =
-            json!({"type": "TemplateProcessing", "single": layout, "pair": layout, "special_tokens": meanings});
+            json!({"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": meanings});
         file
     }
 }

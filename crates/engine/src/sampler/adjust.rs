@@ -58,6 +58,13 @@ impl Adjuster {
         sampling.logit_bias.iter().for_each(|(&token, bias)| self.values[token as usize] += bias);
     }
 
+    /// A token that the model does not have is passed over.
+    pub fn add(&mut self, token: u32, bias: f32) {
+        if let Some(logit) = self.values.get_mut(token as usize) {
+            *logit = (*logit + bias).clamp(-LIMIT, LIMIT);
+        }
+    }
+
     pub fn penalise(&mut self, sampling: &Sampling, occurrences: &Occurrences) {
         let repetition = sampling.repetition_penalty.unwrap_or(1.0);
         for (&token, &[asked, answered]) in &occurrences.by_token {
@@ -86,6 +93,18 @@ impl Adjuster {
                 self.values.get_mut(token as usize).into_iter().for_each(|value| *value = f32::NEG_INFINITY)
             });
         }
+    }
+
+    /// Leaves only these tokens, each as likely as the others. Does nothing, and says so, if all of them are ruled out.
+    pub fn force(&mut self, tokens: &[u32]) -> bool {
+        let is_allowed = |token: &u32| self.values.get(*token as usize).is_some_and(|logit| logit.is_finite());
+        if !tokens.iter().any(is_allowed) {
+            return false;
+        }
+        for (token, logit) in (0..).zip(&mut self.values) {
+            *logit = if logit.is_finite() && tokens.contains(&token) { 0.0 } else { f32::NEG_INFINITY };
+        }
+        true
     }
 
     pub fn values(&self) -> &[f32] {

@@ -1,12 +1,14 @@
 //! Chooses a token from logits, with the controls in the order that transformers has them.
 
 mod adjust;
+mod defaults;
 mod draw;
 
 use tailrace_core::{Error, Request, Sampling};
 use tailrace_model::{Logits, SamplingDefaults};
 
 use self::adjust::{Adjuster, Occurrences};
+pub(crate) use self::defaults::{TokenRules, fill_in};
 use self::draw::Drawer;
 use crate::grammar::Guide;
 
@@ -24,11 +26,14 @@ pub(crate) struct Chooser {
     min_tokens: usize,
     occurrences: Occurrences,
     guide: Option<Guide>,
+    rules: Option<TokenRules>,
 }
 
 /// Fills in what a request leaves open. It then has a seed if, and only if, it is sampled.
 pub(crate) fn settle(sampling: &mut Sampling, defaults: SamplingDefaults) {
-    sampling.temperature = sampling.temperature.or(defaults.temperature);
+    let has_filter = sampling.top_k.is_some() || sampling.top_p.or(sampling.min_p).or(sampling.typical_p).is_some();
+    let is_greedy = defaults.is_greedy && !sampling.do_sample && !has_filter;
+    sampling.temperature = sampling.temperature.or(if is_greedy { Some(0.0) } else { defaults.temperature });
     sampling.top_k = sampling.top_k.or(defaults.top_k);
     sampling.top_p = sampling.top_p.or(defaults.top_p);
     sampling.min_p = sampling.min_p.or(defaults.min_p);
@@ -49,7 +54,11 @@ impl Chooser {
         let own = if request.ignore_eos && guide.is_none() { &[] } else { end_ids };
         let end_ids = [own, &request.stop_token_ids].concat();
         let (sampling, min_tokens) = (request.sampling.clone(), request.min_tokens);
-        Self { sampling, end_ids, prompt_len, min_tokens, occurrences: Occurrences::default(), guide }
+        Self { sampling, end_ids, prompt_len, min_tokens, occurrences: Occurrences::default(), guide, rules: None }
+    }
+
+    pub fn with_rules(self, rules: Option<TokenRules>) -> Self {
+        Self { rules, ..self }
     }
 
     pub fn is_end(&self, token: u32) -> bool {
@@ -61,7 +70,7 @@ impl Chooser {
     }
 
     fn adjusts(&self, len: usize) -> bool {
-        self.guide.is_some() || self.is_too_short(len) || adjust::has_effect(&self.sampling)
+        self.guide.is_some() || self.rules.is_some() || self.is_too_short(len) || adjust::has_effect(&self.sampling)
     }
 
     /// Whether the token after `len` others is simply the one with the largest logit.
@@ -77,6 +86,9 @@ impl Chooser {
         }
         let Sampler { adjuster, drawer } = sampler;
         adjuster.begin(logits.values, &self.sampling);
+        if let Some(rules) = &self.rules {
+            rules.bias(adjuster, tokens);
+        }
         if adjust::penalises(&self.sampling) {
             self.occurrences.catch_up(tokens, self.prompt_len);
             adjuster.penalise(&self.sampling, &self.occurrences);
@@ -86,6 +98,9 @@ impl Chooser {
         }
         if self.is_too_short(tokens.len()) || self.guide.as_ref().is_some_and(|guide| !guide.has_begun()) {
             adjuster.avoid(&self.end_ids);
+        }
+        if let Some(rules) = &mut self.rules {
+            rules.restrict(adjuster, tokens, &self.end_ids);
         }
         let token = drawer.draw(adjuster.values(), adjuster.arg_max(), &self.sampling, tokens.len());
         match &mut self.guide {

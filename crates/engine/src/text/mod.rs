@@ -1,13 +1,18 @@
 //! Between text and tokens: the model's own tokenizer, chat template and end tokens.
 
 mod characters;
+mod filters;
+mod operators;
+mod printf;
 mod python;
 mod spelling;
 mod template;
 
+use std::sync::Arc;
+
 pub(crate) use characters::Characters;
 use tailrace_core::{ChatOptions, Error, Message, NextTurn, Prompt, Request, TokenSpan, ToolChoice, filled};
-use tailrace_model::{SamplingDefaults, TextFiles};
+use tailrace_model::{GenerationDefaults, TextFiles};
 use tokenizers::Tokenizer;
 
 use self::spelling::Spellings;
@@ -31,7 +36,7 @@ pub struct Text {
     template: Result<ChatTemplate, Error>,
     tool_template: Option<Result<ChatTemplate, Error>>,
     end_ids: Vec<u32>,
-    sampling: SamplingDefaults,
+    generation: Arc<GenerationDefaults>,
 }
 
 pub(crate) struct Encoded {
@@ -43,10 +48,16 @@ pub(crate) struct Encoded {
     pub call_form: Option<CallForm>,
 }
 
-pub(crate) fn read_tokenizer(file: &str) -> Result<Tokenizer, TextError> {
+fn read_tokenizer(file: &str) -> Result<Tokenizer, TextError> {
     let unusable = |error: tokenizers::Error| TextError(error.to_string());
     let mut tokenizer: Tokenizer = file.parse().map_err(unusable)?;
     tokenizer.with_padding(None).with_truncation(None).map_err(unusable)?;
+    Ok(tokenizer)
+}
+
+pub(crate) fn model_tokenizer(files: &TextFiles) -> Result<Tokenizer, TextError> {
+    let mut tokenizer = read_tokenizer(&files.tokenizer)?;
+    tokenizer.set_encode_special_tokens(files.encoding.splits_special_tokens);
     Ok(tokenizer)
 }
 
@@ -74,7 +85,7 @@ pub(crate) fn token_spans(tokenizer: &Tokenizer, text: &str) -> Result<Vec<Token
 
 impl Text {
     pub fn new(files: TextFiles) -> Result<Self, TextError> {
-        let tokenizer = read_tokenizer(&files.tokenizer)?;
+        let tokenizer = model_tokenizer(&files)?;
         let mut end_ids = files.end_ids;
         end_ids.extend(files.special_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token)));
         let compile = |source| ChatTemplate::new(source, files.special_tokens.clone());
@@ -86,7 +97,7 @@ impl Text {
             template: files.chat_template.map_or(Err(Error::invalid(missing)), compile),
             tool_template: files.tool_template.map(compile),
             end_ids,
-            sampling: files.sampling,
+            generation: Arc::new(files.generation),
         })
     }
 
@@ -101,8 +112,8 @@ impl Text {
         (0..count).all(|id| self.spelling(id) == other.spelling(id) || self.is_special(id) && other.is_special(id))
     }
 
-    pub(crate) fn sampling_defaults(&self) -> SamplingDefaults {
-        self.sampling
+    pub(crate) fn generation_defaults(&self) -> &Arc<GenerationDefaults> {
+        &self.generation
     }
 
     pub(crate) fn id_of(&self, token: &str) -> Option<u32> {

@@ -1,14 +1,20 @@
 //! Values as Python writes them, which is how a model saw them in training.
 
 use std::fmt::Write;
+use std::sync::Arc;
 
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::tests::is_sameas;
+use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, ValueKind};
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
 const MAX_INDENT: usize = 64;
 /// Indenting can make a deep value hundreds of times its size.
 const MAX_JSON_BYTES: usize = 16 << 20;
+/// Deeper than any request's JSON.
+const MAX_REPR_DEPTH: usize = 256;
+/// Longer than any context. A list that holds another twice, which holds another twice, and so on, is cut off here.
+const MAX_REPR_BYTES: usize = 64 << 20;
 
 struct Style {
     ascii_only: bool,
@@ -18,8 +24,13 @@ struct Style {
 }
 
 /// `json.dumps`, except that it leaves other characters than ASCII as they are unless told otherwise.
-pub(super) fn to_json(value: &minijinja::Value, ascii_only: Option<bool>, settings: Kwargs) -> Result<String, Error> {
-    let indent = settings.get::<Option<minijinja::Value>>("indent")?.filter(|indent| !indent.is_none());
+pub(super) fn to_json(
+    value: &minijinja::Value,
+    ascii_only: Option<bool>,
+    indent: Option<minijinja::Value>,
+    settings: Kwargs,
+) -> Result<String, Error> {
+    let indent = settings.get::<Option<minijinja::Value>>("indent")?.or(indent).filter(|indent| !indent.is_none());
     let indent = indent
         .map(|indent| indent.as_usize().map_or_else(|| indent.to_string(), |count| " ".repeat(count.min(MAX_INDENT))));
     let separators = settings.get::<Option<Vec<String>>>("separators")?.and_then(|given| given.try_into().ok());
@@ -85,20 +96,95 @@ impl Style {
     }
 }
 
+/// What a dict's `keys`, `values` or `items` gives.
+#[derive(Debug)]
+pub(super) struct DictView {
+    pub method: String,
+    pub items: minijinja::Value,
+}
+
+impl Object for DictView {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Iterable
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        self.items.as_object().map_or(Enumerator::Empty, |items| items.enumerate())
+    }
+}
+
 /// `str(value)`.
 pub(super) fn to_text(value: &minijinja::Value) -> String {
-    let inner =
-        |item: minijinja::Value| if item.kind() == ValueKind::String { format!("{item:?}") } else { to_text(&item) };
-    let joined = |each: &dyn Fn(minijinja::Value) -> String| {
-        Vec::from_iter(value.try_iter().into_iter().flatten().map(each)).join(", ")
-    };
-    let entry = |key| format!("{1}: {0}", inner(value.get_item(&key).unwrap_or_default()), inner(key));
     match value.kind() {
-        ValueKind::Number if !value.is_integer() => value.clone().try_into().map_or_else(|_| value.to_string(), float),
-        ValueKind::Seq if !value.is_tuple() => format!("[{}]", joined(&inner)),
-        ValueKind::Map => format!("{{{}}}", joined(&entry)),
-        _ => value.to_string(),
+        ValueKind::String | ValueKind::Undefined => value.to_string(),
+        _ => repr(value),
     }
+}
+
+/// `repr(value)`, which is also how a list or a dict writes what it holds.
+pub(super) fn repr(value: &minijinja::Value) -> String {
+    let mut text = String::new();
+    write_repr(value, &mut Vec::new(), &mut text);
+    text
+}
+
+/// `outer` has the containers that are being written. A namespace can hold itself, which Python writes as `...`.
+fn write_repr(value: &minijinja::Value, outer: &mut Vec<minijinja::Value>, out: &mut String) {
+    if let Some(text) = value.as_str() {
+        return write_quoted(text, out);
+    }
+    let view = value.downcast_object_ref::<DictView>().map(|view| format!("dict_{}([", view.method));
+    let (opening, closing) = match (value.kind(), &view) {
+        (_, Some(opening)) => (opening.as_str(), "])"),
+        (ValueKind::Seq, _) if value.is_tuple() => ("(", if value.len() == Some(1) { ",)" } else { ")" }),
+        (ValueKind::Seq | ValueKind::Iterable, _) => ("[", "]"),
+        (ValueKind::Map, _) => ("{", "}"),
+        (ValueKind::Undefined, _) => return *out += "Undefined",
+        (ValueKind::Number, _) if !value.is_integer() => {
+            return *out += &value.clone().try_into().map_or_else(|_| value.to_string(), float);
+        }
+        _ => return *out += &value.to_string(),
+    };
+    if outer.len() == MAX_REPR_DEPTH || outer.iter().any(|outer| is_sameas(outer, value)) {
+        return out.extend([opening, "...", closing]);
+    }
+    *out += opening;
+    outer.push(value.clone());
+    for (index, item) in value.try_iter().into_iter().flatten().enumerate() {
+        if out.len() > MAX_REPR_BYTES {
+            break;
+        }
+        *out += if index > 0 { ", " } else { "" };
+        write_repr(&item, outer, out);
+        if value.kind() == ValueKind::Map {
+            *out += ": ";
+            write_repr(&value.get_item(&item).unwrap_or_default(), outer, out);
+        }
+    }
+    outer.pop();
+    *out += closing;
+}
+
+fn write_quoted(text: &str, out: &mut String) {
+    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
+    out.push(quote);
+    for character in text.chars() {
+        let code = u32::from(character);
+        _ = match character {
+            '\\' | '\n' | '\r' | '\t' => write!(out, "{}", character.escape_default()),
+            _ if character == quote => write!(out, "\\{quote}"),
+            _ if is_printable(character) => write!(out, "{character}"),
+            ..='\u{ff}' => write!(out, "\\x{code:02x}"),
+            '\u{100}'..='\u{ffff}' => write!(out, "\\u{code:04x}"),
+            _ => write!(out, "\\U{code:08x}"),
+        };
+    }
+    out.push(quote);
+}
+
+/// Rust escapes the same characters as Python does, except for combining marks at the start of a string.
+fn is_printable(character: char) -> bool {
+    matches!(character, ' '..='~') || String::from_iter([' ', character]).escape_debug().count() == 2
 }
 
 pub(super) fn is_iterable(value: &minijinja::Value) -> bool {
@@ -112,7 +198,7 @@ pub(super) fn is_sequence(value: &minijinja::Value) -> bool {
 
 /// Rust turns to an exponent where Python does, but writes it without a sign and a second digit.
 fn float(value: f64) -> String {
-    let text = format!("{value:?}");
+    let text = format!("{value:?}").to_lowercase();
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
         None => text,

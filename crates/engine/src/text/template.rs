@@ -9,7 +9,7 @@ use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value, json};
 use tailrace_core::{ChatOptions, Error, Message, NextTurn};
 
-use super::python;
+use super::{filters, operators, python};
 use crate::reply::{CallForm, THINK};
 
 const NAME: &str = "chat";
@@ -29,20 +29,21 @@ pub(super) struct ChatTemplate {
 impl ChatTemplate {
     pub fn new(source: String, special_tokens: BTreeMap<String, String>) -> Result<Self, Error> {
         let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failed)?);
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failed)?;
+        environment.set_syntax(syntax.clone());
         environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_function("raise_exception", |message: String| Err::<String, _>(refusal(message)));
+        filters::install(&mut environment);
+        environment.add_function("raise_exception", |message: &minijinja::Value| {
+            Err::<String, _>(refusal(python::to_text(message)))
+        });
         environment.add_function("strftime_now", strftime_now);
-        environment.add_filter("tojson", python::to_json);
-        environment.add_filter("string", python::to_text);
-        environment.set_formatter(|out, _, value| Ok(out.write_str(&python::to_text(value))?));
         environment.add_test("iterable", python::is_iterable);
         environment.add_test("sequence", python::is_sequence);
         let (call_form, has_reasoning) = (CallForm::of_template(&source), source.contains(THINK[1]));
         // Jinja reads every kind of line end as `\n`.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
-        environment.add_template_owned(NAME, without_generation_tags(&source)).map_err(failed)?;
+        let source = operators::rewrite(&without_generation_tags(&source), NAME, syntax).map_err(failed)?;
+        environment.add_template_owned(NAME, source).map_err(failed)?;
         Ok(Self { call_form, has_reasoning, environment, special_tokens })
     }
 
@@ -152,6 +153,18 @@ mod tests {
             let template = ChatTemplate::new(case["template"].as_str().unwrap().to_owned(), BTreeMap::new()).unwrap();
             let rendered = template.render(&Vec::from_iter(chat_of("messages").iter().map(message)), &chat);
             assert_eq!(rendered.as_deref(), Ok(case["expected"].as_str().unwrap()), "{}", case["template"]);
+        }
+    }
+
+    #[test]
+    fn tmp_outside() {
+        let file: Value = serde_json::from_str(&std::fs::read_to_string("/tmp/real_templates.json").unwrap()).unwrap();
+        for case in file["cases"].as_array().unwrap() {
+            let mut chat = ChatOptions::default();
+            (chat.tools, chat.variables) = (case["tools"].as_array().unwrap().clone(), file["variables"].as_object().unwrap().clone());
+            let messages = Vec::from_iter(case["messages"].as_array().unwrap().iter().map(|value| { let mut m = Message::new(value["role"].as_str().unwrap(), value["content"].as_str().unwrap()); m.extra = value.as_object().unwrap().clone(); m }));
+            let got = ChatTemplate::new(case["template"].as_str().unwrap().to_owned(), BTreeMap::new()).and_then(|t| t.render(&messages, &chat));
+            if got.as_deref() != Ok(case["expected"].as_str().unwrap()) { println!("DIFF {} {:?}\n  WANT {}", case["name"], got, case["expected"]); } else { println!("SAME"); }
         }
     }
 

@@ -1,27 +1,26 @@
 //! A model that answers with labels. Each text is read in one step, together with as many others as fit.
 
+mod input;
+
 use std::sync::{Arc, mpsc};
 
 use futures_util::{FutureExt, StreamExt, stream};
 use tailrace_core::{
-    BoxFuture, End, Error, Event, EventStream, FinishReason, Generate, Label, ModelInfo, Piece, Prompt, Request, Start,
-    Stats, TokenSpan, Usage, filled,
+    BoxFuture, End, Error, Event, EventStream, FinishReason, Generate, Label, ModelInfo, Piece, Request, ScoreFunction,
+    Start, Stats, TokenSpan, Usage, filled,
 };
-use tailrace_model::{BLOCK_TOKENS, Backend, Batch, Output, TextFiles, Want};
-use tokenizers::Tokenizer;
+use tailrace_model::{BLOCK_TOKENS, Backend, Batch, Logits, Output, Scoring, TextFiles, Want};
 use tokio::sync::oneshot;
 
+use self::input::{Encoder, Input};
 use crate::admission::{Limits, Place, Places};
-use crate::text::{read_tokenizer, token_spans, tokenize};
+use crate::text::token_spans;
 use crate::thread::{EngineThread, Turns, stopped};
 use crate::{Options, describe, not_finite, off_thread};
 
-/// Of text for each token of the context. No real text comes near it.
-const MAX_BYTES_PER_TOKEN: usize = 128;
-
 pub struct Classifier {
     info: ModelInfo,
-    tokenizer: Arc<Tokenizer>,
+    encoder: Arc<Encoder>,
     limits: Limits,
     places: Places,
     max_batch: usize,
@@ -30,10 +29,17 @@ pub struct Classifier {
 }
 
 struct Job {
-    ids: Vec<u32>,
+    input: Input,
+    function: Option<ScoreFunction>,
     /// `None` if the logits are not finite.
-    reply: oneshot::Sender<Option<Vec<Label>>>,
+    reply: oneshot::Sender<Option<Scores>>,
     place: Place,
+}
+
+struct Scores {
+    labels: Vec<Label>,
+    /// The index of the label with the largest logit.
+    best: usize,
 }
 
 impl Classifier {
@@ -50,7 +56,7 @@ impl Classifier {
         info.is_classifier = true;
         Ok(Self {
             info,
-            tokenizer: Arc::new(read_tokenizer(&files.tokenizer)?),
+            encoder: Arc::new(Encoder::new(files, context, head.token_types)?),
             limits: Limits { context, kv_tokens: context, vocab_size: capacity.vocab_size },
             places: Places::new(max_requests),
             max_batch: capacity.max_batch,
@@ -59,12 +65,18 @@ impl Classifier {
         })
     }
 
-    async fn admit(&self, request: Request) -> Result<EventStream, Error> {
-        let (place, tokenizer, limits) = (self.places.take()?, Arc::clone(&self.tokenizer), self.limits);
-        let ids = off_thread(move || encode(&tokenizer, request, limits)).await?;
+    async fn admit(&self, mut request: Request) -> Result<EventStream, Error> {
+        let (place, encoder, limits) = (self.places.take()?, Arc::clone(&self.encoder), self.limits);
+        let function = request.classify.function;
+        (request.max_tokens, request.required_room) = (Some(0), 0);
+        let input = off_thread(move || {
+            let input = encoder.encode(&request)?;
+            limits.check(&input.ids, &request).map(|_| input)
+        })
+        .await?;
         let (usage, (reply, labels)) =
-            (filled!(Usage { prompt_tokens: Some(ids.len()), completion_tokens: Some(0) }), oneshot::channel());
-        self.jobs.send(Job { ids, reply, place }).map_err(|_| stopped())?;
+            (filled!(Usage { prompt_tokens: Some(input.ids.len()), completion_tokens: Some(0) }), oneshot::channel());
+        self.jobs.send(Job { input, function, reply, place }).map_err(|_| stopped())?;
         let events = labels.map(move |labels| match labels {
             Ok(Some(labels)) => tell(labels, usage).map(Ok).into(),
             Ok(None) => vec![Err(not_finite())],
@@ -74,33 +86,27 @@ impl Classifier {
     }
 }
 
-fn encode(tokenizer: &Tokenizer, mut request: Request, limits: Limits) -> Result<Vec<u32>, Error> {
-    let most = MAX_BYTES_PER_TOKEN * limits.context;
-    let mut ids = match &request.prompt {
-        Prompt::Tokens(ids) => ids.clone(),
-        Prompt::Text(text) if text.len() > most && request.truncate.is_none() => {
-            return Err(Error::invalid(format!("the text has over {most} bytes; shorten it, or ask for truncation")));
-        }
-        Prompt::Text(text) => tokenize(tokenizer, &text[..text.floor_char_boundary(most)], true)?,
-        _ => return Err(Error::invalid("this model classifies, and cannot chat; send a plain text")),
+fn score(head: &tailrace_model::Classifier, function: Option<ScoreFunction>, logits: Logits<'_>) -> Scores {
+    let scoring = match function {
+        None => head.scoring,
+        Some(ScoreFunction::Softmax) => Scoring::Softmax,
+        Some(ScoreFunction::Sigmoid) => Scoring::Sigmoid,
+        Some(_) => Scoring::Logits,
     };
-    // As in transformers, the start of the text is kept, and the marker after it.
-    if let Some(kept) = request.truncate.map(|kept| kept.min(limits.context).max(2)).filter(|&kept| kept < ids.len()) {
-        ids.drain(kept - 1..ids.len() - 1);
-    }
-    if ids.len() > limits.context {
-        let (len, context) = (ids.len(), limits.context);
-        return Err(Error::invalid(format!(
-            "the text has {len} tokens, and the model reads {context}; shorten it, or ask for truncation"
-        )));
-    }
-    (request.max_tokens, request.required_room) = (Some(0), 0);
-    limits.check(&ids, &request).map(|_| ids)
+    let label = |(name, &logit): (&String, &f32)| {
+        let probability = match scoring {
+            Scoring::Softmax => libm::expf(logit - logits.log_sum_exp),
+            Scoring::Sigmoid => 1.0 / (1.0 + libm::expf(-logit)),
+            Scoring::Logits => logit,
+        };
+        filled!(Label { name: name.clone(), probability })
+    };
+    Scores { labels: head.labels.iter().zip(logits.values).map(label).collect(), best: logits.arg_max as usize }
 }
 
-fn tell(labels: Vec<Label>, usage: Usage) -> [Event; 3] {
-    let likeliest = labels.iter().rev().max_by(|a, b| a.probability.total_cmp(&b.probability));
-    let piece = filled!(Piece { text: likeliest.map(|label| label.name.clone()).unwrap_or_default(), is_last: true });
+fn tell(Scores { labels, best }: Scores, usage: Usage) -> [Event; 3] {
+    let piece =
+        filled!(Piece { text: labels.get(best).map(|label| label.name.clone()).unwrap_or_default(), is_last: true });
     [
         Event::Start(Start::default()),
         Event::Piece(piece),
@@ -121,16 +127,17 @@ fn run(
         let (mut jobs, mut free) = (Vec::new(), &blocks[..]);
         batch.clear();
         for job in [first].into_iter().chain(queue.try_iter()).filter(|job| !job.reply.is_closed()) {
-            if jobs.len() == capacity.max_batch || batch.tokens().len() + job.ids.len() > capacity.step_tokens {
+            if jobs.len() == capacity.max_batch || batch.tokens().len() + job.input.ids.len() > capacity.step_tokens {
                 left_over = Some(job);
                 break;
             }
-            let (own, rest) = free.split_at(job.ids.len().div_ceil(BLOCK_TOKENS));
+            let (own, rest) = free.split_at(job.input.ids.len().div_ceil(BLOCK_TOKENS));
             batch.push(
                 0,
                 own,
-                job.ids.iter().copied().zip([Want::Logits].into_iter().chain(std::iter::repeat(Want::Nothing))),
+                job.input.ids.iter().copied().zip([Want::Logits].into_iter().chain(std::iter::repeat(Want::Nothing))),
             );
+            batch.set_token_types(&job.input.token_types);
             jobs.push(job);
             free = rest;
         }
@@ -139,20 +146,10 @@ fn run(
         }
         let mut jobs = jobs.into_iter();
         let mut answer = |_, output: Output<'_>| {
-            let Some(Job { reply, place, .. }) = jobs.next() else { return };
+            let Some(Job { function, reply, place, .. }) = jobs.next() else { return };
             place.release();
             let Output::Logits(logits) = output else { return drop(reply.send(None)) };
-            let probability = |logit: f32| {
-                if head.is_multi_label {
-                    1.0 / (1.0 + libm::expf(-logit))
-                } else {
-                    libm::expf(logit - logits.log_sum_exp)
-                }
-            };
-            let label = |(name, &logit): (&String, &f32)| {
-                filled!(Label { name: name.clone(), probability: probability(logit) })
-            };
-            _ = reply.send(Some(head.labels.iter().zip(logits.values).map(label).collect()));
+            _ = reply.send(Some(score(head, function, logits)));
         };
         turns.take(|| backend.step(&batch, &mut answer))?;
     }
@@ -174,7 +171,7 @@ impl Generate for Classifier {
     }
 
     fn tokenize(&self, text: String) -> BoxFuture<'_, Result<Vec<TokenSpan>, Error>> {
-        let tokenizer = Arc::clone(&self.tokenizer);
-        off_thread(move || token_spans(&tokenizer, &text)).boxed()
+        let encoder = Arc::clone(&self.encoder);
+        off_thread(move || token_spans(&encoder.tokenizer, &text)).boxed()
     }
 }
