@@ -37,6 +37,9 @@ def add_command() -> None:
         "--release",
         "--bin",
         "tailrace",
+        # Naming both packages gives the dependencies the features that maturin then asks for, so they are built once.
+        "--package=tailrace",
+        "--package=tailrace-python",
         "--message-format",
         "json-render-diagnostics",
     ]
