@@ -68,6 +68,7 @@ impl Target {
         let mut served = Served::new(crate::open_package(&package, options)?);
         let id = served.model.model().id.clone();
 
+        served.note = note;
         served.is_named = self.name.is_some();
         let given = self.place.clone().filter(|_| !Client::is_remote(&id)).unwrap_or(id.clone());
         served.names = match self.name {

@@ -24,7 +24,8 @@ GUARDED_PYTHON = [
 EXAMPLES = {
     "python": [*GUARDED_PYTHON, ROOT / "examples/stream.py", "any"],
     "javascript": [*NODE, ROOT / "examples/stream.mjs", "any"],
-    "rust": [Path(BINARY).parent / "examples/stream", "sagemaker://any"],
+    # `cargo test` has built it.
+    "rust": [Path(BINARY).parents[1] / "debug/examples/stream", "sagemaker://any"],
 }
 
 

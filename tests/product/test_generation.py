@@ -103,6 +103,45 @@ def test_patterns_and_choices(server):
     jsonschema.validate(json.loads(document["generated_text"]), PLACE)
 
 
+def test_other_servers_spellings_are_honoured(server):
+    def complete(**fields):
+        body = {"prompt": "1, 2, 3, 4, 5,", "temperature": 0} | fields
+        return json.loads(server.call("POST", "/v1/completions", body)[1])["choices"][0]["text"]
+
+    def generate(**parameters):
+        body = {"inputs": "1, 2, 3, 4, 5,", "parameters": parameters}
+        return json.loads(server.call("POST", "/generate", body)[1])["generated_text"]
+
+    assert complete(n_predict=3) == complete(max_new_tokens=3) == " 6,"
+    assert complete(repeat_penalty=2) == complete(repetition_penalty=2) != complete()
+    assert complete(grammar='root ::= " " [7-9] "!"') == generate(guided_regex=" [7-9]!") == " 7!"
+    assert complete(json_schema={"const": "six"}) == '"six"'
+    assert complete(stop=["6, 7"], min_tokens=2) == " "
+    comma = 28
+    assert generate(eos_token_id=comma) == " 6"
+
+
+def test_prompt_logprobs_are_those_of_an_echo(server):
+    create = server.openai().completions.create
+    request = {"model": "any", "prompt": "The capital of France is cheese", "max_tokens": 1, "temperature": 0}
+    [echoed] = create(**request, echo=True, logprobs=2).choices
+    [choice] = create(**request, extra_body={"prompt_logprobs": 2}).choices
+    assert choice.logprobs is None and request["prompt"] + choice.text == echoed.text
+    first, *positions = choice.prompt_logprobs
+    by_text = [{it["decoded_token"]: it["logprob"] for it in position.values()} for position in positions]
+    assert [first, *by_text] == echoed.logprobs.top_logprobs[:-1]
+    cheese, *likeliest = (it["rank"] for it in positions[-1].values())
+    assert cheese > 2 and likeliest == [1, 2]
+
+
+def test_a_costly_pattern_works_or_is_refused_before_its_first_token(server):
+    options = {"guided_regex": r"(\w+\s?){1,200}", "min_tokens": 150}
+    [choice] = chat(server, max_tokens=150, seed=1, extra_body=options).choices
+    assert choice.finish_reason == "length" and re.fullmatch(r"[\w\s]+", choice.message.content)
+    with pytest.raises(openai.BadRequestError, match="the limit of"):
+        chat(server, stream=True, extra_body={"guided_regex": r"[a-z ]*[aeiou][a-z ]{60}!"})
+
+
 @pytest.mark.parametrize(
     "constraint",
     [
@@ -112,7 +151,7 @@ def test_patterns_and_choices(server):
         {"guided_json": {"$ref": "#/nowhere"}},
         {"guided_json": {"$ref": "http://127.0.0.1:9/schema.json"}},
         {"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}},
-        {"guided_json": {"type": "array", "uniqueItems": True}},
+        {"guided_grammar": 'root ::= "a" b'},
         {"tools": TOOLS},
     ],
 )
@@ -177,5 +216,5 @@ def test_reasoning_and_a_call_that_the_model_makes_by_itself(tmp_path):
         example = [{"role": "user", "content": "Go"}, {"role": "assistant", "content": words}]
         [choice] = chat(server, [*example * 3, example[0]], tools=TOOLS, temperature=0).choices
         assert (choice.message.content, choice.message.tool_calls[0].function.name) == ("Let me look.", "now")
-        [choice] = chat(server, tools=TOOLS, extra_body={"guided_choice": [words]}).choices
+        [choice] = chat(server, tools=TOOLS, temperature=0, extra_body={"guided_choice": [words]}).choices
         assert (choice.message.content, choice.message.tool_calls) == (words, None)

@@ -27,6 +27,8 @@ pub enum ErrorKind {
     TimedOut,
     /// A remote endpoint's reply was cut off or damaged.
     Broken,
+    /// The finished answer breaks a rule of its schema that a grammar cannot enforce. Another draw may keep to it.
+    InvalidOutput,
 }
 
 impl Error {

@@ -79,6 +79,8 @@ pub struct Token {
     pub special: bool,
     /// Under the raw logits, before temperature and filters.
     pub logprob: Option<f32>,
+    /// For a scored token of the prompt: its place among all tokens by likelihood, from 1.
+    pub rank: Option<usize>,
     /// The likeliest tokens at this position, likeliest first.
     pub top: Vec<Candidate>,
 }

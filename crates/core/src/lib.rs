@@ -17,7 +17,7 @@ pub use futures_util::future::BoxFuture;
 use futures_util::stream::BoxStream;
 pub use request::{ChatOptions, Constraint, Implied, Message, NextTurn, Prompt, Request, ToolChoice};
 #[doc(hidden)]
-pub use request::{MAX_STOP_STRINGS, MAX_TOP_LOGPROBS};
+pub use request::{Function, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS};
 pub use sampling::Sampling;
 #[doc(hidden)]
 pub use stop::StopFilter;

@@ -6,6 +6,7 @@ pub const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 pub const MAX_TOP_LOGPROBS: usize = 20;
 const MAX_TOOLS: usize = 512;
+const MAX_SALT_BYTES: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -28,7 +29,7 @@ pub struct Request {
     pub classify: ClassifyOptions,
     pub sampling: Sampling,
     pub constraint: Option<Constraint>,
-    /// The answer ends at the first of these.
+    /// The answer ends at the first of these. They are not looked for in reasoning.
     pub stop: Vec<String>,
     /// Whether the stop string that matched stays in the text.
     pub keep_stop: bool,
@@ -41,6 +42,8 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Asks for the prompt in [`Start`](crate::Start), scored if `logprobs` is set.
     pub echo: bool,
+    /// Requests share a cached prefix only if they have the same salt, or none.
+    pub cache_salt: Option<String>,
     pub implied: Implied,
 }
 
@@ -83,6 +86,8 @@ pub struct ChatOptions {
     /// As OpenAI describes them: `{"type": "function", "function": {"name", "parameters"}}`.
     pub tools: Vec<Value>,
     pub tool_choice: ToolChoice,
+    /// The names of the only tools that may be called. The model is shown the others too.
+    pub allowed_tools: Option<Vec<String>>,
     pub at_most_one_call: bool,
     pub next_turn: NextTurn,
     /// For the template, such as `enable_thinking`.
@@ -117,6 +122,18 @@ pub enum Constraint {
     JsonSchema(Value),
     Regex(String),
     Choice(Vec<String>),
+    /// A context-free grammar, in llama.cpp's GBNF or in Lark.
+    Grammar(String),
+}
+
+/// A tool that the answer may call.
+#[derive(Clone, Copy, Debug)]
+pub struct Function<'a> {
+    pub name: &'a str,
+    /// The schema of its arguments, which may be null.
+    pub parameters: &'a Value,
+    /// A call must fit that schema even when the model is free not to call.
+    pub is_strict: bool,
 }
 
 impl ChatOptions {
@@ -125,7 +142,24 @@ impl ChatOptions {
         self.tools.iter().filter_map(|tool| Some((tool["function"]["name"].as_str()?, &tool["function"]["parameters"])))
     }
 
+    /// The tools that `tool_choice` and `allowed_tools` leave to be called.
+    #[doc(hidden)]
+    pub fn callable(&self) -> Vec<Function<'_>> {
+        let is_chosen = |name: &str| match &self.tool_choice {
+            ToolChoice::None => false,
+            ToolChoice::Named(named) => named == name,
+            _ => self.allowed_tools.as_ref().is_none_or(|allowed| allowed.iter().any(|it| it == name)),
+        };
+        let functions = self.tools.iter().map(|tool| &tool["function"]).filter_map(|function| {
+            let name = function["name"].as_str()?;
+            Some(Function { name, parameters: &function["parameters"], is_strict: function["strict"] == true })
+        });
+        functions.filter(|function| is_chosen(function.name)).collect()
+    }
+
     fn problem(&self) -> Option<String> {
+        let is_listed = |name: &String| self.functions().any(|(listed, _)| listed == name);
+        let allowed = self.allowed_tools.as_deref().unwrap_or_default();
         Some(match &self.tool_choice {
             _ if self.tools.len() > MAX_TOOLS => {
                 format!("there may be at most {MAX_TOOLS} `tools`; got {}", self.tools.len())
@@ -133,12 +167,13 @@ impl ChatOptions {
             _ if self.functions().count() < self.tools.len() => {
                 "each of `tools` needs a `function` with a `name`".to_owned()
             }
-            ToolChoice::Required if self.tools.is_empty() => {
+            _ if allowed.len() > MAX_TOOLS || !allowed.iter().all(is_listed) => {
+                "`allowed_tools` must name only tools that `tools` lists".to_owned()
+            }
+            ToolChoice::Required if self.callable().is_empty() => {
                 "`tool_choice` is `required`, and there are no `tools`".to_owned()
             }
-            ToolChoice::Named(name) if self.functions().all(|(listed, _)| listed != name) => {
-                "`tool_choice` must name one of `tools`".to_owned()
-            }
+            ToolChoice::Named(name) if !is_listed(name) => "`tool_choice` must name one of `tools`".to_owned(),
             _ => return None,
         })
     }
@@ -172,6 +207,7 @@ impl Request {
             show_special_tokens: false,
             logprobs: None,
             echo: false,
+            cache_salt: None,
             implied: Implied::default(),
         }
     }
@@ -193,6 +229,8 @@ impl Request {
             "a `stop` string cannot be empty".to_owned()
         } else if let Some(count) = self.logprobs.filter(|&count| count > MAX_TOP_LOGPROBS) {
             format!("`logprobs` may ask for at most {MAX_TOP_LOGPROBS} candidates; got {count}")
+        } else if self.cache_salt.as_ref().is_some_and(|salt| !(1..=MAX_SALT_BYTES).contains(&salt.len())) {
+            format!("`cache_salt` must have 1 to {MAX_SALT_BYTES} bytes")
         } else {
             return Ok(());
         };

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use tailrace_core::{
-    Candidate, End, Error, Event, EventStream, FinishReason, Piece, Request, Start, StopFilter, Token, Usage, filled,
+    Answer, Candidate, End, Error, Event, EventStream, FinishReason, Piece, Request, Start, Token, Usage, filled,
 };
 
 use crate::admission::Place;
-use crate::reply::Splitter;
+use crate::grammar::OutputCheck;
+use crate::off_thread;
+use crate::reply::ReplyParser;
 use crate::scheduler::{Ending, Score, Update, Updates};
 use crate::text::{Characters, Encoded, Text};
 use crate::thread::stopped;
@@ -21,8 +23,9 @@ pub(crate) struct Narrator {
     updates: Updates,
     place: Place,
     characters: Characters,
-    stops: StopFilter,
-    splitter: Splitter,
+    parser: ReplyParser,
+    /// What the finished answer must pass, and the answer so far.
+    check: Option<(OutputCheck, Answer)>,
     usage: Usage,
     num_told: usize,
     ready: VecDeque<Result<Event, Error>>,
@@ -30,11 +33,18 @@ pub(crate) struct Narrator {
 }
 
 impl Narrator {
-    pub fn new(text: Arc<Text>, prompt: Encoded, mut request: Request, updates: Updates, place: Place) -> Self {
+    pub fn new(
+        text: Arc<Text>,
+        prompt: Encoded,
+        request: Request,
+        check: Option<OutputCheck>,
+        updates: Updates,
+        place: Place,
+    ) -> Self {
         Self {
             characters: text.characters_after(&prompt.ids),
-            stops: StopFilter::new(std::mem::take(&mut request.stop), request.keep_stop),
-            splitter: Splitter::new(prompt.reasoning, prompt.call_form, &request.chat),
+            parser: ReplyParser::new(prompt.layout, &request),
+            check: check.map(|check| (check, Answer::default())),
             usage: filled!(Usage { prompt_tokens: Some(prompt.ids.len()) }),
             num_told: 0,
             ready: VecDeque::new(),
@@ -57,7 +67,7 @@ impl Narrator {
                 Some(Update::Prefilled { cached_tokens, scores }) => self.start(cached_tokens, scores),
                 Some(Update::Token { id, score, ending, was_guessed }) => {
                     self.usage.guessed_tokens += usize::from(was_guessed);
-                    self.tell(id, score, ending);
+                    self.tell(id, score, ending).await;
                 }
                 Some(Update::Failed(error)) => self.close(Err(error)),
                 None => self.close(Err(stopped())),
@@ -99,24 +109,33 @@ impl Narrator {
         pieces
     }
 
-    fn tell(&mut self, id: u32, score: Option<Score>, ending: Option<Ending>) {
+    async fn tell(&mut self, id: u32, score: Option<Score>, ending: Option<Ending>) {
         let mut token = self.token(id, score);
         token.special |= ending == Some(Ending::EndToken);
-        let is_shown = self.request.show_special_tokens || self.splitter.wants(&token.bytes);
+        let is_shown = self.request.show_special_tokens || self.parser.wants(&token.bytes);
         let is_text = !token.special || is_shown && ending != Some(Ending::EndToken);
         let mut fresh = if is_text { self.characters.push(&token.bytes) } else { String::new() };
         if ending.is_some() {
             fresh += self.characters.finish();
         }
         let may_stop = self.num_told >= self.request.min_tokens;
-        let (text, stop) = if may_stop { self.stops.push(&fresh, ending.is_some()) } else { (fresh, None) };
+        let mut piece = filled!(Piece { token });
+        let stop = self.parser.push(&fresh, may_stop, ending.is_some(), &mut piece);
         let reason = stop.map(FinishReason::Stop).or(ending.map(|ending| match ending {
             Ending::EndToken => FinishReason::EndToken,
             Ending::Length => FinishReason::Length,
         }));
         self.num_told += 1;
-        let mut piece = filled!(Piece { token, is_last: reason.is_some() });
-        self.splitter.push(&text, piece.is_last, &mut piece);
+        piece.is_last = reason.is_some();
+        if let Some((_, answer)) = &mut self.check {
+            answer.pieces.push(filled!(Piece { text: piece.text.clone(), tool_calls: piece.tool_calls.clone() }));
+        }
+        // An answer that was cut short has made no promise to fit its schema.
+        if let Some((check, answer)) = self.check.take_if(|_| reason == Some(FinishReason::EndToken))
+            && let Err(error) = off_thread(move || check.run(&answer)).await
+        {
+            return self.close(Err(error));
+        }
         self.ready.push_back(Ok(Event::Piece(piece)));
         if let Some(reason) = reason {
             self.end(reason);
@@ -137,6 +156,7 @@ impl Narrator {
             bytes: self.text.spelling(id).to_vec(),
             special: self.text.is_special(id),
             logprob: score.as_ref().map(|score| score.logprob),
+            rank: score.as_ref().and_then(|score| score.rank),
             top: score.into_iter().flat_map(|score| score.top).map(candidate).collect(),
         })
     }

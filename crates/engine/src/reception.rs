@@ -6,47 +6,42 @@ use tailrace_core::{Error, Request};
 
 use crate::admission::{Limits, Place};
 use crate::answer::Narrator;
-use crate::grammar::{self, Grammars, Guide};
-use crate::reply::{Reasoning, THINK};
+use crate::grammar::{self, Compiler, GrammarMatcher, OutputCheck};
+use crate::reply::Layout;
 use crate::sampler::{self, Chooser, TokenRules};
 use crate::scheduler::Sequence;
-use crate::text::{Encoded, Text};
+use crate::text::Text;
 
 pub(crate) struct Reception {
     pub text: Arc<Text>,
     limits: Limits,
-    grammars: OnceLock<Result<Grammars, Error>>,
+    compiler: OnceLock<Result<Compiler, Error>>,
 }
 
 impl Reception {
     pub fn new(text: Text, limits: Limits) -> Self {
-        Self { text: Arc::new(text), limits, grammars: OnceLock::new() }
+        Self { text: Arc::new(text), limits, compiler: OnceLock::new() }
     }
 
     pub fn prepare(&self, mut request: Request, place: Place) -> Result<(Sequence, Narrator), Error> {
         let defaults = self.text.generation_defaults();
         sampler::settle(&mut request.sampling, defaults.sampling);
-        let mut prompt = self.text.encode(&request, self.limits.max_len())?;
+        let prompt = self.text.encode(&request, self.limits.max_len())?;
         sampler::fill_in(&mut request, defaults, prompt.ids.len());
         let max_len = self.limits.check(&prompt.ids, &request)?;
-        let guide = self.guide(&request, &mut prompt)?;
+        let (matcher, check) = self.grammar(&request, &prompt.layout)?.unzip();
         let rules = TokenRules::new(defaults, &request, prompt.ids.len(), max_len);
-        let chooser = Chooser::new(&request, prompt.ids.len(), self.text.end_ids(), guide).with_rules(rules);
+        let chooser = Chooser::new(&request, prompt.ids.len(), self.text.end_ids(), matcher).with_rules(rules);
         let (sequence, updates) = Sequence::new(&prompt.ids, max_len, &request, chooser, place.clone());
-        Ok((sequence, Narrator::new(Arc::clone(&self.text), prompt, request, updates, place)))
+        let check = check.filter(|check| !check.is_empty());
+        Ok((sequence, Narrator::new(Arc::clone(&self.text), prompt, request, check, updates, place)))
     }
 
-    /// A grammar leaves no room for reasoning, unless the prompt has begun some, which one token then ends.
-    fn guide(&self, request: &Request, prompt: &mut Encoded) -> Result<Option<Guide>, Error> {
-        let Some(grammar) = grammar::of(request, prompt.call_form, &self.text)? else { return Ok(None) };
-        if !grammar::demands_call(request) {
-            prompt.call_form = None;
+    fn grammar(&self, request: &Request, layout: &Layout) -> Result<Option<(GrammarMatcher, OutputCheck)>, Error> {
+        if !grammar::is_needed(request, layout) {
+            return Ok(None);
         }
-        let after = self.text.id_of(THINK[1]).filter(|_| prompt.reasoning == Reasoning::Begun);
-        if after.is_none() {
-            prompt.reasoning = Reasoning::Never;
-        }
-        let grammars = self.grammars.get_or_init(|| Grammars::new(&self.text, self.limits.vocab_size));
-        grammars.as_ref().map_err(Error::clone)?.guide(grammar, after).map(Some)
+        let compiler = self.compiler.get_or_init(|| Compiler::new(&self.text, self.limits.vocab_size));
+        grammar::compile(compiler.as_ref().map_err(Error::clone)?, &self.text, request, layout).map(Some)
     }
 }

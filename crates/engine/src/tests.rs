@@ -112,6 +112,8 @@ async fn a_request_moves_the_end_of_its_answer() {
     assert_eq!(pieces("ok <s> </s>", |request| request.show_special_tokens = true).await.0, "ok|<s>|");
     let at_least_two = |request: &mut Request| (request.min_tokens, request.stop) = (2, vec!["!".to_owned()]);
     assert_eq!(pieces("! ! ! ok", at_least_two).await.0, "!|!|");
+    let begun_early = |request: &mut Request| (request.min_tokens, request.stop) = (2, vec!["END!".to_owned()]);
+    assert_eq!(pieces("▁E ND ! ok", begun_early).await, (" ||".to_owned(), FinishReason::Stop("END!".to_owned())));
     // The runner-up is the first of the others, which is the special `<unk>`.
     assert_eq!(pieces("</s> ok </s>", at_least_two).await, ("|ok|".to_owned(), FinishReason::EndToken));
 }

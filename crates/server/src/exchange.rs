@@ -46,6 +46,7 @@ impl Exchange {
         let (model, arrived) = (&served.model, Instant::now());
         let admit = async {
             let call = body.read(served.context(always_stream))?;
+            served.unknown_fields.notes(body.unknown_fields()).into_iter().for_each(served.note);
             drop(body);
             let dialect = call.writer.dialect();
             // Unlike a full queue, this would not go away with a retry.

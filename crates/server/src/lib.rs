@@ -8,6 +8,7 @@ mod models;
 mod routes;
 mod socket;
 mod tally;
+mod unknown_fields;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};

@@ -9,6 +9,7 @@ use tailrace_wire::{Context, Profile};
 
 use crate::metrics::Metrics;
 use crate::unix_time;
+use crate::unknown_fields::UnknownFields;
 
 pub struct Served {
     pub model: Arc<dyn Generate>,
@@ -21,7 +22,10 @@ pub struct Served {
     pub response_timeout: Option<Duration>,
     /// If it came from TorchServe.
     pub archive: Option<Archive>,
+    /// Takes a line for the log. It must not block.
+    pub note: fn(String),
     pub(crate) metrics: Arc<Metrics>,
+    pub(crate) unknown_fields: UnknownFields,
 }
 
 pub struct Archive {
@@ -39,7 +43,9 @@ impl Served {
             profile: Profile::default(),
             response_timeout: None,
             archive: None,
+            note: drop,
             metrics: Arc::default(),
+            unknown_fields: UnknownFields::default(),
         }
     }
 
@@ -90,7 +96,7 @@ impl Models {
     }
 
     pub fn choose(&self, name: Option<&str>) -> Result<&Served, Error> {
-        match (name, self.all()) {
+        match (name.filter(|name| !name.is_empty()), self.all()) {
             (None, _) => Ok(self.first()),
             (_, [only]) if !only.is_named => Ok(only),
             (Some(name), _) => self.find(name).ok_or_else(|| self.unknown(name)),
@@ -100,7 +106,11 @@ impl Models {
     /// Among several, what SageMaker's routing headers name, or else the body. A lone model may be called anything there.
     pub fn routed(&self, headers: &HeaderMap, in_body: Option<&str>) -> Result<Option<&Served>, Error> {
         let routing = ["x-amzn-sagemaker-inference-component", "x-amzn-sagemaker-target-model"];
-        match routing.into_iter().find_map(|header| headers.get(header)?.to_str().ok()).or(in_body) {
+        match routing
+            .into_iter()
+            .find_map(|header| headers.get(header)?.to_str().ok().filter(|name| !name.is_empty()))
+            .or(in_body)
+        {
             Some(name) if self.0.len() > 1 => self.choose(Some(name)).map(Some),
             _ => Ok(None),
         }

@@ -88,10 +88,6 @@ impl Choices {
             return Err(Error::invalid(format!(
                 "a request may have at most {MAX_ANSWERS} answers; lower `n` or `best_of`"
             )));
-        } else if requests.iter().any(|request| request.sampling.is_greedy()) {
-            return Err(Error::invalid(
-                "greedy answers would all be the same; with `n` or `best_of`, sample at a temperature above 0",
-            ));
         }
         requests.first().map_or(Ok(()), |first| check_copies(body, first, requests.len(), self.tried))?;
         let copy = |(index, mut request): (usize, Request)| {

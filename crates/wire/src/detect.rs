@@ -5,7 +5,7 @@ use tailrace_core::Error;
 
 use crate::fields::{Fields, body_text, broken_json, malformed};
 use crate::tgi::Wrapping;
-use crate::{Call, Context, Dialect, jumpstart, labels, lmi, openai, ray, text, tgi};
+use crate::{Call, Context, Dialect, jumpstart, known, labels, lmi, openai, ray, text, tgi};
 
 const SHAPES: [&str; 5] = ["inputs", "messages", "prompt", "text_inputs", "instances"];
 
@@ -44,9 +44,18 @@ impl Body {
         Ok(Self { route, value })
     }
 
-    /// The model that it names.
+    /// The model that it names. AWS's examples send an empty name, which names none.
     pub fn model(&self) -> Option<&str> {
-        self.value["model"].as_str()
+        self.value["model"].as_str().filter(|name| !name.is_empty())
+    }
+
+    /// The names of its settings that mean nothing to any server that Tailrace stands in for.
+    pub fn unknown_fields(&self) -> impl Iterator<Item = &str> {
+        let rows = self.value.as_array().map_or(std::slice::from_ref(&self.value), Vec::as_slice);
+        let places = rows.iter().flat_map(|row| [row, &row["parameters"], &row["instances"][0]]);
+        let configuration = keys(&self.value["instances"][0]["configuration"]);
+        let respelled = configuration.filter(|key| !known::is_known(&text::snake_case(key)));
+        places.flat_map(keys).filter(|key| !known::is_known(key)).chain(respelled)
     }
 
     /// The `inputs` of TGI's `/tokenize`.
@@ -68,6 +77,12 @@ impl Body {
         };
         call.map_err(|error| (dialect, error))
     }
+}
+
+/// Those of an object that are not null.
+fn keys(value: &Value) -> impl Iterator<Item = &str> {
+    let entries = value.as_object().into_iter().flatten();
+    entries.filter(|(_, value)| !value.is_null()).map(|(key, _)| key.as_str())
 }
 
 fn invocation(value: &Value, context: Context<'_>) -> (Dialect, Result<Call, Error>) {

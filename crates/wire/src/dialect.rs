@@ -58,12 +58,13 @@ impl Dialect {
         let is_djl = self.is_djl();
         let status = match error.kind() {
             ErrorKind::Invalid if self == Self::Tgi => 422,
-            ErrorKind::Failed if self == Self::Tgi => 424,
-            ErrorKind::Invalid | ErrorKind::Failed if is_djl => 424,
+            ErrorKind::Failed | ErrorKind::InvalidOutput if self == Self::Tgi => 424,
+            ErrorKind::Invalid | ErrorKind::Failed | ErrorKind::InvalidOutput if is_djl => 424,
             ErrorKind::Overloaded if is_djl || self == Self::TorchServe => 503,
             ErrorKind::Malformed | ErrorKind::Invalid => 400,
             ErrorKind::NotFound => 404,
             ErrorKind::TooLarge => 413,
+            ErrorKind::InvalidOutput => 422,
             ErrorKind::Overloaded => 429,
             // The fault lies between a gateway and its far side, not with the caller.
             ErrorKind::Denied | ErrorKind::Broken => 502,

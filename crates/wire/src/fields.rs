@@ -1,7 +1,7 @@
-//! Reads a request's JSON with errors that name the field. `null` counts as absent, and unknown keys are ignored.
+//! Reads a request's JSON with errors that name the field. `null` counts as absent.
 
 use serde_json::{Map, Value};
-use tailrace_core::{Error, ErrorKind, Prompt, Request, Sampling};
+use tailrace_core::{Error, ErrorKind};
 
 use crate::choices::MAX_ANSWERS;
 
@@ -40,7 +40,7 @@ pub(crate) fn texts(key: &str, value: &Value) -> Result<Vec<String>, Error> {
 }
 
 /// Also takes `5.0`, which is how some clients write 5.
-fn integer(value: &Value) -> Option<i128> {
+pub(crate) fn integer(value: &Value) -> Option<i128> {
     value
         .as_number()?
         .as_i128()
@@ -51,23 +51,68 @@ fn integer(value: &Value) -> Option<i128> {
 #[derive(Clone, Copy)]
 pub(crate) enum Neutral {
     Number(f64),
-    /// `false`, or an empty list or object.
+    /// Zero, a negative number or `false`.
+    Off,
+    /// `false`, or an empty string, list or object.
     Empty,
+    True,
+    /// One of these words, or a list of them.
+    Words(&'static [&'static str]),
+    /// Any value changes the answer.
+    Never,
 }
 
+impl Neutral {
+    fn admits(self, value: &Value) -> bool {
+        match (self, value) {
+            (Self::Number(number), _) => value.as_f64() == Some(number),
+            (Self::Off, _) => value == false || value.as_f64().is_some_and(|number| number <= 0.0),
+            (Self::Empty, Value::Array(items)) => items.is_empty(),
+            (Self::Empty, Value::Object(fields)) => fields.is_empty(),
+            (Self::Empty, _) => value == false || value == "",
+            (Self::True, _) => value == true,
+            (Self::Words(_), Value::Array(items)) => items.iter().all(|item| self.admits(item)),
+            (Self::Words(words), _) => words.iter().any(|word| value == word),
+            (Self::Never, _) => false,
+        }
+    }
+}
+
+/// An object, and perhaps a second one that supplies the keys that the first lacks.
 #[derive(Clone, Copy)]
-pub(crate) struct Fields<'a>(Option<&'a Map<String, Value>>);
+pub(crate) struct Fields<'a>([Option<&'a Map<String, Value>>; 2]);
 
 impl<'a> Fields<'a> {
     pub fn of(name: &str, value: &'a Value) -> Result<Self, Error> {
-        value.as_object().map(|map| Self(Some(map))).ok_or_else(|| wrong(name, "an object", value))
+        value.as_object().map(|map| Self([Some(map), None])).ok_or_else(|| wrong(name, "an object", value))
+    }
+
+    /// These fields, and those of `other` where these are silent.
+    pub fn or(self, other: Self) -> Self {
+        Self([self.0[0], other.0[0]])
+    }
+
+    /// A body's `parameters`. Clients also put settings beside that object, and those count too.
+    pub fn parameters(self) -> Result<Self, Error> {
+        Ok(self.object("parameters")?.or(self))
     }
 
     pub fn value(self, key: &str) -> Option<&'a Value> {
-        self.0?.get(key).filter(|value| !value.is_null())
+        self.0.into_iter().flatten().find_map(|map| map.get(key).filter(|value| !value.is_null()))
     }
 
-    fn typed<T>(
+    /// Whether `key` is there, with the value `null`.
+    pub fn is_null(self, key: &str) -> bool {
+        self.0.into_iter().flatten().any(|map| map.get(key).is_some_and(Value::is_null))
+    }
+
+    /// The first of a setting's `spellings` that is given, or else the first of all.
+    pub fn spelling(self, spellings: &[&'static str]) -> &'static str {
+        let given = spellings.iter().find(|key| self.value(key).is_some());
+        given.or(spellings.first()).copied().unwrap_or_default()
+    }
+
+    pub fn typed<T>(
         self,
         key: &str,
         expected: &str,
@@ -77,7 +122,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn entries(self) -> impl Iterator<Item = (&'a String, &'a Value)> {
-        self.0.into_iter().flatten().filter(|(_, value)| !value.is_null())
+        self.0.into_iter().flatten().flatten().filter(|(_, value)| !value.is_null())
     }
 
     /// An absent list is empty.
@@ -87,7 +132,7 @@ impl<'a> Fields<'a> {
 
     /// An absent object has no fields.
     pub fn object(self, key: &str) -> Result<Self, Error> {
-        self.typed(key, "an object", Value::as_object).map(Self)
+        self.typed(key, "an object", Value::as_object).map(|map| Self([map, None]))
     }
 
     pub fn string(self, key: &str) -> Result<Option<&'a str>, Error> {
@@ -116,55 +161,10 @@ impl<'a> Fields<'a> {
         Ok(self.typed(key, "a string or a list of strings", read)?.unwrap_or_default())
     }
 
-    /// The controls that every dialect spells alike.
-    pub fn sampling(self) -> Result<Sampling, Error> {
-        let number = |key| self.typed(key, "a number", |value| Some(value.as_f64()? as f32));
-        let top_k = |value| integer(value).filter(|&k| k >= -1).map(|k| usize::try_from(k).unwrap_or(0));
-        let seed = |value| integer(value).filter(|seed| (i64::MIN.into()..=u64::MAX.into()).contains(seed));
-        let bias = |(id, bias): (&String, &Value)| Some((id.trim().parse().ok()?, bias.as_f64()? as f32));
-        let mut sampling = Sampling::default();
-        let biases = self.typed("logit_bias", "an object from token ids to numbers", |value| {
-            value.as_object()?.iter().map(bias).collect()
-        });
-        sampling.logit_bias = biases?.unwrap_or_default();
-        sampling.repetition_penalty = number("repetition_penalty")?;
-        sampling.presence_penalty = number("presence_penalty")?.unwrap_or(0.0);
-        sampling.frequency_penalty = number("frequency_penalty")?.unwrap_or(0.0);
-        sampling.temperature = number("temperature")?;
-        sampling.top_k = self.typed("top_k", "a whole number above 0, or 0 or -1 for no limit", top_k)?;
-        (sampling.top_p, sampling.min_p, sampling.typical_p) =
-            (number("top_p")?, number("min_p")?, number("typical_p")?);
-        sampling.seed = self.typed("seed", "a 64-bit whole number", seed)?.map(|seed| seed as u64);
-        Ok(sampling)
-    }
-
-    /// A request with the settings that vLLM added, and that other dialects have taken from it.
-    pub fn request(self, prompt: Prompt) -> Result<Request, Error> {
-        let ids = |value: &Value| value.as_array()?.iter().map(|id| integer(id)?.try_into().ok()).collect();
-        let mut request = Request::new(prompt);
-        request.sampling = self.sampling()?;
-        request.min_tokens = self.count("min_tokens", 0)?.or(self.count("min_new_tokens", 0)?).unwrap_or(0);
-        request.stop_token_ids = self.typed("stop_token_ids", "a list of token ids", ids)?.unwrap_or_default();
-        request.add_special_tokens = self.flag("add_special_tokens")?;
-        request.show_special_tokens = self.flag("skip_special_tokens")? == Some(false);
-        Ok(request)
-    }
-
     /// Ignoring a parameter that would change the answer would give a wrong answer silently.
     pub fn refuse_unsupported(self, parameters: &[(&str, Neutral)]) -> Result<(), Error> {
-        for &(key, neutral) in parameters {
-            let is_neutral = match (self.value(key), neutral) {
-                (None, _) => true,
-                (Some(value), Neutral::Number(number)) => value.as_f64() == Some(number),
-                (Some(Value::Array(items)), Neutral::Empty) => items.is_empty(),
-                (Some(Value::Object(fields)), Neutral::Empty) => fields.is_empty(),
-                (Some(value), Neutral::Empty) => value == false || value == "",
-            };
-            if !is_neutral {
-                return Err(unsupported(key));
-            }
-        }
-        Ok(())
+        let has_effect = |(key, neutral): &&(&str, Neutral)| self.value(key).is_some_and(|it| !neutral.admits(it));
+        parameters.iter().find(has_effect).map_or(Ok(()), |(key, _)| Err(unsupported(key)))
     }
 }
 

@@ -6,21 +6,21 @@ use tailrace_core::{Answer, Error, Prompt, Request};
 use crate::choices::{Choices, MAX_ANSWERS, for_each};
 use crate::decode::{Json, Outcome, Progress};
 use crate::fields::{Fields, texts, wrong};
-use crate::parameters::{self, Several};
 use crate::settings::Settings;
-use crate::{Call, Dialect, document, openai};
+use crate::{Call, Dialect, controls, document, openai, parameters};
 
 /// They sample unless they are told not to.
-fn requests(body: Fields<'_>, given: Fields<'_>, prompts: Vec<Prompt>) -> Result<Vec<Request>, Error> {
-    let mut shared = parameters::read(given, Prompt::Tokens(Vec::new()), Several::Never)?;
-    parameters::heed_do_sample(&mut shared, given, true)?;
+fn requests(body: Fields<'_>, prompts: Vec<Prompt>, own: &[&str]) -> Result<Vec<Request>, Error> {
+    let given = body.parameters()?;
+    let mut shared = parameters::read(given, Prompt::Tokens(Vec::new()), own)?;
+    controls::heed_do_sample(&mut shared, given, true)?;
     for_each(body, &shared, prompts)
 }
 
 pub(crate) fn read(body: Fields<'_>) -> Result<Call, Error> {
-    let (prompts, given) = (texts("inputs", body.value("inputs").unwrap_or_default())?, body.object("parameters")?);
-    let echoes = parameters::echoes(given, &prompts)?;
-    let requests = requests(body, given, prompts.into_iter().map(Prompt::Text).collect())?;
+    let prompts = texts("inputs", body.value("inputs").unwrap_or_default())?;
+    let echoes = parameters::echoes(body.parameters()?, &prompts, false)?;
+    let requests = requests(body, prompts.into_iter().map(Prompt::Text).collect(), &["inputs", "return_full_text"])?;
     Ok(document::call(Dialect::JumpStart, requests, move |answers| {
         echoes
             .iter()
@@ -36,7 +36,7 @@ pub(crate) fn read_dialogs(body: Fields<'_>) -> Result<Call, Error> {
         return Err(wrong("inputs", &format!("at most {MAX_ANSWERS} dialogs"), &dialogs.len().into()));
     }
     let prompts = dialogs.iter().map(|dialog| openai::messages("inputs[]", dialog).map(Prompt::Chat));
-    let requests = requests(body, body.object("parameters")?, prompts.collect::<Result<_, _>>()?)?;
+    let requests = requests(body, prompts.collect::<Result<_, _>>()?, &["inputs"])?;
     let generation = |answer: &Answer| json!({"generation": {"role": "assistant", "content": answer.text()}});
     Ok(document::call(Dialect::JumpStart, requests, move |answers| answers.iter().map(generation).collect()))
 }
@@ -44,9 +44,10 @@ pub(crate) fn read_dialogs(body: Fields<'_>) -> Result<Call, Error> {
 /// Flan-T5's form, in which `max_length` bounds the answer alone.
 pub(crate) fn read_text_inputs(body: Fields<'_>) -> Result<Call, Error> {
     let prompts = texts("text_inputs", body.value("text_inputs").unwrap_or_default())?;
-    let mut shared = parameters::read(body, Prompt::Tokens(Vec::new()), Several::ReturnedSequences)?;
-    shared.max_tokens = shared.max_tokens.or(body.count("max_length", 1)?);
-    parameters::heed_do_sample(&mut shared, body, false)?;
+    let body = body.or(body.object("parameters")?);
+    let mut shared = parameters::read(body, Prompt::Tokens(Vec::new()), &["text_inputs", "num_return_sequences"])?;
+    shared.max_tokens = shared.max_tokens.or(shared.max_length.take());
+    controls::heed_do_sample(&mut shared, body, false)?;
     let choices = Choices::new(body.count("num_return_sequences", 1)?.unwrap_or(1), None, false)?;
     let requests = choices.spread(body, for_each(body, &shared, prompts.into_iter().map(Prompt::Text).collect())?)?;
     Ok(document::call(

@@ -8,12 +8,14 @@
 mod call;
 mod choices;
 mod constraint;
+mod controls;
 mod decode;
 mod detect;
 mod dialect;
 mod document;
 mod fields;
 mod jumpstart;
+mod known;
 mod labels;
 mod lmi;
 #[doc(hidden)]

@@ -6,10 +6,9 @@ use tailrace_core::{Answer, Error, Event, Prompt, Request};
 
 use crate::choices::for_each;
 use crate::fields::{Fields, texts};
-use crate::parameters::{self, Several};
 use crate::settings::Settings;
 use crate::tokens::{self, Style};
-use crate::{Call, Context, Dialect, JSON, JSON_LINES, Reply, Writer, python, tgi};
+use crate::{Call, Context, Dialect, JSON, JSON_LINES, Reply, Writer, controls, parameters, python, tgi};
 
 const NEW_TOKENS: usize = 30;
 
@@ -21,13 +20,12 @@ pub enum LmiFormat {
     ServerSentEvents,
 }
 
-fn request(given: Fields<'_>, prompt: Prompt, several: Several) -> Result<Request, Error> {
-    let mut request = parameters::read(given, prompt, several)?;
-    request.max_length = given.count("max_length", 1)?.filter(|_| request.max_tokens.is_none());
-    if request.max_tokens.or(request.max_length).is_none() {
+fn request(given: Fields<'_>, prompt: Prompt, own: &[&str]) -> Result<Request, Error> {
+    let mut request = parameters::read(given, prompt, own)?;
+    if !parameters::has_limit(given) {
         (request.max_tokens, request.implied.max_tokens) = (Some(NEW_TOKENS), true);
     }
-    parameters::heed_do_sample_or_temperature(&mut request, given)?;
+    controls::heed_do_sample_or_temperature(&mut request, given)?;
     Ok(request)
 }
 
@@ -36,7 +34,7 @@ fn asks_to_stream(body: Fields<'_>) -> Result<Option<bool>, Error> {
 }
 
 pub(crate) fn read(body: Fields<'_>, Context { always_stream, profile, .. }: Context<'_>) -> Result<Call, Error> {
-    let request = request(body.object("parameters")?, Prompt::Text(tgi::inputs(body)?.to_owned()), Several::BestOf)?;
+    let request = request(body.parameters()?, Prompt::Text(tgi::inputs(body)?.to_owned()), &tokens::OWN)?;
     let (format, is_tgi_compatible) = (profile.lmi_format, profile.lmi_is_tgi_compatible);
     let stream = format.map_or(asks_to_stream(body)? == Some(true), |format| format != LmiFormat::Json);
     let has_events = format.map_or(is_tgi_compatible, |format| format == LmiFormat::ServerSentEvents);
@@ -45,9 +43,9 @@ pub(crate) fn read(body: Fields<'_>, Context { always_stream, profile, .. }: Con
 
 /// One prompt or several, answered with a list of documents or with `outputs` lines.
 pub(crate) fn read_batch(body: Fields<'_>, context: Context<'_>) -> Result<Call, Error> {
-    let (prompts, given) = (texts("inputs", body.value("inputs").unwrap_or_default())?, body.object("parameters")?);
-    let echoes = parameters::echoes(given, &prompts)?;
-    let shared = request(given, Prompt::Tokens(Vec::new()), Several::Never)?;
+    let (prompts, given) = (texts("inputs", body.value("inputs").unwrap_or_default())?, body.parameters()?);
+    let echoes = parameters::echoes(given, &prompts, false)?;
+    let shared = request(given, Prompt::Tokens(Vec::new()), &["inputs", "return_full_text"])?;
     let stream =
         context.always_stream || asks_to_stream(body)?.unwrap_or(context.profile.dialect == Dialect::LmiOutputs);
     let requests = for_each(body, &shared, prompts.into_iter().map(Prompt::Text).collect())?;

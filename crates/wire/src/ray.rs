@@ -5,8 +5,7 @@ use tailrace_core::{Error, Prompt};
 
 use crate::choices::{MAX_ANSWERS, check_copies, for_each};
 use crate::fields::{Fields, texts};
-use crate::parameters::{self, Several};
-use crate::{Call, Dialect, document};
+use crate::{Call, Dialect, controls, document, parameters};
 
 const TEMPERATURE: f32 = 0.9;
 /// With the prompt.
@@ -17,18 +16,20 @@ pub(crate) fn read(rows: &[Value]) -> Result<Call, Error> {
     let (mut requests, mut echoes) = (Vec::new(), Vec::new());
     for row in rows {
         let (prompts, row) = (texts("text", &row["text"])?, Fields::of("a row", row)?);
-        echoes.extend(prompts.clone());
+        let row = row.or(row.object("parameters")?);
+        echoes.extend(parameters::echoes(row, &prompts, true)?);
         if echoes.len() > MAX_ANSWERS {
             return Err(Error::invalid(format!("a batch may have at most {MAX_ANSWERS} texts")));
         }
-        let mut shared = parameters::read(row, Prompt::Tokens(Vec::new()), Several::Never)?;
+        let mut shared = parameters::read(row, Prompt::Tokens(Vec::new()), &["return_full_text"])?;
+        // Here both limits hold.
         shared.max_length = row.count("max_length", 1)?;
-        if shared.max_tokens.or(shared.max_length).is_none() {
+        if !parameters::has_limit(row) {
             (shared.max_length, shared.max_tokens, shared.implied.max_tokens) = (Some(LENGTH), Some(LENGTH), true);
         }
         shared.implied.temperature = shared.sampling.temperature.is_none();
         shared.sampling.temperature.get_or_insert(TEMPERATURE);
-        parameters::heed_do_sample(&mut shared, row, true)?;
+        controls::heed_do_sample(&mut shared, row, true)?;
         // Each row gets its share of the limit.
         check_copies(row, &shared, MAX_ANSWERS, 1)?;
         requests.extend(for_each(row, &shared, prompts.into_iter().map(Prompt::Text).collect())?);

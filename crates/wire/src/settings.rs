@@ -11,9 +11,9 @@ const OTHER_SPELLINGS: [(&str, &str); 7] = [
     ("temperature", "`do_sample`"),
     ("truncate_prompt_tokens", "`truncate`"),
     ("logprobs", "`top_n_tokens`, `best_of`"),
-    ("echo", "`decoder_input_details`"),
+    ("echo", "`decoder_input_details`, `prompt_logprobs`"),
     ("chat_template_kwargs", "`reasoning_effort`, `documents`"),
-    (Settings::CONSTRAINT, "`grammar`, `structured_outputs`, `guided_*`"),
+    (Settings::CONSTRAINT, "`grammar`, `json_schema`, `structured_outputs`, `guided_*`"),
 ];
 
 /// The settings of a request that have not been written yet, under vLLM's names.
@@ -82,6 +82,7 @@ impl Settings {
             ("skip_special_tokens", flag(request.show_special_tokens, false)),
             ("logprobs", request.logprobs.filter(|_| !implied.logprobs).map(Value::from)),
             ("echo", flag(request.echo, true)),
+            ("cache_salt", request.cache_salt.clone().map(Value::from)),
             (Self::CONSTRAINT, flag(request.constraint.is_some(), true)),
             (
                 "tools",

@@ -5,8 +5,7 @@ use serde_json::{Map, Value, json};
 use tailrace_core::{Answer, Error, Event, Prompt, Request};
 
 use crate::fields::{Fields, wrong};
-use crate::parameters::{self, Several};
-use crate::{Call, Context, Dialect, JSON, Reply, Writer, openai};
+use crate::{Call, Context, Dialect, JSON, Reply, Writer, controls, openai, parameters};
 
 pub(crate) const CONTENT_TYPE: &str = "text/plain; charset=utf-8";
 const NEW_TOKENS: usize = 100;
@@ -28,20 +27,24 @@ pub(crate) fn read_instance(body: Fields<'_>, Context { profile, .. }: Context<'
     let [instance] = body.list("instances")? else {
         return Err(wrong("instances", "a list of one instance", body.value("instances").unwrap_or_default()));
     };
-    let configuration = Fields::of("instances[]", instance)?.object("configuration")?;
-    let respelled =
-        Value::Object(Map::from_iter(configuration.entries().map(|(key, value)| (snake_case(key), value.clone()))));
+    // Of the places where a setting may stand, the innermost wins.
+    let fields = Fields::of("instances[]", instance)?;
+    let places = [body, body.object("parameters")?, fields, fields.object("configuration")?];
+    let entries = places.into_iter().flat_map(Fields::entries);
+    let settings = entries.filter(|(key, _)| !["instances", "messages"].contains(&key.as_str()));
+    let respelled = Value::Object(Map::from_iter(settings.map(|(key, value)| (snake_case(key), value.clone()))));
     let given = Fields::of("configuration", &respelled)?;
     let chat = Prompt::Chat(openai::messages("messages", &instance["messages"])?);
-    let mut request = parameters::read(given, chat, Several::Never)?;
-    request.implied.max_tokens = request.max_tokens.is_none();
-    request.max_tokens = request.max_tokens.or(profile.new_tokens);
-    parameters::heed_do_sample_or_temperature(&mut request, given)?;
+    let mut request = parameters::read(given, chat, &[])?;
+    if !parameters::has_limit(given) {
+        (request.max_tokens, request.implied.max_tokens) = (profile.new_tokens, true);
+    }
+    controls::heed_do_sample_or_temperature(&mut request, given)?;
     let writer = TextWriter { unsent: String::new(), in_objects: false };
     Ok(Call { requests: vec![request], stream: true, writer: Box::new(writer) })
 }
 
-fn snake_case(key: &str) -> String {
+pub(crate) fn snake_case(key: &str) -> String {
     let spelled =
         key.chars().flat_map(|c| c.is_ascii_uppercase().then_some('_').into_iter().chain([c.to_ascii_lowercase()]));
     String::from_iter(spelled).trim_start_matches('_').to_owned()

@@ -6,10 +6,9 @@ use serde_json::{Value, json};
 use tailrace_core::{Constraint, Error, ErrorKind, Prompt, Request};
 
 use crate::fields::Fields;
-use crate::parameters::{self, Several};
 use crate::settings::Settings;
 use crate::tokens::{self, Style};
-use crate::{Call, Context};
+use crate::{Call, Context, controls, parameters};
 
 /// `/generate` answers with an object. `/` and `/invocations` answer with a list, and put the prompt first unasked.
 #[derive(Clone, Copy, PartialEq)]
@@ -23,9 +22,9 @@ pub(crate) fn inputs(body: Fields<'_>) -> Result<&str, Error> {
 }
 
 pub(crate) fn read(body: Fields<'_>, wrapping: Wrapping, context: Context<'_>) -> Result<Call, Error> {
-    let (inputs, given) = (inputs(body)?, body.object("parameters")?);
+    let (inputs, given) = (inputs(body)?, body.parameters()?);
     let is_asked = wrapping == Wrapping::InArray && (body.is_set("stream")? || given.is_set("stream")?);
-    let mut request = parameters::read(given, Prompt::Text(inputs.to_owned()), Several::BestOf)?;
+    let mut request = parameters::read(given, Prompt::Text(inputs.to_owned()), &tokens::OWN)?;
     request.keep_stop = true;
     let sampling = &mut request.sampling;
     sampling.share_penalty = std::mem::take(&mut sampling.frequency_penalty);
@@ -35,7 +34,7 @@ pub(crate) fn read(body: Fields<'_>, wrapping: Wrapping, context: Context<'_>) -
             || sampling.top_k.is_some_and(|count| count > 0)
             || sampling.min_p.is_some_and(|share| share > 0.0);
     if !(given.is_set("do_sample")? || is_shaped) {
-        parameters::heed_do_sample(&mut request, given, body.value("parameters").is_none())?;
+        controls::heed_do_sample(&mut request, given, body.value("parameters").is_none())?;
     }
     tokens::call(Style::Tgi(wrapping), body, request, context.always_stream || is_asked)
 }
@@ -47,6 +46,7 @@ pub(crate) fn error_body(error: &Error) -> Value {
         ErrorKind::NotFound => ("", "not_found"),
         ErrorKind::Overloaded => ("Model is overloaded: ", "overloaded"),
         ErrorKind::Unavailable => ("", "healthcheck"),
+        ErrorKind::InvalidOutput => ("", "invalid_output"),
         ErrorKind::Broken => ("Incomplete generation: ", "incomplete_generation"),
         _ => ("Request failed during generation: ", "generation"),
     };

@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use tailrace_core::{End, Error, Event, FinishReason, Piece, Prompt, Request, Start, Token, Usage, filled};
+use tailrace_core::{Constraint, End, Error, Event, FinishReason, Piece, Prompt, Request, Start, Token, Usage, filled};
 use tailrace_wire::{Body, Call, Context, Dialect, Route};
 
 fn read_invocation(content_type: Option<&str>, body: &[u8], context: Context<'_>) -> Result<Call, (Dialect, Error)> {
@@ -82,21 +82,22 @@ fn a_bad_body_is_refused_with_its_cause() {
         ),
         (r#"{"prompt": "x", "temperature": "hot"}"#, 400, "`temperature` must be a number"),
         (r#"{"prompt": "x", "temperature": 2.5}"#, 400, "from 0 to 2"),
-        (r#"{"prompt": "x", "top_p": 0}"#, 400, "`top_p` must be"),
-        (r#"{"prompt": "x", "max_tokens": 0}"#, 400, "`max_tokens` must be"),
+        (r#"{"prompt": "x", "top_p": -0.1}"#, 400, "`top_p` must be"),
+        (r#"{"prompt": "x", "max_tokens": -2}"#, 400, "`max_tokens` must be"),
         (r#"{"prompt": "x", "seed": 1e30}"#, 400, "`seed` must be"),
-        (r#"{"prompt": "x", "stop": [""]}"#, 400, "`stop` string cannot be empty"),
+        (r#"{"prompt": "x", "cache_salt": ""}"#, 400, "`cache_salt` must have"),
+        (r#"{"prompt": "x", "repeat_penalty": 1.1, "repeat_last_n": 64}"#, 400, "`repeat_last_n` must be -1 or 0"),
+        (r#"{"prompt": "x", "prompt_logprobs": 1, "stream": true}"#, 400, "cannot be streamed"),
         (r#"{"prompt": [1, -1]}"#, 400, "`prompt` must be"),
         (r#"{"prompt": "x", "min_p": 2}"#, 400, "`min_p` must be from 0 to 1"),
         (r#"{"prompt": "x", "repetition_penalty": 0}"#, 400, "`repetition_penalty` must be"),
         (r#"{"prompt": "x", "logit_bias": {"a": 1}}"#, 400, "`logit_bias` must be"),
         (r#"{"prompt": "x", "min_tokens": 17}"#, 400, "`min_tokens` must be at most"),
-        (r#"{"prompt": "x", "n": 2, "temperature": 0}"#, 400, "would all be the same"),
         (r#"{"prompt": ["x", "y"], "n": 65}"#, 400, "at most 128 answers"),
         (r#"{"prompt": "x", "best_of": 2, "stream": true}"#, 400, "cannot be streamed"),
         (r#"{"prompt": "x", "guided_json": "{"}"#, 400, "`guided_json` must be a JSON schema"),
         (r#"{"prompt": "x", "guided_regex": "a", "response_format": {"type": "json_object"}}"#, 400, "two ways"),
-        (r#"{"prompt": "x", "structured_outputs": {"grammar": "a"}}"#, 400, "`grammar` is not supported"),
+        (r#"{"prompt": "x", "structured_outputs": {"structural_tag": "a"}}"#, 400, "`structural_tag` is not supported"),
         (r#"{"inputs": "x", "parameters": {"grammar": {"type": "lisp"}}}"#, 422, "`grammar` must be of the type"),
         (r#"{"messages": []}"#, 400, "at least one message"),
         (r#"{"messages": [{"content": "x"}]}"#, 400, "`role`"),
@@ -154,6 +155,56 @@ fn a_wish_for_several_answers_is_met_or_refused() {
                 "{body}"
             );
         }
+    }
+}
+
+#[test]
+fn a_schema_is_found_wherever_a_client_puts_it() {
+    let schema = json!({"type": "array"});
+    for (key, value) in [
+        ("response_format", json!({"type": "json_object", "schema": schema})),
+        ("response_format", json!({"type": "json_schema", "schema": schema})),
+        ("response_format", json!({"type": "json_schema", "json_schema": {"name": "s", "schema": schema}})),
+        ("response_format", json!({"type": "json_schema", "json_schema": schema})),
+        ("response_format", json!({"type": "json_object", "json_schema": {"schema": schema}})),
+        ("grammar", json!({"type": "json", "value": schema.to_string()})),
+        ("json_schema", schema.clone()),
+    ] {
+        let constraint = request(json!({"prompt": "x", key: value})).constraint;
+        assert_eq!(constraint, Some(Constraint::JsonSchema(schema.clone())), "{value}");
+    }
+}
+
+#[test]
+fn each_providers_history_comes_out_in_one_shape() {
+    let call = |id: &str, arguments| json!([{"id": id, "type": "function", "function": {"name": "f", "arguments": arguments}}]);
+    let cut_off = r#"{"city": "Os"#;
+    let thought = json!([{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "Hi"}]);
+    let custom = json!([{"id": "c", "type": "custom", "custom": {"name": "f", "input": "ls"}}]);
+    for (given, content, extra) in [
+        (json!({"tool_calls": call("c", json!(cut_off))}), "", json!({"tool_calls": call("c", json!(cut_off))})),
+        (json!({"tool_calls": call("c", json!(null))}), "", json!({"tool_calls": call("c", json!({}))})),
+        (json!({"tool_calls": custom}), "", json!({"tool_calls": call("c", json!({"input": "ls"}))})),
+        (
+            json!({"function_call": {"name": "f", "arguments": "{}"}}),
+            "",
+            json!({"tool_calls": call("call00000", json!({}))}),
+        ),
+        (json!({"content": null, "refusal": "No", "tool_calls": []}), "No", json!({})),
+        (json!({"content": [{"type": "refusal", "refusal": "No"}]}), "No", json!({})),
+        (json!({"content": thought}), "Hi", json!({"reasoning": "Hm"})),
+        (json!({"audio": {"id": "a", "transcript": "Hi"}}), "Hi", json!({})),
+        (json!({"role": "tool", "content": {"n": 1}}), r#"{"n":1}"#, json!({})),
+        (
+            json!({"role": "function", "name": "f", "content": null}),
+            "",
+            json!({"name": "f", "tool_call_id": "call00000"}),
+        ),
+    ] {
+        let mut message = given.clone();
+        message.as_object_mut().unwrap().entry("role").or_insert("assistant".into());
+        let Prompt::Chat(messages) = request(json!({"messages": [message]})).prompt else { panic!() };
+        assert_eq!((messages[0].content.as_str(), json!(messages[0].extra)), (content, extra), "{given}");
     }
 }
 

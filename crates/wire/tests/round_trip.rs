@@ -85,7 +85,7 @@ fn what_a_writer_writes_the_decoder_reads() {
 #[test]
 fn a_setting_arrives_or_is_refused_by_name() {
     type Change = fn(&mut Request);
-    let changes: [(&str, Change, &str); 20] = [
+    let changes: [(&str, Change, &str); 22] = [
         ("max_tokens", |it| it.max_tokens = Some(7), "tgi lmi lmi-outputs jumpstart openai"),
         ("max_length", |it| it.max_length = Some(7), ""),
         ("temperature", |it| it.sampling.temperature = Some(0.7), "tgi lmi lmi-outputs jumpstart openai"),
@@ -104,6 +104,8 @@ fn a_setting_arrives_or_is_refused_by_name() {
         ("ignore_eos", |it| it.ignore_eos = true, "lmi openai"),
         ("truncate", |it| it.truncate = Some(9), "tgi openai"),
         ("echo", |it| it.echo = true, ""),
+        ("cache_salt", |it| it.cache_salt = Some("s".to_owned()), "openai"),
+        ("response_format", |it| it.constraint = Some(Constraint::Grammar("root ::= [a]".to_owned())), "openai"),
         ("response_format", |it| it.constraint = Some(Constraint::Regex("a+".to_owned())), "tgi openai"),
         ("response_format", |it| it.constraint = Some(Constraint::JsonSchema(json!({"type": "array"}))), "tgi openai"),
     ];
@@ -132,9 +134,12 @@ fn a_setting_arrives_or_is_refused_by_name() {
 #[test]
 fn a_chat_with_tools_goes_there_and_back() {
     let call = json!({"id": "c", "type": "function", "function": {"name": "f", "arguments": "{\"n\":1}"}});
+    let cut_off = json!({"id": "d", "type": "function", "function": {"name": "f", "arguments": "{\"n"}});
+    let allowed = json!({"mode": "required", "tools": [{"type": "function", "function": {"name": "f"}}]});
     let body = json!({
-        "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call]}],
-        "tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required", "parallel_tool_calls": false,
+        "messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call, cut_off]}],
+        "tools": [{"type": "function", "function": {"name": "f"}}], "parallel_tool_calls": false,
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed},
         "chat_template_kwargs": {"enable_thinking": false}, "logprobs": true, "top_logprobs": 1, "stop": "x",
     });
     let request = Body::parse(Route::Chat, None, body.to_string().as_bytes())

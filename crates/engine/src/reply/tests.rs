@@ -1,17 +1,26 @@
 use serde_json::json;
-use tailrace_core::Answer;
+use tailrace_core::{Answer, Prompt, filled};
 
 use super::*;
+
+const THINK: ThinkMarkers = ThinkMarkers::ALL[0];
+
+fn parser(reasoning: Reasoning, form: CallForm, stop: &[&str]) -> ReplyParser {
+    let mut request = Request::new(Prompt::Text(String::new()));
+    request.chat.tools = vec![json!({"function": {"name": "f"}})];
+    request.stop = stop.iter().map(|&stop| stop.to_owned()).collect();
+    ReplyParser::new(Layout { reasoning, call_form: Some(form) }, &request)
+}
 
 /// Reasoning, text, and each call as `name arguments`. Every way to cut `output` must give the same.
 #[track_caller]
 fn split(reasoning: Reasoning, form: CallForm, output: &str) -> (String, String, Vec<String>) {
-    let mut chat = ChatOptions::default();
-    chat.tools = vec![json!({"function": {"name": "f"}})];
     let parts = |chunks: &[&str]| {
-        let mut splitter = Splitter::new(reasoning, Some(form), &chat);
+        let mut parser = parser(reasoning, form, &[]);
         let mut pieces = vec![Piece::default(); chunks.len()];
-        pieces.iter_mut().enumerate().for_each(|(at, piece)| splitter.push(chunks[at], at + 1 == chunks.len(), piece));
+        for (at, piece) in pieces.iter_mut().enumerate() {
+            parser.push(chunks[at], true, at + 1 == chunks.len(), piece);
+        }
         let answer = filled!(Answer { pieces });
         assert!(answer.tool_calls().iter().enumerate().all(|(index, call)| call.index == index && call.id.len() == 9));
         (
@@ -40,6 +49,9 @@ fn calls_come_out_whole_wherever_they_are_cut() {
                 "Look <b>:",
             ),
             (CallForm::Hermes, format!(r#"<tool_call>{{"arguments": {arguments} , "name": "f"}} {call}"#), ""),
+            (CallForm::Hermes, format!("<tool_call>[{call}]</tool_call><tool_call>\n[{call}]\n</tool_call>"), ""),
+            (CallForm::Hermes, format!("<tool_call>[{call}, {call}]</tool_call>]"), "]"),
+            (CallForm::Llama, format!("<|python_tag|>[{other}, {other}]"), ""),
             (CallForm::Llama, format!(" {other}; {other}"), ""),
             (CallForm::Llama, format!("Well.<|python_tag|>{other}{other}"), "Well."),
             (CallForm::MistralList, format!("[1] [TOOL_CALLS] [{call}, {call}]"), "[1]"),
@@ -72,11 +84,10 @@ fn odd_calls_lose_nothing() {
 
 #[test]
 fn a_calls_id_is_no_part_of_its_name() {
-    let (mut splitter, mut piece) =
-        (Splitter::new(Reasoning::Never, Some(CallForm::MistralNamed), &ChatOptions::default()), Piece::default());
+    let (mut parser, mut piece) = (parser(Reasoning::Never, CallForm::MistralNamed, &[]), Piece::default());
     for token in ["[TOOL_CALLS]", "f", "[CALL_ID]", "a1b2c3d4e", "[ARGS]", "{}"] {
-        if !token.starts_with('[') || splitter.wants(token.as_bytes()) {
-            splitter.push(token, false, &mut piece);
+        if !token.starts_with('[') || parser.wants(token.as_bytes()) {
+            parser.push(token, true, false, &mut piece);
         }
     }
     assert_eq!((piece.tool_calls[0].name.as_str(), piece.text.as_str()), ("f", ""));
@@ -85,13 +96,22 @@ fn a_calls_id_is_no_part_of_its_name() {
 #[test]
 fn reasoning_is_kept_apart() {
     for (reasoning, output, thought, text) in [
-        (Reasoning::Maybe, "\n<think>\nIs 1 < 2?\n</think>\n\nYes. <think>", "Is 1 < 2?", "Yes. <think>"),
-        (Reasoning::Maybe, "<think>\n\n</think>\n\n", "", ""),
-        (Reasoning::Maybe, " <thin", "", " <thin"),
-        (Reasoning::Begun, "Hm</think>No", "Hm", "No"),
-        (Reasoning::Begun, "Cut </th", "Cut </th", ""),
+        (Reasoning::Maybe(THINK), "\n<think>\nIs 1 < 2?\n</think>\n\nYes. <think>", "Is 1 < 2?", "Yes. <think>"),
+        (Reasoning::Maybe(THINK), "<think>\n\n</think>\n\n", "", ""),
+        (Reasoning::Maybe(THINK), " <thin", "", " <thin"),
+        (Reasoning::Begun(THINK), "Hm</think>No", "Hm", "No"),
+        (Reasoning::Begun(THINK), "Cut </th", "Cut </th", ""),
+        (Reasoning::Maybe(ThinkMarkers::ALL[1]), "[THINK]Two and two.[/THINK]Four.", "Two and two.", "Four."),
         (Reasoning::Never, "<think>a</think>", "", "<think>a</think>"),
     ] {
         assert_eq!(split(reasoning, CallForm::Hermes, output), (thought.to_owned(), text.to_owned(), Vec::new()));
     }
+}
+
+#[test]
+fn stop_strings_apply_to_the_answer_alone() {
+    let (mut parser, mut piece) = (parser(Reasoning::Maybe(THINK), CallForm::Hermes, &["two", "\n"]), Piece::default());
+    let tokens = ["<think>", "two\n", "two", "</think>", "\n\n", "Four", " or tw", "o.", "No"];
+    let stop = tokens.iter().find_map(|token| parser.push(token, true, false, &mut piece));
+    assert_eq!((stop.as_deref(), piece.reasoning.as_str(), piece.text.as_str()), (Some("two"), "two\ntwo", "Four or "));
 }

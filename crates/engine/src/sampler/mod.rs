@@ -10,7 +10,7 @@ use tailrace_model::{Logits, SamplingDefaults};
 use self::adjust::{Adjuster, Occurrences};
 pub(crate) use self::defaults::{TokenRules, fill_in};
 use self::draw::Drawer;
-use crate::grammar::Guide;
+use crate::grammar::GrammarMatcher;
 
 /// Working memory, which all sequences share. Nothing in it lasts from one token to the next, so a panic cannot spoil it.
 pub(crate) struct Sampler {
@@ -25,7 +25,7 @@ pub(crate) struct Chooser {
     prompt_len: usize,
     min_tokens: usize,
     occurrences: Occurrences,
-    guide: Option<Guide>,
+    grammar: Option<GrammarMatcher>,
     rules: Option<TokenRules>,
 }
 
@@ -49,12 +49,12 @@ impl Sampler {
 }
 
 impl Chooser {
-    pub fn new(request: &Request, prompt_len: usize, end_ids: &[u32], guide: Option<Guide>) -> Self {
+    pub fn new(request: &Request, prompt_len: usize, end_ids: &[u32], grammar: Option<GrammarMatcher>) -> Self {
         // A grammar ends its answer with an end token.
-        let own = if request.ignore_eos && guide.is_none() { &[] } else { end_ids };
+        let own = if request.ignore_eos && grammar.is_none() { &[] } else { end_ids };
         let end_ids = [own, &request.stop_token_ids].concat();
         let (sampling, min_tokens) = (request.sampling.clone(), request.min_tokens);
-        Self { sampling, end_ids, prompt_len, min_tokens, occurrences: Occurrences::default(), guide, rules: None }
+        Self { sampling, end_ids, prompt_len, min_tokens, occurrences: Occurrences::default(), grammar, rules: None }
     }
 
     pub fn with_rules(self, rules: Option<TokenRules>) -> Self {
@@ -70,7 +70,7 @@ impl Chooser {
     }
 
     fn adjusts(&self, len: usize) -> bool {
-        self.guide.is_some() || self.rules.is_some() || self.is_too_short(len) || adjust::has_effect(&self.sampling)
+        self.grammar.is_some() || self.rules.is_some() || self.is_too_short(len) || adjust::has_effect(&self.sampling)
     }
 
     /// Whether the token after `len` others is simply the one with the largest logit.
@@ -93,18 +93,19 @@ impl Chooser {
             self.occurrences.catch_up(tokens, self.prompt_len);
             adjuster.penalise(&self.sampling, &self.occurrences);
         }
-        if let Some(allowed) = self.guide.as_mut().map(Guide::allowed).transpose()?.flatten() {
+        if let Some(grammar) = &mut self.grammar {
+            let allowed = grammar.allowed(|| adjuster.arg_max())?;
             adjuster.keep_only(allowed.as_slice());
         }
-        if self.is_too_short(tokens.len()) || self.guide.as_ref().is_some_and(|guide| !guide.has_begun()) {
+        if self.is_too_short(tokens.len()) || self.grammar.as_ref().is_some_and(GrammarMatcher::awaits_answer) {
             adjuster.avoid(&self.end_ids);
         }
         if let Some(rules) = &mut self.rules {
             rules.restrict(adjuster, tokens, &self.end_ids);
         }
         let token = drawer.draw(adjuster.values(), adjuster.arg_max(), &self.sampling, tokens.len());
-        match &mut self.guide {
-            Some(guide) if !self.end_ids.contains(&token) => guide.accept(token).map(|()| token),
+        match &mut self.grammar {
+            Some(grammar) if !self.end_ids.contains(&token) => grammar.accept(token).map(|()| token),
             _ => Ok(token),
         }
     }

@@ -1,10 +1,11 @@
 //! The pool of KV blocks, and the prefix cache that lives in it.
 //!
-//! A full block is published under its tokens and the block before it. Keys are compared whole, so
-//! no hash collision can hand one request another's past. A published block that nobody holds stays
-//! until its room is needed, least recently used first.
+//! A full block is published under its tokens and the block before it, or else its request's
+//! `cache_salt`. Keys are compared whole, so no hash collision can hand one request another's past. A
+//! published block that nobody holds stays until its room is needed, least recently used first.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use tailrace_model::{BLOCK_TOKENS, Capacity};
 
@@ -13,9 +14,16 @@ use super::window::{WindowPool, WindowTable};
 
 /// Names a published prefix. Unlike a block's index, it is never used again.
 type Serial = u64;
-const EMPTY_PREFIX: Serial = 0;
 
-type Key = (Serial, [u32; BLOCK_TOKENS]);
+/// What a block's tokens follow.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Parent {
+    /// The start of a sequence that has this salt.
+    Start(Option<Arc<str>>),
+    Prefix(Serial),
+}
+
+type Key = (Parent, [u32; BLOCK_TOKENS]);
 
 #[derive(Clone, Default)]
 struct Block {
@@ -28,16 +36,18 @@ struct Block {
 pub(super) struct BlockTable {
     blocks: Vec<u32>,
     window: WindowTable,
+    salt: Option<Arc<str>>,
     num_published: usize,
     /// Tokens that the draft model has keys and values for.
     pub num_drafted: usize,
 }
 
 impl BlockTable {
-    pub fn with_room_for(tokens: usize) -> Self {
+    pub fn new(max_tokens: usize, salt: Option<&str>) -> Self {
         Self {
-            blocks: Vec::with_capacity(tokens.div_ceil(BLOCK_TOKENS)),
+            blocks: Vec::with_capacity(max_tokens.div_ceil(BLOCK_TOKENS)),
             window: WindowTable::default(),
+            salt: salt.map(Arc::from),
             num_published: 0,
             num_drafted: 0,
         }
@@ -69,7 +79,7 @@ impl BlockPool {
             window: WindowPool::new(capacity),
             // At half full, the map clears out removed entries in place and never grows.
             by_prefix: HashMap::with_capacity(if caches_prefixes { 2 * capacity.kv_blocks + 2 } else { 0 }),
-            last_serial: EMPTY_PREFIX,
+            last_serial: 0,
             caches_prefixes,
         }
     }
@@ -82,7 +92,7 @@ impl BlockPool {
     /// Starts an empty table with the cached blocks that `tokens` begins with. Returns how many tokens they hold.
     pub(super) fn reuse(&mut self, table: &mut BlockTable, tokens: &[u32]) -> usize {
         for chunk in tokens.as_chunks().0 {
-            let Some(&block) = self.by_prefix.get(&(self.serial(table), *chunk)) else { break };
+            let Some(&block) = self.by_prefix.get(&(self.parent(table), *chunk)) else { break };
             table.blocks.push(block);
             table.num_published += 1;
         }
@@ -135,8 +145,8 @@ impl BlockPool {
 
     fn publish(&mut self, table: &mut BlockTable, computed: &[u32]) {
         for chunk in &computed.as_chunks().0[table.num_published..] {
-            let (key, own) = ((self.serial(table), *chunk), table.blocks[table.num_published]);
-            let block = *self.by_prefix.entry(key).or_insert(own);
+            let (key, own) = ((self.parent(table), *chunk), table.blocks[table.num_published]);
+            let block = *self.by_prefix.entry(key.clone()).or_insert(own);
             if block == own {
                 self.last_serial += 1;
                 self.blocks[own as usize].published = Some((key, self.last_serial));
@@ -163,10 +173,13 @@ impl BlockPool {
         (table.num_published, table.num_drafted) = (0, 0);
     }
 
-    /// The name of the table's published prefix.
-    fn serial(&self, table: &BlockTable) -> Serial {
+    /// What the first block after the table's published prefix follows.
+    fn parent(&self, table: &BlockTable) -> Parent {
         let last = table.blocks[..table.num_published].last();
-        last.and_then(|&block| self.blocks[block as usize].published).map_or(EMPTY_PREFIX, |(_, serial)| serial)
+        match last.and_then(|&block| self.blocks[block as usize].published.as_ref()) {
+            Some(&(_, serial)) => Parent::Prefix(serial),
+            None => Parent::Start(table.salt.clone()),
+        }
     }
 }
 
@@ -175,8 +188,8 @@ mod tests {
     use super::*;
 
     /// Runs a prompt of two blocks through the pool, and says how many of its tokens were cached.
-    fn visit(pool: &mut BlockPool, token: u32) -> usize {
-        let (mut table, tokens) = (BlockTable::with_room_for(32), [token; 32]);
+    fn visit(pool: &mut BlockPool, token: u32, salt: Option<&str>) -> usize {
+        let (mut table, tokens) = (BlockTable::new(32, salt), [token; 32]);
         let cached = pool.reuse(&mut table, &tokens);
         assert!(pool.grow(&mut table, 32, 0));
         pool.advance(&mut table, &tokens);
@@ -187,7 +200,14 @@ mod tests {
     #[test]
     fn evicts_the_least_recently_used_from_its_end() {
         let mut pool = BlockPool::new(crate::testing::capacity(5, 1), true);
-        assert_eq!([1, 2, 1, 3, 1, 2].map(|token| visit(&mut pool, token)), [0, 0, 32, 0, 32, 16]);
+        assert_eq!([1, 2, 1, 3, 1, 2].map(|token| visit(&mut pool, token, None)), [0, 0, 32, 0, 32, 16]);
         assert_eq!(pool.num_used(), 0);
+    }
+
+    #[test]
+    fn a_prefix_is_shared_only_under_the_same_salt() {
+        let mut pool = BlockPool::new(crate::testing::capacity(8, 1), true);
+        let salts = [Some("a"), None, Some("b"), Some("a"), None, Some("b")];
+        assert_eq!(salts.map(|salt| visit(&mut pool, 1, salt)), [0, 0, 0, 32, 32, 32]);
     }
 }

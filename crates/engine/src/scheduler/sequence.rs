@@ -48,14 +48,18 @@ pub(crate) enum Ending {
 #[derive(Debug)]
 pub(crate) struct Score {
     pub logprob: f32,
+    /// Counted only for a token of the prompt.
+    pub rank: Option<usize>,
     pub top: Vec<(u32, f32)>,
 }
 
 impl Score {
-    fn new(logits: Logits<'_>, token: u32, num_top: usize) -> Self {
+    fn new(logits: Logits<'_>, token: u32, num_top: usize, is_ranked: bool) -> Self {
+        let own = logits.values[token as usize];
         let logprob = |id: u32| logits.values[id as usize] - logits.log_sum_exp;
         Self {
             logprob: logprob(token),
+            rank: is_ranked.then(|| logits.values.iter().filter(|&&other| other > own).count() + 1),
             top: likeliest(logits.values, num_top).into_iter().map(|id| (id, logprob(id))).collect(),
         }
     }
@@ -101,7 +105,7 @@ impl Sequence {
             guesses: Guesses::new(),
             num_computed: 0,
             num_scheduled: 0,
-            table: BlockTable::with_room_for(max_len),
+            table: BlockTable::new(max_len, request.cache_salt.as_deref()),
             prefill: Some(Prefill { cached_tokens: 0, scores }),
             chooser,
             logprobs: request.logprobs,
@@ -216,7 +220,7 @@ impl Sequence {
                     Ok(id) => id,
                     Err(error) => return self.fail(error),
                 };
-                (id, self.logprobs.map(|num_top| Score::new(logits, id, num_top)))
+                (id, self.logprobs.map(|num_top| Score::new(logits, id, num_top, known.is_some())))
             }
         };
         if position + 1 < self.tokens.len() {

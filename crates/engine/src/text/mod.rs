@@ -1,6 +1,7 @@
 //! Between text and tokens: the model's own tokenizer, chat template and end tokens.
 
 mod characters;
+mod chat;
 mod filters;
 mod operators;
 mod printf;
@@ -11,13 +12,13 @@ mod template;
 use std::sync::Arc;
 
 pub(crate) use characters::Characters;
-use tailrace_core::{ChatOptions, Error, Message, NextTurn, Prompt, Request, TokenSpan, ToolChoice, filled};
+use tailrace_core::{ChatOptions, Error, Message, Prompt, Request, TokenSpan, filled};
 use tailrace_model::{GenerationDefaults, TextFiles};
 use tokenizers::Tokenizer;
 
+use self::chat::ChatFormat;
 use self::spelling::Spellings;
-use self::template::ChatTemplate;
-use crate::reply::{CallForm, Reasoning, THINK};
+use crate::reply::Layout;
 
 /// Tokenising a text from its middle gets only its first few tokens wrong.
 const CUT_MARGIN_TOKENS: usize = 64;
@@ -33,8 +34,10 @@ pub struct Text {
     tokenizer: Tokenizer,
     spellings: Spellings,
     /// A model whose template is missing or broken still continues plain text.
-    template: Result<ChatTemplate, Error>,
-    tool_template: Option<Result<ChatTemplate, Error>>,
+    template: Result<ChatFormat, Error>,
+    tool_template: Option<Result<ChatFormat, Error>>,
+    /// What a new document begins with.
+    bos_id: Option<u32>,
     end_ids: Vec<u32>,
     generation: Arc<GenerationDefaults>,
 }
@@ -43,9 +46,7 @@ pub(crate) struct Encoded {
     pub ids: Vec<u32>,
     /// What was tokenised, unless the prompt came as ids.
     pub text: Option<String>,
-    pub reasoning: Reasoning,
-    /// Unless the answer can have no calls.
-    pub call_form: Option<CallForm>,
+    pub layout: Layout,
 }
 
 fn read_tokenizer(file: &str) -> Result<Tokenizer, TextError> {
@@ -88,14 +89,16 @@ impl Text {
         let tokenizer = model_tokenizer(&files)?;
         let mut end_ids = files.end_ids;
         end_ids.extend(files.special_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token)));
-        let compile = |source| ChatTemplate::new(source, files.special_tokens.clone());
+        let is_token = |spelling: &str| tokenizer.token_to_id(spelling).is_some();
+        let compile = |source| ChatFormat::new(source, files.special_tokens.clone(), is_token);
         let missing =
             "this model has no chat template; send a plain prompt, use an instruct model, or give --chat-template";
         Ok(Self {
             spellings: Spellings::new(&tokenizer)?,
-            tokenizer,
             template: files.chat_template.map_or(Err(Error::invalid(missing)), compile),
             tool_template: files.tool_template.map(compile),
+            bos_id: files.special_tokens.get("bos_token").and_then(|token| tokenizer.token_to_id(token)),
+            tokenizer,
             end_ids,
             generation: Arc::new(files.generation),
         })
@@ -130,40 +133,19 @@ impl Text {
 
     /// A chat as a prompt for someone else's tokenizer, which will add its own BOS.
     pub(crate) fn chat_as_text(&self, messages: &[Message], chat: &ChatOptions) -> Result<String, Error> {
-        let text = self.template.as_ref().map_err(Error::clone)?.render(messages, chat)?;
+        let (text, _) = self.template.as_ref().map_err(Error::clone)?.render(messages, chat)?;
         let added = tokenize(&self.tokenizer, "", true)?.first().and_then(|&id| self.tokenizer.id_to_token(id));
         Ok(text.strip_prefix(&added.unwrap_or_default()).unwrap_or(&text).to_owned())
     }
 
     pub(crate) fn encode(&self, request: &Request, max_tokens: usize) -> Result<Encoded, Error> {
-        let mut prompt = Encoded { ids: Vec::new(), text: None, reasoning: Reasoning::Never, call_form: None };
+        let mut prompt = Encoded { ids: Vec::new(), text: None, layout: Layout::default() };
         match &request.prompt {
             Prompt::Tokens(ids) => prompt.ids = ids.clone(),
             Prompt::Text(text) => prompt.text = Some(text.clone()),
             Prompt::Chat(messages) => {
-                let (chat, has_tools) = (&request.chat, !request.chat.tools.is_empty());
-                let template = self
-                    .tool_template
-                    .as_ref()
-                    .filter(|_| has_tools)
-                    .unwrap_or(&self.template)
-                    .as_ref()
-                    .map_err(Error::clone)?;
-                if has_tools && chat.tool_choice != ToolChoice::None {
-                    let unknown = "this model's chat template writes tool calls in none of the Hermes, Llama 3 and Mistral forms; \
-                        leave out `tools`, or give --chat-template";
-                    prompt.call_form = Some(template.call_form.ok_or_else(|| Error::invalid(unknown))?);
-                }
-                let text = prompt.text.insert(template.render(messages, chat)?);
-                if template.has_reasoning || self.id_of(THINK[1]).is_some() {
-                    let continued = messages.last().filter(|_| chat.next_turn == NextTurn::Continued);
-                    let is_open = |last: &Message| last.content.rfind(THINK[0]) > last.content.rfind(THINK[1]);
-                    prompt.reasoning = if text.trim_end().ends_with(THINK[0]) || continued.is_some_and(is_open) {
-                        Reasoning::Begun
-                    } else {
-                        Reasoning::Maybe
-                    };
-                }
+                let (text, layout) = self.render(messages, &request.chat)?;
+                (prompt.text, prompt.layout) = (Some(text), layout);
             }
             _ => return Err(Error::invalid("this kind of prompt is not supported")),
         }
@@ -173,11 +155,27 @@ impl Text {
             let add_special_tokens = request.add_special_tokens.unwrap_or(!matches!(request.prompt, Prompt::Chat(_)));
             prompt.ids = tokenize(&self.tokenizer, self.worth_tokenizing(text, kept, max_tokens)?, add_special_tokens)?;
         }
+        // As in transformers, an empty prompt asks for a new document.
+        if prompt.ids.is_empty() && matches!(&request.prompt, Prompt::Text(text) if text.is_empty()) {
+            prompt.ids.extend(self.bos_id);
+        }
         if prompt.ids.len() > kept {
             prompt.ids.drain(..prompt.ids.len() - kept);
             prompt.text = None;
         }
         Ok(prompt)
+    }
+
+    fn render(&self, messages: &[Message], chat: &ChatOptions) -> Result<(String, Layout), Error> {
+        let template = self.tool_template.as_ref().filter(|_| !chat.tools.is_empty()).unwrap_or(&self.template);
+        let template = template.as_ref().map_err(Error::clone)?;
+        if !chat.callable().is_empty() && !template.can_call() {
+            return Err(Error::invalid(
+                "this model's chat template writes tool calls in none of the Hermes, Llama 3 and Mistral forms; \
+                leave out `tools`, or give --chat-template",
+            ));
+        }
+        template.render(messages, chat)
     }
 
     /// Text that is plainly longer than the `kept` tokens is cut, and than `max_tokens` refused, without the work of tokenising it.

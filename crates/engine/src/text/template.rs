@@ -10,7 +10,6 @@ use serde_json::{Map, Value, json};
 use tailrace_core::{ChatOptions, Error, Message, NextTurn};
 
 use super::{filters, operators, python};
-use crate::reply::{CallForm, THINK};
 
 const NAME: &str = "chat";
 /// Instructions for one rendering: thousands of messages' worth, and well under a second.
@@ -20,8 +19,6 @@ const FUEL: u64 = 10_000_000;
 const OPEN_END: &str = "\u{e000}open end\u{e000} ";
 
 pub(super) struct ChatTemplate {
-    pub call_form: Option<CallForm>,
-    pub has_reasoning: bool,
     environment: Environment<'static>,
     special_tokens: BTreeMap<String, String>,
 }
@@ -39,12 +36,11 @@ impl ChatTemplate {
         environment.add_function("strftime_now", strftime_now);
         environment.add_test("iterable", python::is_iterable);
         environment.add_test("sequence", python::is_sequence);
-        let (call_form, has_reasoning) = (CallForm::of_template(&source), source.contains(THINK[1]));
         // Jinja reads every kind of line end as `\n`.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
         let source = operators::rewrite(&without_generation_tags(&source), NAME, syntax).map_err(failed)?;
         environment.add_template_owned(NAME, source).map_err(failed)?;
-        Ok(Self { call_form, has_reasoning, environment, special_tokens })
+        Ok(Self { environment, special_tokens })
     }
 
     pub fn render(&self, messages: &[Message], chat: &ChatOptions) -> Result<String, Error> {

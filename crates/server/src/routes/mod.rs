@@ -67,7 +67,7 @@ fn generation(route: Route, dialect: Dialect) -> MethodRouter<Server> {
 
 fn named_in(uri: &Uri) -> Option<String> {
     let mut query = form_urlencoded::parse(uri.query()?.as_bytes());
-    query.find(|(key, _)| key == "model_name").map(|(_, name)| name.into_owned())
+    query.find(|(key, name)| key == "model_name" && !name.is_empty()).map(|(_, name)| name.into_owned())
 }
 
 fn receive<'a>(server: &'a Server, route: Route, head: &Parts, bytes: Bytes) -> Result<(&'a Models, Body), Error> {

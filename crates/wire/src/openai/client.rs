@@ -8,11 +8,11 @@ use crate::settings::Settings;
 
 /// OpenAI's own, then vLLM's.
 #[rustfmt::skip]
-const SPELLED_ALIKE: [&str; 19] = [
+const SPELLED_ALIKE: [&str; 20] = [
     "temperature", "top_p", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "stop",
     "top_k", "min_p", "repetition_penalty", "min_tokens", "truncate_prompt_tokens", "add_special_tokens",
     "include_stop_str_in_output", "stop_token_ids", "ignore_eos", "skip_special_tokens", "add_generation_prompt",
-    "continue_final_message",
+    "continue_final_message", "cache_salt",
 ];
 
 pub(crate) fn write_request(
@@ -42,6 +42,11 @@ pub(crate) fn write_request(
         )),
         Some(Constraint::Regex(pattern)) => Some(("structured_outputs", json!({"regex": pattern}))),
         Some(Constraint::Choice(choices)) => Some(("structured_outputs", json!({"choice": choices}))),
+        Some(Constraint::Grammar(source)) => {
+            // llama.cpp reads this key, and vLLM the other.
+            body["grammar"] = source.as_str().into();
+            Some(("structured_outputs", json!({"grammar": source})))
+        }
         _ => None,
     };
     if let Some((key, value)) = constraint {
@@ -70,6 +75,11 @@ fn write_chat_options(Request { chat, .. }: &Request, settings: &mut Settings, b
         ToolChoice::Required => body["tool_choice"] = "required".into(),
         ToolChoice::Named(name) => body["tool_choice"] = json!({"type": "function", "function": {"name": name}}),
         _ => {}
+    }
+    if let Some(names) = &chat.allowed_tools {
+        let tools = Vec::from_iter(names.iter().map(|name| json!({"type": "function", "function": {"name": name}})));
+        let mode = body["tool_choice"].as_str().unwrap_or("auto");
+        body["tool_choice"] = json!({"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}});
     }
     if chat.at_most_one_call {
         body["parallel_tool_calls"] = false.into();

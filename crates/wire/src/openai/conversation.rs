@@ -1,42 +1,35 @@
-//! A chat's messages, its tools, and what else its template is told.
+//! A chat's tools, and what else its template is told.
 
 use serde_json::{Value, json};
-use tailrace_core::{ChatOptions, Error, Message, NextTurn, ToolChoice};
+use tailrace_core::{ChatOptions, Error, NextTurn, ToolChoice};
 
+use super::calls::{CUSTOM_INPUT, uses_legacy_functions};
 use crate::fields::{Fields, wrong};
 
-pub(crate) fn messages(key: &str, listed: &Value) -> Result<Vec<Message>, Error> {
-    let messages = listed.as_array().filter(|messages| !messages.is_empty());
-    messages.ok_or_else(|| wrong(key, "a list of at least one message", listed))?.iter().map(message).collect()
-}
+/// The fields that [`options`] honours, and `include_reasoning`, which the reply does.
+#[rustfmt::skip]
+pub(super) const OWN: [&str; 11] = [
+    "tools", "tool_choice", "functions", "function_call", "add_generation_prompt", "continue_final_message",
+    "chat_template_kwargs", "reasoning_effort", "enable_thinking", "documents", "include_reasoning",
+];
 
-pub(crate) fn write_messages(messages: &[Message]) -> Value {
-    let write = |Message { role, content, extra, .. }: &Message| {
-        let mut message = json!({"role": role, "content": content});
-        extra.iter().for_each(|(key, value)| message[key] = value.clone());
-        let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
-        for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
-            *arguments = arguments.to_string().into();
-        }
-        message
-    };
-    messages.iter().map(write).collect()
-}
+/// These fields of the body are variables of the template.
+const VARIABLES: [&str; 3] = ["reasoning_effort", "enable_thinking", "documents"];
 
 pub(super) fn options(body: Fields<'_>) -> Result<ChatOptions, Error> {
     let mut chat = ChatOptions::default();
-    chat.tools = body.list("tools")?.to_vec();
-    chat.tool_choice = match body.value("tool_choice") {
-        None => ToolChoice::Auto,
-        Some(choice) => match (choice.as_str(), choice["function"]["name"].as_str()) {
-            (Some("auto"), _) => ToolChoice::Auto,
-            (Some("none"), _) => ToolChoice::None,
-            (Some("required"), _) => ToolChoice::Required,
-            (_, Some(name)) => ToolChoice::Named(name.to_owned()),
-            _ => return Err(wrong("tool_choice", "auto, none, required, or a function with its name", choice)),
-        },
-    };
-    chat.at_most_one_call = body.flag("parallel_tool_calls")? == Some(false);
+    let functions =
+        body.list("functions")?.iter().map(|function| Ok(json!({"type": "function", "function": function})));
+    chat.tools = body.list("tools")?.iter().map(tool).chain(functions).collect::<Result<_, _>>()?;
+    let choice_key = body.spelling(&["tool_choice", "function_call"]);
+    if let Some(choice) = body.value(choice_key) {
+        let expected = "auto, none, required, a tool with its name, or allowed_tools with a mode and tools";
+        (chat.tool_choice, chat.allowed_tools) =
+            tool_choice(choice).ok_or_else(|| wrong(choice_key, expected, choice))?;
+    }
+    // The older form of reply has room for one call.
+    chat.at_most_one_call = body.flag("parallel_tool_calls")? == Some(false) || uses_legacy_functions(body)?;
+
     chat.next_turn = match (body.flag("add_generation_prompt")?, body.is_set("continue_final_message")?) {
         (Some(true), true) => {
             return Err(Error::invalid("`add_generation_prompt` and `continue_final_message` cannot both be true"));
@@ -45,45 +38,54 @@ pub(super) fn options(body: Fields<'_>) -> Result<ChatOptions, Error> {
         (Some(false), _) => NextTurn::Unopened,
         _ => NextTurn::Assistant,
     };
-    let variables = body.entries().filter(|(key, _)| ["reasoning_effort", "documents"].contains(&key.as_str()));
-    chat.variables = variables
-        .chain(body.object("chat_template_kwargs")?.entries())
-        .map(|(key, value)| (key.clone(), value.clone()))
-        .collect();
+    let variables = VARIABLES.into_iter().filter_map(|key| Some((key, body.value(key)?)));
+    let keywords = body.object("chat_template_kwargs")?.entries().map(|(key, value)| (key.as_str(), value));
+    chat.variables = variables.chain(keywords).map(|(key, value)| (key.to_owned(), value.clone())).collect();
     Ok(chat)
 }
 
-fn message(value: &Value) -> Result<Message, Error> {
-    let fields = Fields::of("messages[]", value)?;
-    let role = fields.string("role")?.ok_or_else(|| Error::invalid("each of `messages` needs a `role`"))?;
-    let content = match fields.value("content") {
-        Some(Value::String(text)) => text.clone(),
-        Some(Value::Array(parts)) => parts.iter().map(text_part).collect::<Result<Vec<_>, _>>()?.join("\n"),
-        None if role == "assistant" => String::new(),
-        other => return Err(wrong("content", "a string or a list of text parts", other.unwrap_or(&Value::Null))),
+/// The choice, and the names of the tools that it limits the model to.
+fn tool_choice(choice: &Value) -> Option<(ToolChoice, Option<Vec<String>>)> {
+    let name = |tool: &Value| {
+        let name = [&tool["function"], &tool["custom"], tool].into_iter().find_map(|it| it["name"].as_str());
+        name.map(str::to_owned)
     };
-    let mut message = Message::new(role, content);
-    let others = fields.entries().filter(|(key, _)| !["role", "content", "tool_calls"].contains(&key.as_str()));
-    message.extra = others.map(|(key, value)| (key.clone(), value.clone())).collect();
-    // Templates ask whether the key is there, not whether the list is empty.
-    if let calls @ [_, ..] = fields.list("tool_calls")? {
-        message.extra.insert("tool_calls".to_owned(), calls.iter().map(earlier_call).collect::<Result<_, _>>()?);
+    let mode = |word: &str| match word {
+        "auto" => Some(ToolChoice::Auto),
+        "none" => Some(ToolChoice::None),
+        // Mistral's clients say `any`.
+        "required" | "any" => Some(ToolChoice::Required),
+        _ => None,
+    };
+    match (choice.as_str(), choice.get("allowed_tools")) {
+        (Some(word), _) => Some((mode(word)?, None)),
+        (_, Some(allowed)) => {
+            let names = allowed["tools"].as_array()?.iter().map(name).collect::<Option<_>>()?;
+            Some((mode(allowed["mode"].as_str()?)?, Some(names)))
+        }
+        _ => Some((ToolChoice::Named(name(choice)?), None)),
     }
-    Ok(message)
 }
 
-/// Its arguments come as a string, and templates expect the object.
-fn earlier_call(call: &Value) -> Result<Value, Error> {
-    let mut call = call.clone();
-    if let Some(arguments) = call.pointer_mut("/function/arguments")
-        && let Some(text) = arguments.as_str()
-    {
-        let parsed = if text.trim().is_empty() { Ok(json!({})) } else { serde_json::from_str(text) };
-        *arguments = parsed.map_err(|_| wrong("tool_calls[].function.arguments", "JSON", arguments))?;
+/// Open models know only functions, so a custom tool, which takes free text, becomes a function of one string.
+fn tool(tool: &Value) -> Result<Value, Error> {
+    let Some(custom) = tool.get("custom").filter(|_| tool["type"] == "custom") else { return Ok(tool.clone()) };
+    let mut input = json!({"type": "string"});
+    if custom["format"]["type"] == "grammar" {
+        let grammar = &custom["format"]["grammar"];
+        let pattern = grammar["definition"].as_str().filter(|_| grammar["syntax"] == "regex");
+        let expected = "of the syntax regex, with its definition, since no other can be enforced inside a call";
+        let pattern = pattern.ok_or_else(|| wrong("tools[].custom.format.grammar", expected, grammar))?;
+        input["pattern"] = format!("^(?:{pattern})$").into();
     }
-    Ok(call)
-}
-
-fn text_part(part: &Value) -> Result<&str, Error> {
-    part["text"].as_str().ok_or_else(|| wrong("content", "made of text parts, since this model reads only text", part))
+    let parameters = json!({
+        "type": "object",
+        "properties": {CUSTOM_INPUT: input},
+        "required": [CUSTOM_INPUT],
+        "additionalProperties": false,
+    });
+    let description = custom["description"].as_str().unwrap_or_default();
+    let function =
+        json!({"name": custom["name"], "description": description, "parameters": parameters, "strict": true});
+    Ok(json!({"type": "function", "function": function}))
 }

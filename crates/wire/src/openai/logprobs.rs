@@ -43,6 +43,20 @@ pub(super) fn completion(echoed: &[Piece], generated: &[Piece], offset: &mut usi
     })
 }
 
+/// vLLM's `prompt_logprobs`: for each token but the first, itself and the `count` likeliest, by their ids.
+pub(super) fn prompt(pieces: &[Piece], count: usize) -> Value {
+    let entry = |id: u32, bytes: &[u8], logprob: f32, rank: Option<usize>| {
+        (id.to_string(), json!({"logprob": logprob, "rank": rank, "decoded_token": String::from_utf8_lossy(bytes)}))
+    };
+    let position = |Piece { token, .. }: &Piece| {
+        let own = entry(token.id, &token.bytes, token.logprob?, token.rank);
+        let likeliest = token.top.iter().take(count).zip(1..);
+        let others = likeliest.map(|(top, rank)| entry(top.id, &top.bytes, top.logprob, Some(rank)));
+        Some(Value::Object([own].into_iter().chain(others).collect()))
+    };
+    pieces.iter().map(position).collect()
+}
+
 /// Either shape. They name no ids.
 pub(crate) fn read(logprobs: Json<'_>) -> Vec<Token> {
     let list = |key| logprobs.unwrapped().and_then(|logprobs| logprobs.get(key)).into_iter().flat_map(Json::items);

@@ -1,13 +1,15 @@
 //! OpenAI's chat and completions API, with vLLM's common extensions.
 
+mod calls;
 mod client;
 mod conversation;
+mod history;
 pub(crate) mod logprobs;
 mod read;
 mod write;
 
 pub(crate) use client::write_request;
-pub(crate) use conversation::{messages, write_messages};
+pub(crate) use history::{messages, write_messages};
 pub(crate) use read::{chat, completion};
 use serde_json::{Value, json};
 use tailrace_core::{Error, ModelInfo};
@@ -20,6 +22,7 @@ pub fn model_card(name: &str, model: &ModelInfo, created: u64) -> Value {
 pub(crate) fn error_body(error: &Error, status: u16) -> Value {
     let kind = match status {
         404 => "NotFoundError",
+        422 => "InvalidOutputError",
         429 => "RateLimitError",
         503 => "ServiceUnavailableError",
         500.. => "InternalServerError",

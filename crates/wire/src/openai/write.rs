@@ -2,6 +2,7 @@ use bytes::Bytes;
 use serde_json::{Map, Value, json};
 use tailrace_core::{Answer, Error, Event, FinishReason, Piece, ToolCall, Usage};
 
+use super::calls::CallStyle;
 use super::logprobs;
 use crate::choices::Choices;
 use crate::{Context, Dialect, Reply, SERVER_SENT_EVENTS, Writer, data_record};
@@ -17,9 +18,13 @@ pub(super) enum Kind {
 /// What a request asks of its reply.
 pub(super) struct Wishes {
     pub choices: Choices,
-    pub logprobs: bool,
+    /// How many candidates each token of the answer lists, if it is scored.
+    pub logprobs: Option<usize>,
+    /// The same for the prompt, in vLLM's form.
+    pub prompt_logprobs: Option<usize>,
+    pub echo: bool,
     pub reasoning: bool,
-    pub named_call: bool,
+    pub calls: CallStyle,
     pub streamed_usage: bool,
 }
 
@@ -38,6 +43,8 @@ struct Progress {
     /// The characters written so far.
     offset: usize,
     has_calls: bool,
+    /// Calls that a stream cannot write yet.
+    held_calls: Vec<ToolCall>,
     usage: Usage,
 }
 
@@ -54,25 +61,6 @@ struct Content<'a> {
     echoed: &'a [Piece],
     pieces: &'a [Piece],
     reason: Option<&'a FinishReason>,
-}
-
-fn tool_call(ToolCall { index, id, name, arguments, extra, .. }: &ToolCall) -> Value {
-    let mut call = json!({"index": index});
-    if !id.is_empty() {
-        call["id"] = id.as_str().into();
-        call["type"] = "function".into();
-    }
-    if !name.is_empty() {
-        call["function"]["name"] = name.as_str().into();
-    }
-    // A remote endpoint's call of another type, such as `custom`, is all in `extra`.
-    if !name.is_empty() || !arguments.is_empty() || extra.is_empty() {
-        call["function"]["arguments"] = arguments.as_str().into();
-    }
-    for (key, value) in extra {
-        call[key] = value.clone();
-    }
-    call
 }
 
 impl OpenAiWriter {
@@ -106,9 +94,7 @@ impl OpenAiWriter {
         if self.wishes.reasoning && !content.reasoning.is_empty() {
             message["reasoning"] = content.reasoning.into();
         }
-        if !content.calls.is_empty() {
-            message["tool_calls"] = content.calls.iter().map(tool_call).collect();
-        }
+        self.wishes.calls.write(&mut message, content.calls);
         for (key, value) in content.extra.into_iter().flatten() {
             message[key] = value.clone();
         }
@@ -125,7 +111,7 @@ impl OpenAiWriter {
         let (Content { echoed, pieces, reason, .. }, progress) = (&content, &mut self.progress[index]);
         progress.has_calls |= !content.calls.is_empty();
         choice["logprobs"] = match self.kind {
-            _ if !self.wishes.logprobs || echoed.is_empty() && pieces.is_empty() => Value::Null,
+            _ if self.wishes.logprobs.is_none() || echoed.is_empty() && pieces.is_empty() => Value::Null,
             Kind::Chat => logprobs::chat(pieces),
             Kind::Completion => logprobs::completion(echoed, pieces, &mut progress.offset),
         };
@@ -133,7 +119,8 @@ impl OpenAiWriter {
             None => Value::Null,
             Some(FinishReason::Length) => "length".into(),
             Some(FinishReason::Other(Some(word))) => word.as_str().into(),
-            Some(_) => if progress.has_calls && !self.wishes.named_call { "tool_calls" } else { "stop" }.into(),
+            Some(_) if progress.has_calls => self.wishes.calls.finish_reason().into(),
+            Some(_) => "stop".into(),
         };
         if let Some(FinishReason::Stop(matched)) = reason
             && !matched.is_empty()
@@ -141,6 +128,20 @@ impl OpenAiWriter {
             choice["stop_reason"] = matched.as_str().into();
         }
         choice
+    }
+
+    /// `prompt_logprobs` is served by an echo with as many candidates as either wish needs. This writes it, and cuts
+    /// the answer back to what the rest of the request asked for.
+    fn take_prompt_logprobs(&self, answer: &mut Answer) -> Option<Value> {
+        let scores = logprobs::prompt(&answer.start.prompt_pieces, self.wishes.prompt_logprobs?);
+        if !self.wishes.echo {
+            answer.start.prompt.clear();
+            answer.start.prompt_pieces.clear();
+        }
+        for piece in answer.start.prompt_pieces.iter_mut().chain(&mut answer.pieces) {
+            piece.token.top.truncate(self.wishes.logprobs.unwrap_or(0));
+        }
+        Some(scores)
     }
 
     /// A prompt counts once, however many answers it has. What a remote endpoint has not stated is null.
@@ -179,7 +180,10 @@ impl Writer for OpenAiWriter {
         let Choices { tried, kept } = self.wishes.choices;
         self.wishes.choices.rank(&mut answers);
         let mut choices = Vec::new();
-        for (index, answer) in answers.chunks(tried).flat_map(|answers| answers.iter().take(kept)).enumerate() {
+        // A chat has one prompt, so its scores stand beside the choices.
+        let mut chat_prompt_logprobs = None;
+        for (index, answer) in answers.chunks_mut(tried).flat_map(|answers| answers.iter_mut().take(kept)).enumerate() {
+            let prompt_logprobs = self.take_prompt_logprobs(answer);
             let text_of = |is_refusal: bool| {
                 let pieces = answer.pieces.iter().filter(|piece| piece.is_refusal == is_refusal);
                 String::from_iter(pieces.map(|piece| piece.text.as_str()))
@@ -195,12 +199,24 @@ impl Writer for OpenAiWriter {
                 pieces: &answer.pieces,
                 reason: Some(&answer.end.reason),
             };
-            choices.push(self.choice(index, "message", content));
+            let mut choice = self.choice(index, "message", content);
+            match (prompt_logprobs, self.kind) {
+                (Some(scores), Kind::Completion) => choice["prompt_logprobs"] = scores,
+                (scores, _) => chat_prompt_logprobs = scores,
+            }
+            choices.push(choice);
         }
-        Reply::json(200, &self.with_usage(self.envelope("chat.completion", choices)))
+        let mut reply = self.with_usage(self.envelope("chat.completion", choices));
+        if let Some(scores) = chat_prompt_logprobs {
+            reply["prompt_logprobs"] = scores;
+        }
+        Reply::json(200, &reply)
     }
 
     fn event(&mut self, index: usize, event: Event) -> Vec<Bytes> {
+        let parts = if let Event::Piece(piece) = &event { &piece.tool_calls[..] } else { &[] };
+        let has_ended = matches!(event, Event::End(_));
+        let calls = &self.wishes.calls.release(&mut self.progress[index].held_calls, parts, has_ended);
         let content = match &event {
             Event::Start(start) if self.kind == Kind::Completion && start.prompt_pieces.is_empty() => {
                 return Vec::new();
@@ -208,14 +224,14 @@ impl Writer for OpenAiWriter {
             Event::Start(start) => {
                 Content { is_first: true, text: &start.prompt, echoed: &start.prompt_pieces, ..Content::default() }
             }
-            Event::Piece(piece @ Piece { text, reasoning, tool_calls: calls, .. }) => {
+            Event::Piece(piece @ Piece { text, reasoning, .. }) => {
                 let (text, refusal) = if piece.is_refusal { ("", text.as_str()) } else { (text.as_str(), "") };
                 let (extra, pieces) = (Some(&piece.extra), std::slice::from_ref(piece));
                 Content { text, refusal, reasoning, extra, calls, pieces, ..Content::default() }
             }
             Event::End(end) => {
                 self.progress[index].usage = end.usage;
-                Content { reason: Some(&end.reason), ..Content::default() }
+                Content { calls, reason: Some(&end.reason), ..Content::default() }
             }
         };
         let choice = self.choice(index, "delta", content);

@@ -20,16 +20,25 @@ pub(crate) enum Style {
     Lmi { has_events: bool, is_tgi_compatible: bool },
 }
 
+/// The fields that these dialects honour, beside those that every dialect does.
+pub(crate) const OWN: [&str; 6] =
+    ["inputs", "best_of", "return_full_text", "decoder_input_details", "top_n_tokens", "logprobs"];
+
 /// Reads what the body's `parameters` ask of the reply.
 pub(crate) fn call(style: Style, body: Fields<'_>, mut request: Request, stream: bool) -> Result<Call, Error> {
-    let parameters = body.object("parameters")?;
+    let parameters = body.parameters()?;
     let choices = Choices::new(1, parameters.count("best_of", 1)?, stream)?;
     let wants_prefill = parameters.is_set("decoder_input_details")?;
     let is_compatible = matches!(style, Style::Lmi { is_tgi_compatible: true, .. });
     let details = parameters.flag("details")?.unwrap_or(is_compatible) || wants_prefill;
-    let num_top = parameters.count("top_n_tokens", 0)?.unwrap_or(0);
+    // LMI says `logprobs`.
+    let top_key = parameters.spelling(&["top_n_tokens", "logprobs"]);
+    let num_top = match parameters.value(top_key) {
+        Some(Value::Bool(false)) => 0,
+        _ => parameters.count(top_key, 0)?.unwrap_or(0),
+    };
     if num_top > MAX_TOP_LOGPROBS {
-        return Err(wrong("top_n_tokens", &format!("at most {MAX_TOP_LOGPROBS}"), &num_top.into()));
+        return Err(wrong(top_key, &format!("at most {MAX_TOP_LOGPROBS}"), &num_top.into()));
     }
     if wants_prefill && stream {
         return Err(Error::invalid("`decoder_input_details` cannot be streamed; leave out one or the other"));

@@ -1,0 +1,102 @@
+//! Checks a finished answer against the rules of its schema that no grammar could enforce.
+
+use std::collections::HashMap;
+use std::panic::resume_unwind;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use jsonschema::{Keyword, ValidationError, Validator};
+use serde_json::{Value, json};
+use tailrace_core::{Answer, Error, ErrorKind};
+
+use super::compiler::{on_deep_stack, summary, unusable};
+use super::schema::{add_rule, for_each_subschema};
+
+/// References followed in one answer. References that loop or fan out would otherwise keep a check going for ever.
+const MAX_REFERENCES: usize = 100_000;
+const REFERENCE_COUNTER: &str = "x-reference-counter";
+
+#[derive(Default)]
+pub(crate) struct OutputCheck {
+    answer: Option<Validator>,
+    tools: HashMap<String, Validator>,
+    counter: ReferenceCounter,
+}
+
+impl OutputCheck {
+    pub fn is_empty(&self) -> bool {
+        self.answer.is_none() && self.tools.is_empty()
+    }
+
+    pub(super) fn add_answer(&mut self, schema: &Value) -> Result<(), Error> {
+        self.answer = Some(self.validator(schema)?);
+        Ok(())
+    }
+
+    pub(super) fn add_tool(&mut self, name: &str, schema: &Value) -> Result<(), Error> {
+        self.tools.insert(name.to_owned(), self.validator(schema)?);
+        Ok(())
+    }
+
+    fn validator(&self, schema: &Value) -> Result<Validator, Error> {
+        let mut schema = schema.clone();
+        for_each_subschema(&mut schema, &mut |inner| {
+            if let Value::Object(keywords) = inner
+                && let Some(reference) = keywords.shift_remove("$ref")
+            {
+                add_rule(keywords, json!({"allOf": [{REFERENCE_COUNTER: true}, {"$ref": reference}]}));
+            }
+        });
+        let counter = self.counter.clone();
+        let options = jsonschema::options()
+            .should_validate_formats(true)
+            .with_keyword(REFERENCE_COUNTER, move |_, _, _| Ok(Box::new(counter.clone())));
+        options.build(&schema).map_err(unusable)
+    }
+
+    /// For an answer that has reached its end token. This may take a while.
+    pub fn run(self, answer: &Answer) -> Result<(), Error> {
+        // The validators are dropped there too, which recurses as deeply.
+        on_deep_stack(move || {
+            let calls = answer.tool_calls();
+            for call in &calls {
+                let what = format!("the call of `{}`", call.name);
+                validate(self.tools.get(&call.name), &call.arguments, &what)?;
+            }
+            validate(self.answer.as_ref().filter(|_| calls.is_empty()), &answer.text(), "the answer")
+        })
+    }
+}
+
+fn validate(validator: Option<&Validator>, text: &str, what: &str) -> Result<(), Error> {
+    // The grammar leaves unfinished JSON only where the request's own stop token has cut it off.
+    let Some((validator, value)) = validator.zip(serde_json::from_str::<Value>(text).ok()) else { return Ok(()) };
+    validator.validate(&value).map_err(|error| {
+        let message = format!(
+            "{what} breaks a rule of its schema that cannot be enforced while it is written, at `#{}`: {}; \
+            state the rule in the prompt, or draw again",
+            error.instance_path(),
+            summary(&error),
+        );
+        Error::new(ErrorKind::InvalidOutput, message)
+    })
+}
+
+/// A keyword that stands before each `$ref`.
+#[derive(Clone, Default)]
+struct ReferenceCounter(Arc<AtomicUsize>);
+
+impl<'i> Keyword<'i> for ReferenceCounter {
+    fn validate(&self, instance: &'i Value) -> Result<(), ValidationError<'i>> {
+        self.is_valid(instance);
+        Ok(())
+    }
+
+    fn is_valid(&self, _: &'i Value) -> bool {
+        if self.0.fetch_add(1, Ordering::Relaxed) >= MAX_REFERENCES {
+            // Failing would only send the validator on to its next alternative. This ends the checking thread quietly.
+            resume_unwind(Box::new(()));
+        }
+        true
+    }
+}
