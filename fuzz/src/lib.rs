@@ -26,8 +26,13 @@ pub fn hub() -> HubSettings {
 pub fn load_and_run(path: &Path) -> Result<(), Error> {
     let model = Model::open(Source::open(path.to_str().unwrap(), None, hub())?)?;
     _ = model.text_files();
-    let options =
-        Options { isa: Some(Isa::PORTABLE), threads: 1, kv_cache_bytes: Some(1 << 20), max_batch: 1, ..Options::default() };
+    let options = Options {
+        isa: Some(Isa::PORTABLE),
+        threads: 1,
+        kv_cache_bytes: Some(1 << 20),
+        max_batch: 1,
+        ..Options::default()
+    };
     let mut backend = model.load(&options)?;
     let mut batch = Batch::new(backend.capacity());
     batch.push(0, &[0], [(0, Want::Logits)]);

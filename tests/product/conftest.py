@@ -1,6 +1,5 @@
 import os
 import subprocess
-from pathlib import Path
 
 import loopback  # noqa: F401
 import pytest

@@ -21,7 +21,7 @@ TEMPLATE = """{% for m in messages if m.role in ["system", "user", "assistant", 
 {{- "<think></think>" if enable_thinking is false else cue }}"""
 SCRIPTS = [
     ["<|sum|>", "<think>", "Two and two.", "</think>", "Four.", " And two more."],
-    ["<|wrong|>", 'Well.\n<tool_call>', '\n{"name": "weather", "arguments": ', '{"town": 7}', "}\n</tool_call>"],
+    ["<|wrong|>", "Well.\n<tool_call>", '\n{"name": "weather", "arguments": ', '{"town": 7}', "}\n</tool_call>"],
     ["<|right|>", '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'],
     ["<|shell|>", '<tool_call>\n{"name": "shell", "arguments": {"input": "ls ', '\\"a\\""}}\n</tool_call>'],
     ["<|twice|>", "[1, 1]"],

@@ -71,9 +71,7 @@ def test_the_pushed_image_serves_from_inside_its_root(registry, tmp_path):
     assert "TAILRACE_IN_CONTAINER=1" in process["env"]
     shutil.copytree(folder_of(MODEL, tmp_path / "model"), root / "opt/ml/model", dirs_exist_ok=True)
     with Service(tmp_path / "log") as container:
-        container.launch(
-            *inside(root, process, f"SAGEMAKER_BIND_TO_PORT={container.port}", "TAILRACE_HOST=127.0.0.1")
-        )
+        container.launch(*inside(root, process, f"SAGEMAKER_BIND_TO_PORT={container.port}", "TAILRACE_HOST=127.0.0.1"))
         wait_for(lambda: "Try: " in container.log)
         assert urllib.request.urlopen(f"{container.url}/ping").status == 200
         completion = reference()["completion"]

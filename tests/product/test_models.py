@@ -143,7 +143,10 @@ def test_every_shape_of_pair_gives_the_same_scores_also_compiled_and_through_a_g
 
     assert tailrace("compile", RERANKER, "-o", tmp_path / "compiled").returncode == 0
     cut = {"inputs": lists, "parameters": {"function_to_apply": "none", "truncation": "only_second", "max_length": 14}}
-    with Server(tmp_path / "compiled") as compiled, Server(f"{reranker.url}/invocations", "--dialect", "labels") as front:
+    with (
+        Server(tmp_path / "compiled") as compiled,
+        Server(f"{reranker.url}/invocations", "--dialect", "labels") as front,
+    ):
         for server in (compiled, front):
             assert classify(server, {"inputs": lists}) == results
             assert classify(server, cut) == classify(reranker, cut)

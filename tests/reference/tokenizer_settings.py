@@ -36,7 +36,10 @@ def train() -> None:
     byte_level.model.save(str(VOCABULARIES / "bytes_parts"))
 
     words = Tokenizer(models.WordPiece(unk_token="[UNK]"))
-    words.normalizer, words.pre_tokenizer = normalizers.BertNormalizer(lowercase=False), pre_tokenizers.BertPreTokenizer()
+    words.normalizer, words.pre_tokenizer = (
+        normalizers.BertNormalizer(lowercase=False),
+        pre_tokenizers.BertPreTokenizer(),
+    )
     special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
     words.train_from_iterator(LINES, trainers.WordPieceTrainer(vocab_size=150, special_tokens=special))
     words.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))

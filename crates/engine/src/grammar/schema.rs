@@ -25,6 +25,8 @@ const UNENFORCED: [&str; 14] = [
     "oneOf", "not", "if", "contains", "propertyNames", "minProperties", "maxProperties", "dependencies",
     "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef",
 ];
+/// llguidance takes these for rules, and cannot put a rule beside a reference that leads back to itself.
+const UNKNOWN_ANNOTATIONS: [&str; 3] = ["discriminator", "deprecated", "example"];
 const ENFORCED_FORMATS: [&str; 10] =
     ["date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 
@@ -143,6 +145,7 @@ impl Rewriter<'_> {
         self.rewrite_property_names(keywords);
         self.rewrite_unique_items(keywords);
         self.require_tags(keywords);
+        keywords.retain(|keyword, _| !UNKNOWN_ANNOTATIONS.contains(&keyword.as_str()));
     }
 
     /// The schema that `schema` only refers to, or itself.

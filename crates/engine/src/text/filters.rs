@@ -88,7 +88,10 @@ fn plus(state: &State, left: &Value, right: &Value) -> Result<Value, Error> {
             Ok(Value::from_safe_string(format!("{}{}", escape(left), escape(right))))
         }
         (Some(left), Some(right)) => Ok([left, right].concat().into()),
-        _ => state.env().compile_expression("left + right")?.eval(Value::from_pairs([("left", left.clone()), ("right", right.clone())])),
+        _ => state
+            .env()
+            .compile_expression("left + right")?
+            .eval(Value::from_pairs([("left", left.clone()), ("right", right.clone())])),
     }
 }
 

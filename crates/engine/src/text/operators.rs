@@ -29,7 +29,8 @@ pub(super) fn rewrite(source: &str, name: &str, syntax: SyntaxConfig) -> Result<
         .map_err(|error| Error::new(ErrorKind::SyntaxError, error.to_string()))?;
     let mut expressions = Vec::new();
     collect_expressions(&tree, &mut expressions);
-    let is_markup = |node: &&Value| node["expr"] == "Filter" && MARKUP_FILTERS.iter().any(|name| node["inner"][0]["name"] == *name);
+    let is_markup =
+        |node: &&Value| node["expr"] == "Filter" && MARKUP_FILTERS.iter().any(|name| node["inner"][0]["name"] == *name);
     let has_markup = expressions.iter().any(is_markup);
     let mut edits = Vec::from_iter(expressions.iter().filter_map(|node| edits_of(node, source, has_markup)).flatten());
     // The sort is stable, so an inner expression is closed before the one around it.

@@ -58,7 +58,7 @@ fn printf(pattern: &str, arguments: &[Value]) -> Result<Value, Error> {
             continue;
         }
         let argument = match key {
-            Some(key) => arguments.first().and_then(|map| map.get_attr(key).ok()).filter(|it| !it.is_undefined()),
+            Some(key) => arguments.first().and_then(|map| entry(map, key)),
             None => unused.next().cloned(),
         };
         let argument = argument.ok_or_else(|| invalid("a format has more `%` fields than arguments".to_owned()))?;
@@ -70,6 +70,11 @@ fn printf(pattern: &str, arguments: &[Value]) -> Result<Value, Error> {
         return Err(invalid("a format has fewer `%` fields than arguments".to_owned()));
     }
     Ok((text + rest).into())
+}
+
+/// A mapping's value for `key`, even if that value is undefined.
+fn entry(map: &Value, key: &str) -> Option<Value> {
+    map.as_object()?.get_value(&key.into())
 }
 
 /// One field. `flags` is all that stands between the `%` and the letter of its `conversion`.

@@ -153,18 +153,6 @@ mod tests {
     }
 
     #[test]
-    fn tmp_outside() {
-        let file: Value = serde_json::from_str(&std::fs::read_to_string("/tmp/real_templates.json").unwrap()).unwrap();
-        for case in file["cases"].as_array().unwrap() {
-            let mut chat = ChatOptions::default();
-            (chat.tools, chat.variables) = (case["tools"].as_array().unwrap().clone(), file["variables"].as_object().unwrap().clone());
-            let messages = Vec::from_iter(case["messages"].as_array().unwrap().iter().map(|value| { let mut m = Message::new(value["role"].as_str().unwrap(), value["content"].as_str().unwrap()); m.extra = value.as_object().unwrap().clone(); m }));
-            let got = ChatTemplate::new(case["template"].as_str().unwrap().to_owned(), BTreeMap::new()).and_then(|t| t.render(&messages, &chat));
-            if got.as_deref() != Ok(case["expected"].as_str().unwrap()) { println!("DIFF {} {:?}\n  WANT {}", case["name"], got, case["expected"]); } else { println!("SAME"); }
-        }
-    }
-
-    #[test]
     fn a_failure_gives_its_reason() {
         assert!(
             render("{{ raise_exception('roles must alternate') }}")
