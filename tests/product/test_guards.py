@@ -213,14 +213,15 @@ def test_bodies_that_parse_to_much_take_bounded_memory(tiny):
 
 
 def test_a_small_body_cannot_ask_for_a_vast_reply_or_prompt(tiny, tmp_path):
-    (tmp_path / "chat.jinja").write_text("{{ messages | tojson(indent=8) }}")
+    (tmp_path / "chat.jinja").write_text("{{ [messages, extra or 0] | tojson(indent=8) }}")
     deep = "[" * 100 + "0," * 100_000 + "0" + "]" * 100
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": f'{{"a": {deep}}}'}}
     chat = {"messages": [{"role": "assistant", "tool_calls": [call]}], "max_tokens": 1}
+    nested = {"messages": [{"role": "user", "content": "a"}], "chat_template_kwargs": {"extra": json.loads(deep)}}
     scored = {"prompt": "a" * 1000, "echo": True, "logprobs": 20, "n": 30, "max_tokens": 1}
     with Server(tiny, "--chat-template", tmp_path / "chat.jinja") as server:
         for route, body, limit in [
-            ("chat/completions", chat, "16 MiB"),
+            ("chat/completions", nested, "16 MiB"),
             ("chat/completions", chat | {"n": 100}, "64 MiB"),
             ("completions", scored, "500000"),
         ]:

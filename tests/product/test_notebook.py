@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 from cloud import Local
-from harness import MODEL, ROOT, folder_of, reference, wait_for
+from harness import MODEL, ROOT, folder_of, reference, tailrace, wait_for
 from test_clients import run
 
 RUN_CELLS = """
@@ -60,7 +60,10 @@ def test_the_notebook_runs_against_a_local_sagemaker(tmp_path):
         variables = {"SAGEMAKER_USER_CONFIG_OVERRIDE": str(settings), "LOCAL_SAGEMAKER": local.url}
         result = run(local.url, python, "-c", RUN_CELLS, notebook, tmp_path, **variables)
         assert result.returncode == 0, result.stderr + local.log
-        assert reference()["completion"]["prompt"] + reference()["completion"]["text"][:40] in result.stdout
+        # The notebook asks for bf16, which on some processors breaks a near tie in this answer the other way.
+        prompt = reference()["completion"]["prompt"]
+        answer = tailrace("run", MODEL, prompt, "--weights", "bf16", "--max-tokens", 20).stdout.rstrip()
+        assert len(answer) > 40 and prompt + answer in result.stdout
         assert "Invocations: 1 " in result.stdout and re.search(r"MemoryUtilization: \d", result.stdout)
         assert local.everything() == [[], [], []]
 

@@ -59,7 +59,7 @@ def cases() -> list[Settings]:
         changing("begin_suppress_tokens", [plain[0]]),
         changing("bad_words_ids", [[plain[1]]]),
         changing("bad_words_ids", [plain[1:4], [PROMPT[0], plain[0]]]),
-        changing("sequence_bias", [[[PROMPT[-1], 8], 50.0], [[plain[1]], -0.5]], repetition_penalty=1.2),
+        changing("sequence_bias", [[[PROMPT[-1], 7], 50.0], [[plain[1]], -0.5]], repetition_penalty=1.2),
         changing("no_repeat_ngram_size", 1),
         changing("no_repeat_ngram_size", 2),
         changing("min_new_tokens", 6, **end),

@@ -18,6 +18,7 @@ VOCABULARIES = TESTS / "vocabularies"
 LINES = (HERE / "texts/long.txt").read_text().splitlines()
 TEXTS = ["a<|note|>b", "The Water, é 水 <|note|> the <|NOTE|>mill<|more|>", " the<s>mill</s> <|endoftext|>[SEP] and<x>"]
 PAIR = ["The water", "under the mill"]
+TOOL_LISTS: list[Any] = [None, []]
 
 Json = dict[str, Any]
 
@@ -72,7 +73,7 @@ def case(vocabulary: str, model_type: str, settings: Json, others: dict[str, Any
         "pair_types": pair.get("token_type_ids"),
         "special_ids": sorted(id for id, token in tokenizer.added_tokens_decoder.items() if token.special),
         "special_tokens": tokenizer.special_tokens_map,
-        "templates": [tokenizer.get_chat_template(tools=tools) if has_template else None for tools in (None, [])],
+        "templates": [tokenizer.get_chat_template(tools=tools) if has_template else None for tools in TOOL_LISTS],
     }
 
 

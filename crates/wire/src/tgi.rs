@@ -33,7 +33,9 @@ pub(crate) fn read(body: Fields<'_>, wrapping: Wrapping, context: Context<'_>) -
         [sampling.temperature, sampling.top_p, sampling.typical_p].into_iter().flatten().any(|value| value != 1.0)
             || sampling.top_k.is_some_and(|count| count > 0)
             || sampling.min_p.is_some_and(|share| share > 0.0);
-    if !(given.is_set("do_sample")? || is_shaped) {
+    if given.is_set("do_sample")? || is_shaped {
+        request.sampling.do_sample = true;
+    } else {
         controls::heed_do_sample(&mut request, given, body.value("parameters").is_none())?;
     }
     tokens::call(Style::Tgi(wrapping), body, request, context.always_stream || is_asked)

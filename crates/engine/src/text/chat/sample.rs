@@ -46,7 +46,7 @@ pub(super) fn reads_back(form: CallForm, turn: &str) -> bool {
     let mut piece = Piece::default();
     parser.push(&turn[start.unwrap_or(turn.len())..], false, true, &mut piece);
 
-    let has_residue = piece.text.trim_start().starts_with([']', '}', ')']);
+    let has_residue = piece.text.trim_start().starts_with([']', '}']);
     let calls = filled!(Answer { pieces: vec![piece] }).tool_calls();
     let [call] = &calls[..] else { return false };
     call.name == NAME && serde_json::from_str(&call.arguments).ok() == Some(arguments()) && !has_residue
