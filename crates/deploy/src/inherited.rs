@@ -118,10 +118,9 @@ fn obstacle(config: &Value, order: &Order) -> Option<String> {
         Some("is asynchronous, and a deployment makes a real-time endpoint".to_owned())
     } else if variant["ModelName"].is_null() {
         Some("hosts inference components, which a deployment would leave without instances".to_owned())
-    } else if let Some(key) = bound_setting.filter(|_| variant["InstanceType"] != order.instance_type) {
-        Some(format!("has a {key} for its own instance type, which {} would lose", order.instance_type))
     } else {
-        None
+        let lost = bound_setting.filter(|_| variant["InstanceType"] != order.instance_type);
+        lost.map(|key| format!("has a {key} for its own instance type, which {} would lose", order.instance_type))
     }
 }
 
