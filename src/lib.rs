@@ -22,21 +22,24 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use tailrace_checkpoint::{HubSettings, Package, Source, read_text};
+use tailrace_checkpoint::TextFiles;
+use tailrace_checkpoint::read_text;
 use tailrace_client::Client;
 pub use tailrace_client::{Dialect, Options as RemoteOptions};
 pub use tailrace_core::{
     Answer, BoxFuture, Candidate, ChatOptions, Constraint, End, Error, ErrorKind, Event, EventStream, FinishReason,
-    Generate, Implied, Label, Message, ModelInfo, NextTurn, Piece, Prompt, Request, Sampling, Start, Stats, Token,
-    TokenSpan, ToolCall, ToolChoice, Usage,
+    Generate, Implied, Label, Message, ModelInfo, NextTurn, Piece, Prompt, Request, Sampling, Start, Stats, StepTotals,
+    Token, TokenSpan, ToolCall, ToolChoice, Usage,
 };
-use tailrace_engine::{Classifier, Cores, Engine, Speculation, Templated, Text};
-use tailrace_model::{Model, Shards, TextFiles};
+use tailrace_engine::{Engine, Speculation, StepLock, Templated, Text};
+use tailrace_fetch::HubSettings;
+use tailrace_model::{Model, Shards};
+use tailrace_package::Package;
 
 use crate::placement::Device;
 
-/// All the models of a process take turns.
-static CORES: LazyLock<Cores> = LazyLock::new(Cores::default);
+/// The models of a process run one step at a time.
+static STEP_LOCK: LazyLock<StepLock> = LazyLock::new(StepLock::default);
 
 /// How to load or call a model. Whatever is `None` gets the default of the flag with its name.
 #[derive(Clone, Debug, Default)]
@@ -105,7 +108,8 @@ fn connect(target: &str, options: &Options) -> Result<Arc<dyn Generate>, AnyErro
         };
     };
     let tokenizer = tokenizer.strip_suffix("tokenizer.json").map_or(tokenizer.clone(), |folder| format!("{folder}."));
-    let files = Source::open(&tokenizer, options.revision.as_deref(), HubSettings::from_env())?.text_files()?;
+    let files =
+        tailrace_fetch::open(&tokenizer, options.revision.as_deref(), &HubSettings::from_env())?.text_files()?;
     let lays_out_chats = !client.takes_messages() || options.chat_template.is_some();
     Ok(Arc::new(Templated::new(read_text_files(files, options)?, Box::new(client), lays_out_chats)))
 }
@@ -116,12 +120,12 @@ fn load(model: &str, options: &Options) -> Result<Arc<dyn Generate>, AnyError> {
     let (stored, files) = locate(model, options.revision.as_deref())?;
     if let Some(head) = stored.classifier() {
         let backend = device.load(&stored, None, &for_model)?.model;
-        return Ok(Arc::new(Classifier::start(model, &files, head.clone(), backend, &for_engine)?));
+        return Ok(Arc::new(Engine::start_classifier(model, &files, head.clone(), backend, &for_engine)?));
     }
     let text = read_text_files(files, options)?;
-    let guesser = options.speculate.as_deref().map_or("lookup", str::trim);
-    let [is_off, is_lookup] = ["off", "lookup"].map(|word| guesser.eq_ignore_ascii_case(word));
-    let draft = (!is_off && !is_lookup).then(|| locate_draft(guesser, &text)).transpose()?;
+    let drafter = options.speculate.as_deref().map_or("lookup", str::trim);
+    let [is_off, is_lookup] = ["off", "lookup"].map(|word| drafter.eq_ignore_ascii_case(word));
+    let draft = (!is_off && !is_lookup).then(|| locate_draft(drafter, &text)).transpose()?;
     let loaded = device.load(&stored, draft.as_ref(), &for_model)?;
     let speculation = match loaded.draft {
         Some(draft) => Speculation::Draft(draft),
@@ -166,7 +170,7 @@ pub fn compile(
 
 /// Reads all but the weights, so that an unusable model is refused before those are fetched.
 fn locate(model: &str, revision: Option<&str>) -> Result<(Model, TextFiles), AnyError> {
-    let model = Model::open(Source::open(model, revision, HubSettings::from_env())?)?;
+    let model = Model::open(tailrace_fetch::open(model, revision, &HubSettings::from_env())?)?;
     let files = model.text_files()?;
     Ok((model, files))
 }
@@ -210,7 +214,7 @@ impl Options {
         engine.max_queue = self.max_queue.unwrap_or(engine.max_queue);
         engine.prefix_cache = self.prefix_cache.unwrap_or(engine.prefix_cache);
         engine.step_timeout = self.step_timeout;
-        engine.cores = CORES.clone();
+        engine.step_lock = STEP_LOCK.clone();
         Ok((model, engine))
     }
 }

@@ -1,6 +1,6 @@
 //! Puts a model on GPUs or on the CPU: `--device`.
 
-use tailrace_checkpoint::HubSettings;
+use tailrace_fetch::HubSettings;
 use tailrace_gpu::{Gpus, Search};
 use tailrace_model::{Error, Loaded, Model, Options, Shards};
 

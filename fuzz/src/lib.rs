@@ -4,8 +4,10 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use tailrace_checkpoint::{HubSettings, Source};
-use tailrace_model::{Batch, Error, Isa, Model, Options, Want};
+use tailrace_fetch::{HubSettings};
+use tailrace_checkpoint::{Source};
+use tailrace_backend::{Batch, Want};
+use tailrace_model::{Error, Isa, Model, Options};
 use tempfile::TempDir;
 
 static FOLDER: LazyLock<TempDir> = LazyLock::new(|| tempfile::tempdir().unwrap());
@@ -24,7 +26,7 @@ pub fn hub() -> HubSettings {
 
 /// Whatever loads must also run.
 pub fn load_and_run(path: &Path) -> Result<(), Error> {
-    let model = Model::open(Source::open(path.to_str().unwrap(), None, hub())?)?;
+    let model = Model::open(Source::local(path)?)?;
     _ = model.text_files();
     let options = Options {
         isa: Some(Isa::PORTABLE),
@@ -35,6 +37,6 @@ pub fn load_and_run(path: &Path) -> Result<(), Error> {
     };
     let mut backend = model.load(&options)?;
     let mut batch = Batch::new(backend.capacity());
-    batch.push(0, &[0], [(0, Want::Logits)]);
-    backend.step(&batch, &mut |_, _| ())
+    batch.push_with_blocks(0, &[0], [(0, Want::Logits)]);
+    backend.step_serially(&batch, &mut |_, _| ())
 }

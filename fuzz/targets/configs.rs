@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use tailrace_checkpoint::Package;
+use tailrace_package::{Package};
 use tailrace_fuzz::{folder_with, hub, load_and_run};
 
 const WEIGHTS: &[u8] = include_bytes!("../../crates/model/tests/tiny/bf16-tied/model.safetensors");

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use tailrace_aws::Architecture;
-use tailrace_checkpoint::HubSettings;
 use tailrace_deploy::Error;
+use tailrace_fetch::HubSettings;
 use tailrace_gpu::{Search, companions};
 
 use super::note;

@@ -20,8 +20,8 @@ mod signals;
 mod table;
 
 use tailrace::flags::note;
-use tailrace_checkpoint::progress_bar;
 use tailrace_deploy::Watcher;
+use tailrace_fetch::progress_bar;
 
 const WATCHER: Watcher = Watcher { note: |line| note(line), bar: |work, bytes| progress_bar(work, bytes, true) };
 

@@ -4,9 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use tailrace_checkpoint::{CONTAINER_MODEL, HubSettings, Package};
 use tailrace_client::Client;
+use tailrace_fetch::{CONTAINER_MODEL, HubSettings};
 use tailrace_local::MODEL_FOLDER_VARIABLE;
+use tailrace_package::Package;
 use tailrace_server::{Archive, Served};
 use tailrace_wire::LmiFormat;
 
@@ -102,5 +103,5 @@ pub fn split_name(text: &str) -> (Option<&str>, &str) {
 fn short_name(target: &str) -> &str {
     let is_settings = |part: &&str| [".yaml", ".yml", ".properties"].iter().any(|ending| part.ends_with(ending));
     let last = target.rsplit('/').find(|part| !part.is_empty() && !is_settings(part)).unwrap_or(target);
-    tailrace_checkpoint::stem_of_model_file(last).unwrap_or(last)
+    tailrace_fetch::stem_of_model_file(last).unwrap_or(last)
 }

@@ -36,6 +36,7 @@ GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
+HYBRID = {"hidden_size": 72, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 LABELS = {"id2label": {0: "low", 1: "middle", 2: "high"}}
 
 # A name says the model type, unless it is a Llama.
@@ -50,6 +51,8 @@ MODELS: dict[str, Settings] = {
     "qwen3": GROUPED | {"head_dim": 16, "tie_word_embeddings": True},
     "qwen3_moe": GROUPED | EXPERTS | {"head_dim": 8, "moe_intermediate_size": 16, "mlp_only_layers": [0]},
     "phi3": GROUPED | TRAINED | LONG | {"sliding_window": 270},
+    "olmo2": GROUPED | {"attention_bias": True},
+    "lfm2": GROUPED | HYBRID | {"intermediate_size": 50, "block_multiple_of": 8, "conv_bias": True},
     "gemma2": GEMMA | {"query_pre_attn_scalar": 7, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": GEMMA | {"num_hidden_layers": 3, "sliding_window_pattern": 2, "rope_parameters": GEMMA3_ROPE},
     "gpt2": SHAPE | {"n_inner": 40, "scale_attn_by_inverse_layer_idx": True},
@@ -74,7 +77,8 @@ def random_model(kind: str, settings: Settings) -> Any:
     for name, parameter in model.named_parameters():
         is_gain = parameter.dim() == 1 and name.endswith("weight") and "gemma" not in kind
         # Large enough that a wrong rotation or mask shows.
-        parameter.normal_(float(is_gain), 0.2 if config.hidden_size < 64 else 0.06)
+        is_small = config.hidden_size < 64 or parameter.dim() == 3
+        parameter.normal_(float(is_gain), 0.2 if is_small else 0.06)
     return model
 
 

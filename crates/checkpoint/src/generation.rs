@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use crate::{Config, Error, Source};
+use crate::{Config, Error, Files};
 
 pub(crate) const GENERATION_FILE: &str = "generation_config.json";
 const END_IDS: &str = "eos_token_id";
@@ -168,7 +168,7 @@ pub(crate) struct GenerationConfig(Config);
 
 impl GenerationConfig {
     /// As in transformers, `config.json` stands in only where there is no `generation_config.json`.
-    pub fn read(source: &Source) -> Result<Self, Error> {
+    pub fn read(source: &Files) -> Result<Self, Error> {
         if let Some(config) = source.optional_config(GENERATION_FILE)? {
             return Ok(Self(config));
         }
@@ -198,7 +198,9 @@ impl GenerationConfig {
                 };
                 if !is_idle {
                     let fix = "remove it from this file, in a copy of the model's folder";
-                    return Err(config.error(format!("`{key}` would change the answers, and is not supported; {fix}")));
+                    return Err(config
+                        .error(format!("`{key}` would change the answers, and is not supported; {fix}"))
+                        .into());
                 }
             }
         }
@@ -252,7 +254,7 @@ impl GenerationConfig {
 }
 
 pub(crate) fn end_ids(config: &Config) -> Result<Vec<u32>, Error> {
-    config.one_or_many(END_IDS)
+    Ok(config.one_or_many(END_IDS)?)
 }
 
 #[cfg(test)]

@@ -1,50 +1,28 @@
-//! Fetches and reads a model: its [`ModelSpec`], its tokenizer's files and its named tensors.
+//! The formats of a model's files: its tensors, its tokenizer and its settings.
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
-mod archive;
-mod config;
-mod family;
-mod fetching;
+mod files;
 mod generation;
 mod gguf;
-#[cfg(feature = "fetch")]
-mod hub;
-#[cfg(not(feature = "fetch"))]
-mod local_only;
-#[cfg(feature = "fetch")]
-mod mirror;
-mod names;
-mod package;
+mod read;
 mod source;
-mod spec;
+mod store;
 mod tensors;
 mod text;
 mod tokenizer;
 
 use std::path::PathBuf;
 
-pub use archive::extract_tar_gz;
-pub use config::read_text;
-pub use fetching::progress_bar;
+pub use files::Files;
 pub use generation::{GenerationDefaults, SamplingDefaults};
-pub use hub::HubSettings;
-pub use names::{MlpNames, Qkv, TensorNames, unzipped};
-pub use package::Package;
-pub use source::{Source, stem_of_model_file};
-pub use spec::{
-    Activation, Biases, Classifier, LayerSpec, Mixture, ModelSpec, NormKind, Residual, Rope, Scoring, Window,
-};
+pub use read::read_text;
+pub use source::{ADAPTER_FILE, Source, adapter_refusal};
+pub use store::{Folder, Store, has_ending, holds_model, stays_inside};
+use tailrace_arch::Config;
 pub use tensors::blocks::{Block, Quant};
 pub use tensors::{Dtype, Tensor, Tensors};
 pub use text::{EncodingSettings, TextFiles};
-
-use config::Config;
-#[cfg(not(feature = "fetch"))]
-use local_only::{self as hub, self as mirror};
-
-/// Where SageMaker puts a model's artifacts.
-pub const CONTAINER_MODEL: &str = "/opt/ml/model";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -56,19 +34,26 @@ pub enum Error {
     /// Something that the model needs is not there.
     #[error("{0}")]
     Missing(String),
+    /// The hub or S3 did not give a file.
     #[error("{0}")]
-    Hub(String),
-    /// One that was meant for another server, and cannot be honoured.
+    Fetch(String),
+    /// A setting cannot be honoured.
     #[error("{0}")]
     Setting(String),
 }
 
 impl Error {
-    fn io(path: impl Into<PathBuf>) -> impl FnOnce(std::io::Error) -> Self {
+    pub fn io(path: impl Into<PathBuf>) -> impl FnOnce(std::io::Error) -> Self {
         |cause| Self::Io { path: path.into(), cause }
     }
 
-    fn bad_file(path: impl Into<PathBuf>, problem: impl Into<String>) -> Self {
+    pub fn bad_file(path: impl Into<PathBuf>, problem: impl Into<String>) -> Self {
         Self::BadFile { path: path.into(), problem: problem.into() }
+    }
+}
+
+impl From<tailrace_arch::Error> for Error {
+    fn from(error: tailrace_arch::Error) -> Self {
+        Self::BadFile { path: error.path, problem: error.problem }
     }
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::generation::{self, GENERATION_FILE, GenerationConfig, GenerationDefaults};
 use crate::tokenizer::{self, TOKENIZER_FILE, TokenizerSettings};
-use crate::{Config, Error, Source, family};
+use crate::{Config, Error, Files};
 
 const TEMPLATE: &str = "chat_template.jinja";
 /// A compiled model has no subfolders, and keeps its template for tools under this name.
@@ -66,7 +66,7 @@ impl TextFiles {
         TOOL_TEMPLATE,
     ];
 
-    pub(crate) fn read(source: &Source) -> Result<Self, Error> {
+    pub(crate) fn read(source: &Files) -> Result<Self, Error> {
         let config = source.config_or_empty("config.json")?;
         let settings = TokenizerSettings::read(source)?;
         let (chat_template, tool_template) = match (template_file(source, &settings)?, tool_template_file(source)?) {
@@ -86,7 +86,7 @@ impl TextFiles {
             end_ids: generation::end_ids(&config)?,
             generation: GenerationDefaults::default(),
         };
-        if !family::classifies(&config) {
+        if !tailrace_arch::classifies(&config) {
             let generation = GenerationConfig::read(source)?;
             let more_ids = generation.end_ids()?.into_iter().filter(|id| !files.end_ids.contains(id));
             files.end_ids.extend(Vec::from_iter(more_ids));
@@ -96,13 +96,13 @@ impl TextFiles {
     }
 }
 
-pub(crate) fn required_tokenizer(source: &Source, settings: &TokenizerSettings) -> Result<String, Error> {
+pub(crate) fn required_tokenizer(source: &Files, settings: &TokenizerSettings) -> Result<String, Error> {
     tokenizer::load(source, settings)?
         .ok_or_else(|| source.lacks("tokenizer.json, tokenizer.model, vocab.json or vocab.txt"))
 }
 
 /// One of [`TextFiles::NAMES`], with all that the files outside that list add to it.
-pub(crate) fn file(source: &Source, name: &str) -> Result<Option<String>, Error> {
+pub(crate) fn file(source: &Files, name: &str) -> Result<Option<String>, Error> {
     match name {
         TOKENIZER_FILE => tokenizer::load(source, &TokenizerSettings::read(source)?),
         TEMPLATE => template_file(source, &TokenizerSettings::read(source)?),
@@ -112,7 +112,7 @@ pub(crate) fn file(source: &Source, name: &str) -> Result<Option<String>, Error>
 }
 
 /// The chat template, unless the tokenizer's settings have the one that counts.
-fn template_file(source: &Source, settings: &TokenizerSettings) -> Result<Option<String>, Error> {
+fn template_file(source: &Files, settings: &TokenizerSettings) -> Result<Option<String>, Error> {
     let is_checkpoint = !source.is_compiled()?;
     if is_checkpoint && let Some(text) = source.text("additional_chat_templates/default.jinja")? {
         return Ok(Some(text));
@@ -128,7 +128,7 @@ fn template_file(source: &Source, settings: &TokenizerSettings) -> Result<Option
     Ok(is_llama2_chat(source)?.then(|| LLAMA2_TEMPLATE.to_owned()))
 }
 
-fn tool_template_file(source: &Source) -> Result<Option<String>, Error> {
+fn tool_template_file(source: &Files) -> Result<Option<String>, Error> {
     match source.text(TOOL_TEMPLATE)? {
         None if !source.is_compiled()? => source.text("additional_chat_templates/tool_use.jinja"),
         text => Ok(text),
@@ -136,7 +136,7 @@ fn tool_template_file(source: &Source) -> Result<Option<String>, Error> {
 }
 
 /// Nothing but its name tells it from the base model.
-fn is_llama2_chat(source: &Source) -> Result<bool, Error> {
+fn is_llama2_chat(source: &Files) -> Result<bool, Error> {
     let says_so = |name: &str| {
         let name = name.to_lowercase().replace(['-', '_', ' '], "");
         name.contains("llama2") && name.contains("chat")

@@ -4,12 +4,13 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use tailrace_checkpoint::{HubSettings, ModelSpec, Scoring, Source};
+use tailrace_arch::{ModelSpec, Scoring, Task};
+use tailrace_checkpoint::Source;
 
 fn spec(text: &str) -> Result<ModelSpec, String> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("config.json"), text).unwrap();
-    let source = Source::open(folder.path().to_str().unwrap(), None, HubSettings::from_env()).unwrap();
+    let source = Source::local(folder.path()).unwrap();
     source.spec().map_err(|error| error.to_string())
 }
 
@@ -28,7 +29,9 @@ fn every_familys_config_reads_alike_however_it_was_saved() {
         let saved = format!("\u{feff}{}", Vec::from_iter(shouted).join("\""));
         let mut expected = spec(&text).unwrap();
         // Labels are the user's own words.
-        expected.classifier.iter_mut().flat_map(|head| &mut head.labels).for_each(|label| label.make_ascii_uppercase());
+        if let Task::Classify { classifier, .. } = &mut expected.head.task {
+            classifier.labels.iter_mut().for_each(|label| label.make_ascii_uppercase());
+        }
         assert_eq!(spec(&saved), Ok(expected), "{text}");
     }
 }
@@ -37,7 +40,7 @@ fn every_familys_config_reads_alike_however_it_was_saved() {
 fn a_key_in_lower_case_wins_as_it_does_in_transformers() {
     let rest = r#""model_type": "llama", "vocab_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1"#;
     for keys in [r#""hidden_size": 8, "Hidden_Size": 4"#, r#""Hidden_Size": 4, "hidden_size": 8"#] {
-        assert_eq!(spec(&format!("{{{keys}, {rest}}}")).unwrap().width, 8);
+        assert_eq!(spec(&format!("{{{keys}, {rest}}}")).unwrap().hidden_size, 8);
     }
 }
 
@@ -53,7 +56,7 @@ fn open_with(model: &str, file: &str, keys: Value, is_compiled: bool) -> Result<
     if is_compiled {
         fs::write(folder.path().join("tailrace.json"), "").unwrap();
     }
-    let source = Source::open(folder.path().to_str().unwrap(), None, HubSettings::from_env()).unwrap();
+    let source = Source::local(folder.path()).unwrap();
     source.spec().map_err(|error| error.to_string())
 }
 
@@ -92,7 +95,7 @@ fn a_setting_that_transformers_would_not_act_on_passes() {
 
 #[test]
 fn a_classifier_is_scored_as_its_problem_type_says() {
-    let scoring = |keys| open_with("bert", "config.json", keys, false).unwrap().classifier.unwrap().scoring;
+    let scoring = |keys| open_with("bert", "config.json", keys, false).unwrap().classifier().unwrap().scoring;
     assert_eq!(scoring(json!({})), Scoring::Softmax);
     assert_eq!(scoring(json!({"id2label": {"0": "score"}})), Scoring::Sigmoid);
     assert_eq!(scoring(json!({"problem_type": "multi_label_classification"})), Scoring::Sigmoid);

@@ -14,7 +14,7 @@ pub use classify::{ClassifyOptions, ScoreFunction, Side, Truncation};
 pub use error::{Error, ErrorKind};
 pub use event::{Answer, Candidate, End, Event, FinishReason, Label, Piece, Start, Token, ToolCall, Usage};
 pub use futures_util::future::BoxFuture;
-use futures_util::stream::BoxStream;
+use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 pub use request::{ChatOptions, Constraint, Implied, Message, NextTurn, Prompt, Request, ToolChoice};
 #[doc(hidden)]
 pub use request::{Function, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS};
@@ -44,6 +44,15 @@ macro_rules! filled {
 pub trait Generate: Send + Sync {
     /// Checks and admits a request. A request that can never succeed fails here, before any event.
     fn generate(&self, request: Request) -> BoxFuture<'_, Result<EventStream, Error>>;
+
+    /// Admits all of one caller's requests, or none. A model in this process takes them as one request: they share one
+    /// turn in its queue, and neighbours that differ only in their seeds have their prompt read once.
+    fn generate_all(&self, requests: Vec<Request>) -> BoxFuture<'_, Result<Vec<EventStream>, Error>> {
+        /// A remote endpoint is not sent more than this at once.
+        const AT_ONCE: usize = 128;
+        let admissions = Vec::from_iter(requests.into_iter().map(|request| self.generate(request)));
+        Box::pin(stream::iter(admissions).buffered(AT_ONCE).try_collect())
+    }
 
     fn model(&self) -> &ModelInfo;
 
@@ -89,7 +98,18 @@ pub struct ModelInfo {
 pub struct Stats {
     pub running: usize,
     pub waiting: usize,
-    /// KV blocks that running requests hold.
+    /// KV blocks and recurrent states that running requests hold.
     pub kv_blocks_used: usize,
     pub kv_blocks_total: usize,
+    pub steps: StepTotals,
+}
+
+/// The steps that a model in this process has run since it started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StepTotals {
+    pub count: usize,
+    pub time: std::time::Duration,
+    /// The part of `time` outside the model's forward pass and its sampling: scheduling, drafting and bookkeeping.
+    pub serial_time: std::time::Duration,
 }

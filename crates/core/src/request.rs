@@ -44,6 +44,8 @@ pub struct Request {
     pub echo: bool,
     /// Requests share a cached prefix only if they have the same salt, or none.
     pub cache_salt: Option<String>,
+    /// A lower value is scheduled sooner, and pre-empted later.
+    pub priority: i64,
     pub implied: Implied,
 }
 
@@ -208,6 +210,7 @@ impl Request {
             logprobs: None,
             echo: false,
             cache_salt: None,
+            priority: 0,
             implied: Implied::default(),
         }
     }

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use tailrace_backend::Capacity;
 use tailrace_core::{Error, ErrorKind, Request};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -13,6 +14,10 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
+    pub fn of(capacity: &Capacity) -> Self {
+        Self { context: capacity.context, kv_tokens: capacity.cached_tokens_limit(), vocab_size: capacity.vocab_size }
+    }
+
     pub fn max_len(self) -> usize {
         self.context.min(self.kv_tokens)
     }
@@ -52,22 +57,22 @@ impl Limits {
 }
 
 /// Bounds the requests that are running or waiting.
-pub(crate) struct Places {
+pub(crate) struct Admission {
     free: Arc<Semaphore>,
     total: usize,
 }
 
-impl Places {
+impl Admission {
     pub fn new(total: usize) -> Self {
         let total = total.min(Semaphore::MAX_PERMITS);
         Self { free: Arc::new(Semaphore::new(total)), total }
     }
 
-    pub fn taken(&self) -> usize {
+    pub fn num_admitted(&self) -> usize {
         self.total - self.free.available_permits()
     }
 
-    pub fn take(&self) -> Result<Place, Error> {
+    pub fn permit(&self) -> Result<AdmissionPermit, Error> {
         let permit = Arc::clone(&self.free).try_acquire_owned().map_err(|_| {
             let message = format!(
                 "the queue is full, with {} requests running or waiting; retry, or raise --max-queue",
@@ -75,22 +80,22 @@ impl Places {
             );
             Error::new(ErrorKind::Overloaded, message)
         })?;
-        Ok(Place(Arc::new(Mutex::new(Some(permit)))))
+        Ok(AdmissionPermit(Arc::new(Mutex::new(Some(permit)))))
     }
 }
 
-/// Held by both ends of a request, and freed as soon as either lets go: a client that has its
-/// answer can ask again at once, and one that never reads does not keep its place.
+/// Both ends of a request hold it, and it is freed as soon as either lets go: a client that has its
+/// answer can ask again at once, and one that never reads does not keep its permit.
 #[derive(Clone)]
-pub(crate) struct Place(Arc<Mutex<Option<OwnedSemaphorePermit>>>);
+pub(crate) struct AdmissionPermit(Arc<Mutex<Option<OwnedSemaphorePermit>>>);
 
-impl Place {
+impl AdmissionPermit {
     pub fn release(&self) {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
     }
 }
 
-impl Drop for Place {
+impl Drop for AdmissionPermit {
     fn drop(&mut self) {
         self.release();
     }

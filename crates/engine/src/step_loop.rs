@@ -1,109 +1,112 @@
 //! The engine's thread, which is also the first compute thread.
 
+use std::io;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use tailrace_core::{Error, Stats};
-use tailrace_model::{Backend, Batch};
 
-use crate::Options;
-use crate::scheduler::{Scheduler, Sequence};
-use crate::speculation::{Speculation, Speculator};
-use crate::thread::{EngineThread, Turns, stopped};
+use crate::scheduler::{Scheduler, Ticket};
+use crate::sequence::Sequence;
+use crate::step::Stepper;
+use crate::step_lock::StepLock;
+use crate::update::engine_stopped;
+use crate::watchdog::Watchdog;
 
-/// How often to look whether a stalled client has begun to read again.
-const STALL_POLL: Duration = Duration::from_millis(5);
+/// How often to look whether a paused sequence can go on.
+const PAUSE_POLL: Duration = Duration::from_millis(2);
+
+/// Sequences that reach the scheduler together.
+pub(crate) struct Arrival {
+    pub sequences: Vec<Sequence>,
+    pub ticket: Ticket,
+}
 
 pub(crate) struct StepLoop {
-    arrivals: Sender<Sequence>,
-    stats: Arc<Mutex<Stats>>,
-    thread: EngineThread,
+    arrivals: Sender<Arrival>,
+    shared: Arc<Shared>,
+    /// The thread ends early only if its device fails, or it panics.
+    thread: JoinHandle<()>,
 }
 
-/// All that a step needs. It is told the time, so that tests can run it in simulated time.
-pub(crate) struct Stepper {
-    pub scheduler: Scheduler,
-    backend: Box<dyn Backend>,
-    speculator: Option<Speculator>,
-    batch: Batch,
+struct Shared {
+    stats: Mutex<Stats>,
+    watchdog: Watchdog,
 }
 
-impl Stepper {
-    pub fn new(backend: Box<dyn Backend>, speculation: Speculation, options: &Options) -> Self {
-        Self {
-            scheduler: Scheduler::new(backend.capacity(), options),
-            speculator: Speculator::new(speculation, &*backend),
-            batch: Batch::new(backend.capacity()),
-            backend,
-        }
+impl StepLoop {
+    pub fn spawn(stepper: Stepper, step_lock: StepLock, watchdog: Watchdog) -> io::Result<Self> {
+        let (arrivals, receiver) = mpsc::channel();
+        let shared = Arc::new(Shared { stats: Mutex::new(stepper.scheduler.stats()), watchdog });
+        let own = Arc::clone(&shared);
+        let thread = thread::Builder::new().name("engine".to_owned()).spawn(move || {
+            if let Err(error) = run(stepper, &step_lock, &receiver, &own) {
+                own.watchdog.record_failure(&error);
+            }
+        })?;
+        Ok(Self { arrivals, shared, thread })
     }
 
-    /// Runs what the scheduler has planned. Says whether that was anything.
-    pub fn step(&mut self, clock: &dyn Fn() -> Instant) -> Result<bool, tailrace_model::Error> {
-        let Self { scheduler, backend, speculator, batch } = self;
-        let decoding = speculator
-            .as_mut()
-            .zip(scheduler.only_decoding())
-            .map(|(speculator, (sequences, pool))| speculator.guess(sequences, pool, clock).map(|()| sequences.len()));
-        let decoding = decoding.transpose()?;
-        scheduler.fill(batch);
-        if batch.tokens().is_empty() {
-            return Ok(false);
-        }
-        let began = clock();
-        backend.step(batch, &mut |row, output| scheduler.accept(row, output))?;
-        if let Some((speculator, sequences)) = speculator.as_mut().zip(decoding) {
-            speculator.time(sequences, batch.tokens().len(), clock() - began);
-        }
-        scheduler.finish_step();
-        Ok(true)
+    pub fn submit(&self, arrival: Arrival) -> Result<(), Error> {
+        self.arrivals.send(arrival).map_err(|_| engine_stopped())
+    }
+
+    pub fn stats(&self) -> Result<Stats, Error> {
+        let has_ended = self.thread.is_finished();
+        self.shared.watchdog.check()?;
+        if has_ended { Err(engine_stopped()) } else { Ok(*self.shared.stats()) }
+    }
+}
+
+impl Shared {
+    fn stats(&self) -> MutexGuard<'_, Stats> {
+        self.stats.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn publish_load(&self, scheduler: &Scheduler) {
+        let mut load = scheduler.stats();
+        let mut stats = self.stats();
+        load.steps = stats.steps;
+        *stats = load;
+    }
+
+    fn count_step(&self, total: Duration, forward: Duration) {
+        let steps = &mut self.stats().steps;
+        steps.count += 1;
+        steps.time += total;
+        steps.serial_time += total.saturating_sub(forward);
     }
 }
 
 fn run(
     mut stepper: Stepper,
-    turns: &Turns,
-    arrivals: &Receiver<Sequence>,
-    stats: &Mutex<Stats>,
-) -> Result<(), tailrace_model::Error> {
+    step_lock: &StepLock,
+    arrivals: &Receiver<Arrival>,
+    shared: &Shared,
+) -> Result<(), tailrace_backend::Error> {
+    let add = |scheduler: &mut Scheduler, Arrival { sequences, ticket }| {
+        sequences.into_iter().for_each(|sequence| scheduler.add(sequence, ticket));
+    };
     loop {
-        arrivals.try_iter().for_each(|sequence| stepper.scheduler.add(sequence));
-        stepper.scheduler.plan(Instant::now());
-        *stats.lock().unwrap_or_else(PoisonError::into_inner) = stepper.scheduler.stats();
-        if turns.take(|| stepper.step(&Instant::now))? {
-            continue;
-        }
-        let scheduler = &mut stepper.scheduler;
-        if scheduler.is_idle() {
-            let Ok(sequence) = arrivals.recv() else { return Ok(()) };
-            scheduler.add(sequence);
+        let guard = step_lock.lock();
+        let began = Instant::now();
+        arrivals.try_iter().for_each(|arrival| add(&mut stepper.scheduler, arrival));
+        let forward =
+            shared.watchdog.time(|| stepper.step(&Instant::now, |scheduler| shared.publish_load(scheduler)))?;
+        drop(guard);
+        if let Some(forward) = forward {
+            shared.count_step(began.elapsed(), forward);
+        } else if stepper.scheduler.is_idle() {
+            let Ok(arrival) = arrivals.recv() else { return Ok(()) };
+            add(&mut stepper.scheduler, arrival);
         } else {
-            match arrivals.recv_timeout(STALL_POLL) {
-                Ok(sequence) => scheduler.add(sequence),
+            match arrivals.recv_timeout(PAUSE_POLL) {
+                Ok(arrival) => add(&mut stepper.scheduler, arrival),
                 Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => thread::sleep(STALL_POLL),
+                Err(RecvTimeoutError::Disconnected) => thread::sleep(PAUSE_POLL),
             }
         }
-    }
-}
-
-impl StepLoop {
-    pub fn spawn(stepper: Stepper, options: &Options) -> std::io::Result<Self> {
-        let (arrivals, receiver) = mpsc::channel();
-        let stats = Arc::new(Mutex::new(stepper.scheduler.stats()));
-        let shared = Arc::clone(&stats);
-        let capacity = stepper.backend.capacity();
-        let thread = EngineThread::spawn(options, capacity, move |turns| run(stepper, turns, &receiver, &shared))?;
-        Ok(Self { arrivals, stats, thread })
-    }
-
-    pub fn submit(&self, sequence: Sequence) -> Result<(), Error> {
-        self.arrivals.send(sequence).map_err(|_| stopped())
-    }
-
-    pub fn stats(&self) -> Result<Stats, Error> {
-        self.thread.check().map(|()| *self.stats.lock().unwrap_or_else(PoisonError::into_inner))
     }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use tailrace_core::{BoxFuture, Error, EventStream, Generate, ModelInfo, NextTurn, Prompt, Request, Stats, TokenSpan};
 
-use crate::{Text, off_thread};
+use crate::input::lanes::Work;
+use crate::text::Text;
 
 pub struct Templated {
     text: Arc<Text>,
@@ -35,7 +36,7 @@ impl Generate for Templated {
         let text = Arc::clone(&self.text);
         async move {
             if self.lays_out_chats {
-                request = off_thread(move || as_prompt(&text, request)).await?;
+                request = Work::on_prompt(&request).run(move |_| as_prompt(&text, request)).await?;
             }
             self.remote.generate(request).await
         }
@@ -52,6 +53,6 @@ impl Generate for Templated {
 
     fn tokenize(&self, prompt: String) -> BoxFuture<'_, Result<Vec<TokenSpan>, Error>> {
         let text = Arc::clone(&self.text);
-        off_thread(move || text.token_spans(&prompt)).boxed()
+        Work::Text(prompt.len()).run(move |_| text.token_spans(&prompt)).boxed()
     }
 }

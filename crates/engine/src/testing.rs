@@ -1,23 +1,32 @@
 //! A back end that follows a script, for testing everything above the model.
 
-use tailrace_model::{BLOCK_TOKENS, Backend, Batch, Capacity, Logits, Output, Want};
+use tailrace_backend::{
+    BLOCK_TOKENS, Backend, Batch, CacheCapacity, Capacity, Error, Logits, Output, Placement, Sink, StateSegment, Want,
+};
 
 pub const VOCAB_SIZE: usize = 32;
+const EMPTY_DIGEST: u64 = 1;
 
-/// Its KV cache holds the tokens themselves, and each row reads its whole past through its block
-/// table. So a block that is lost, stale or wrongly shared changes the output.
+/// Its first cache group is one of full attention that holds the tokens themselves, and each row reads its whole past
+/// through its block table. So a block that is lost, stale or wrongly shared changes the output. Further groups hold
+/// digests of all tokens so far, which must agree with that past.
 pub struct Scripted<F> {
     capacity: Capacity,
-    cache: Vec<[u32; BLOCK_TOKENS]>,
-    window_cache: Vec<[u64; BLOCK_TOKENS]>,
+    tokens: Vec<u32>,
+    /// By group: a digest for each position of a window's blocks, or for each slot of recurrent state.
+    digests: Vec<Vec<u64>>,
     /// From a sequence to its next token; `None` is a NaN.
     script: F,
 }
 
 impl<F: FnMut(&[u32]) -> Option<u32> + Send> Scripted<F> {
     pub fn new(capacity: Capacity, script: F) -> Self {
-        let window_cache = vec![[0; BLOCK_TOKENS]; capacity.window.map_or(0, |window| window.blocks)];
-        Self { capacity, cache: vec![[u32::MAX; BLOCK_TOKENS]; capacity.kv_blocks], window_cache, script }
+        let len = |cache: &CacheCapacity| match *cache {
+            CacheCapacity::Paged { blocks, .. } => blocks * BLOCK_TOKENS,
+            CacheCapacity::Recurrent { slots } => slots,
+        };
+        let digests = capacity.caches.iter().map(|cache| vec![0; len(cache)]).collect();
+        Self { tokens: vec![u32::MAX; len(&capacity.caches[0])], digests, capacity, script }
     }
 }
 
@@ -25,11 +34,13 @@ pub fn capacity(kv_blocks: usize, max_batch: usize) -> Capacity {
     Capacity {
         vocab_size: VOCAB_SIZE,
         context: 2048,
-        kv_blocks,
-        window: None,
+        caches: vec![CacheCapacity::Paged { blocks: kv_blocks, window: None }],
         max_batch,
         step_tokens: 2 * max_batch + 7,
+        is_bidirectional: false,
+        workers: 1,
         weight_bytes: 1000,
+        attention_break_even: 1000,
     }
 }
 
@@ -40,44 +51,77 @@ pub fn with_logits<R>(token: u32, using: impl FnOnce(Logits<'_>) -> R) -> R {
     using(Logits { values: &values, arg_max: token, log_sum_exp: 0.0 })
 }
 
+fn digest(before: u64, token: u32) -> u64 {
+    before.wrapping_mul(1_000_003).wrapping_add(token.into())
+}
+
+fn address(blocks: &[u32], position: usize) -> usize {
+    blocks[position / BLOCK_TOKENS] as usize * BLOCK_TOKENS + position % BLOCK_TOKENS
+}
+
+/// Writes the positions from `first_new` on, and checks all that the first of them sees.
+fn slide_window(cache: &mut [u64], window: usize, blocks: &[u32], tokens: &[u32], first_new: usize) {
+    let mut state = EMPTY_DIGEST;
+    for (position, &token) in tokens.iter().enumerate() {
+        state = digest(state, token);
+        if position >= first_new {
+            cache[address(blocks, position)] = state;
+        } else if first_new - position < window {
+            assert_eq!(cache[address(blocks, position)], state, "the window lost position {position}");
+        }
+    }
+}
+
+fn step_state(states: &mut [u64], segment: &StateSegment<'_>, tokens: &[u32]) {
+    let (past, new) = tokens.split_at(tokens.len() - segment.rows.len());
+    let mut state = segment.source.map_or(EMPTY_DIGEST, |slot| states[slot as usize]);
+    assert_eq!(state, past.iter().copied().fold(EMPTY_DIGEST, digest), "the recurrent state is not that of the past");
+    for (num_rows, &token) in (1..).zip(new) {
+        state = digest(state, token);
+        for save in segment.saves.iter().filter(|save| save.num_rows == num_rows) {
+            states[save.slot as usize] = state;
+        }
+    }
+}
+
 impl<F: FnMut(&[u32]) -> Option<u32> + Send> Backend for Scripted<F> {
-    fn capacity(&self) -> Capacity {
-        self.capacity
+    fn capacity(&self) -> &Capacity {
+        &self.capacity
     }
 
-    fn placement(&self) -> tailrace_model::Placement {
-        tailrace_model::Placement { description: "a script".to_owned(), shards: 1, is_on_gpu: false }
+    fn placement(&self) -> Placement {
+        Placement { description: "a script".to_owned(), shards: 1, is_on_gpu: false }
     }
 
-    fn step(&mut self, batch: &Batch, sink: &mut dyn FnMut(usize, Output<'_>)) -> Result<(), tailrace_model::Error> {
-        assert!(
-            batch.tokens().len() <= self.capacity.step_tokens && batch.segments().count() <= self.capacity.max_batch
-        );
-        for segment in batch.segments() {
-            let block = |position: usize| segment.blocks[position / BLOCK_TOKENS] as usize;
+    fn step(&mut self, batch: &Batch, sink: Sink<'_>) -> Result<(), Error> {
+        assert!(batch.tokens().len() <= self.capacity.step_tokens && batch.segments().len() <= self.capacity.max_batch);
+        for (index, (segment, table)) in batch.segments().iter().zip(batch.attention_segments(0)).enumerate() {
             for (row, position) in segment.rows.clone().zip(segment.position..) {
-                self.cache[block(position)][position % BLOCK_TOKENS] = batch.tokens()[row];
-                let past: Vec<u32> = (0..=position).map(|at| self.cache[block(at)][at % BLOCK_TOKENS]).collect();
-                if let Some(window) = self.capacity.window {
-                    // Each slot of the window holds a digest of all tokens up to it.
-                    let mut digest = 1u64;
-                    for (at, &token) in past.iter().enumerate() {
-                        digest = digest.wrapping_mul(1_000_003).wrapping_add(token.into());
-                        let slot = &mut self.window_cache[segment.window_blocks[at / BLOCK_TOKENS] as usize]
-                            [at % BLOCK_TOKENS];
-                        if at == position {
-                            *slot = digest;
-                        }
-                        assert!(position - at >= window.tokens || *slot == digest, "the window lost position {at}");
+                self.tokens[address(table.blocks, position)] = batch.tokens()[row];
+            }
+            let len = segment.position + segment.rows.len();
+            let tokens = Vec::from_iter((0..len).map(|position| self.tokens[address(table.blocks, position)]));
+
+            for (group, (cache, digests)) in self.capacity.caches.iter().zip(&mut self.digests).enumerate().skip(1) {
+                match *cache {
+                    CacheCapacity::Paged { window, .. } => {
+                        let blocks = batch.attention_segments(group).nth(index).unwrap().blocks;
+                        slide_window(digests, window.unwrap(), blocks, &tokens, segment.position);
+                    }
+                    CacheCapacity::Recurrent { .. } => {
+                        step_state(digests, &batch.state_segments(group).nth(index).unwrap(), &tokens);
                     }
                 }
-                if batch.wants()[row] == Want::Nothing {
+            }
+            for (row, position) in segment.rows.clone().zip(segment.position..) {
+                let want = batch.wants()[row];
+                if want == Want::Nothing {
                     continue;
                 }
-                match ((self.script)(&past), batch.wants()[row]) {
-                    (None, _) => sink(row, Output::NotFinite),
-                    (Some(token), Want::ArgMax) => sink(row, Output::ArgMax(token)),
-                    (Some(token), _) => with_logits(token, |logits| sink(row, Output::Logits(logits))),
+                match (self.script)(&tokens[..=position]) {
+                    None => sink(0, row, Output::NotFinite),
+                    Some(token) if want == Want::ArgMax => sink(0, row, Output::ArgMax(token)),
+                    Some(token) => with_logits(token, |logits| sink(0, row, Output::Logits(logits))),
                 }
             }
         }

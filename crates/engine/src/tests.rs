@@ -4,8 +4,9 @@ use std::sync::mpsc;
 
 use futures_util::StreamExt;
 use serde_json::{Map, json};
-use tailrace_core::{Answer, FinishReason, Message, Prompt};
-use tailrace_model::{Capacity, TextFiles};
+use tailrace_backend::Capacity;
+use tailrace_checkpoint::TextFiles;
+use tailrace_core::{Answer, ErrorKind, FinishReason, Message, Prompt};
 
 use super::*;
 use crate::testing::{Scripted, capacity};

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::{Value, json};
-use tailrace_checkpoint::{HubSettings, Source};
+use tailrace_checkpoint::Source;
 use tailrace_engine::Text;
 use tokenizers::Tokenizer;
 
@@ -15,7 +15,7 @@ fn sentencepiece_gives_the_ids_that_its_own_tools_do() {
         serde_json::from_str(include_str!("tokenized.json")).unwrap();
     for (model, texts) in expected {
         let path = format!("{}/tests/{model}", env!("CARGO_MANIFEST_DIR"));
-        let files = Source::open(&path, None, HubSettings::from_env()).unwrap().text_files().unwrap();
+        let files = Source::local(path.as_ref()).unwrap().text_files().unwrap();
         let tokenizer: Tokenizer = files.tokenizer.parse().unwrap();
         for (text, ids) in texts {
             assert_eq!(tokenizer.encode(text.as_str(), true).unwrap().get_ids(), ids, "{model}: {text:?}");
@@ -25,7 +25,7 @@ fn sentencepiece_gives_the_ids_that_its_own_tools_do() {
 }
 
 fn open(folder: &Path) -> Source {
-    Source::open(folder.to_str().unwrap(), None, HubSettings::from_env()).unwrap()
+    Source::local(folder).unwrap()
 }
 
 /// A folder with the files of one of `vocabularies`, and these beside them.

@@ -1,9 +1,10 @@
 //! A KV cache on a GPU, and how a batch's attention is cut into tasks. The same tasks serve every layer.
 
 use half::f16;
-use tailrace_kernels::{AttentionSpec, BLOCK_TOKENS, Heads, Reach, Room, Segment};
+use tailrace_backend::{
+    AttentionLayer, AttentionMask, AttentionSegment, AttentionSpec, BLOCK_TOKENS, CacheRoom, Heads,
+};
 use tailrace_model::Error;
-use tailrace_model::device::{Attending, StepSize};
 
 use crate::device::{GpuRows, GpuVector};
 use crate::driver::{Address, Buffer, Op};
@@ -40,7 +41,7 @@ pub(crate) fn block_bytes(heads: Heads, layers: usize) -> Result<usize, Error> {
 }
 
 /// Queries and their parts, for one cache.
-pub(crate) fn working_bytes(StepSize { tokens, heads, .. }: StepSize) -> usize {
+pub(crate) fn working_bytes(tokens: usize, heads: Heads) -> usize {
     let (dim, queries) = (kernel_for(heads).map_or(0, |(dim, _)| dim), tokens * heads.query);
     queries * dim * size_of::<f16>() + queries.max(AMPLE_WARPS * TASK_QUERIES) * (dim + 2) * size_of::<f32>()
 }
@@ -49,7 +50,7 @@ pub struct GpuAttention {
     heads: Heads,
     dim: usize,
     kernel: Kernel<Attend>,
-    reach: Reach,
+    mask: AttentionMask,
     score_cap: f32,
     rotary_scale: f32,
     frequencies: Buffer,
@@ -65,7 +66,7 @@ pub struct GpuAttention {
 }
 
 impl GpuAttention {
-    pub(crate) fn new(spec: AttentionSpec<'_>, room: Room, tape: &mut Tape) -> Result<Self, Error> {
+    pub(crate) fn new(spec: AttentionSpec<'_>, room: CacheRoom, tape: &mut Tape) -> Result<Self, Error> {
         let (heads, (dim, kernel), stream) = (spec.heads, kernel_for(spec.heads)?, tape.stream.clone());
         let cache = |_| {
             let cache = stream.context.allocate::<u8>(room.num_blocks * block_bytes(heads, 1)?)?;
@@ -79,7 +80,7 @@ impl GpuAttention {
             heads,
             dim,
             kernel,
-            reach: spec.reach,
+            mask: spec.mask,
             score_cap: spec.score_cap.unwrap_or(0.0),
             rotary_scale: spec.rotary_scale,
             frequencies: stream.upload(spec.frequencies)?,
@@ -97,7 +98,7 @@ impl GpuAttention {
         self.heads.query / self.heads.kv
     }
 
-    pub(crate) fn begin<'a>(&mut self, segments: impl Iterator<Item = Segment<'a>>, tape: &mut Tape) {
+    pub(crate) fn begin<'a>(&mut self, segments: impl Iterator<Item = AttentionSegment<'a>>, tape: &mut Tape) {
         let segments = Vec::from_iter(segments);
         let tiles: usize =
             segments.iter().map(|segment| (segment.num_tokens * self.group()).div_ceil(TASK_QUERIES)).sum();
@@ -112,18 +113,18 @@ impl GpuAttention {
         tape.upload(&self.plan, records.flat_map(Bytes::words).chain(self.tables.iter().copied()));
     }
 
-    fn add(&mut self, Segment { num_tokens, position, blocks }: Segment<'_>, most_spans: usize) {
-        let (group, reach, len) = (self.group(), self.reach, position + num_tokens);
+    fn add(&mut self, AttentionSegment { num_tokens, position, blocks }: AttentionSegment<'_>, most_spans: usize) {
+        let (group, mask, len) = (self.group(), self.mask, position + num_tokens);
         let blocks_seen = |first: usize, last: usize| {
-            reach.of(position + first, len).start / BLOCK_TOKENS
-                ..reach.of(position + last, len).end.div_ceil(BLOCK_TOKENS)
+            mask.visible(position + first, len).start / BLOCK_TOKENS
+                ..mask.visible(position + last, len).end.div_ceil(BLOCK_TOKENS)
         };
         let spans = blocks_seen(0, num_tokens - 1).len().div_ceil(LEAST_SPAN_BLOCKS).min(most_spans);
         let (first_query, table) = (self.tokens.len() * group, self.tables.len());
         self.tables.extend(&blocks[..len.div_ceil(BLOCK_TOKENS)]);
 
         for position in position..len {
-            let (block, seen) = (blocks[position / BLOCK_TOKENS] as usize, reach.of(position, len));
+            let (block, seen) = (blocks[position / BLOCK_TOKENS] as usize, mask.visible(position, len));
             let first_part = self.tokens.last().map_or(0, |last| last.first_part + group * last.spans);
             self.tokens.push(Token { position, block, first_seen: seen.start, end_seen: seen.end, first_part, spans });
         }
@@ -143,14 +144,14 @@ impl GpuAttention {
         }
     }
 
-    pub(crate) fn attend(&self, layer: Attending<'_, GpuVector>, qkv: &GpuRows, out: &GpuRows, tape: &mut Tape) {
+    pub(crate) fn attend(&self, layer: AttentionLayer<'_, GpuVector>, qkv: &GpuRows, out: &GpuRows, tape: &mut Tape) {
         let Self { heads: Heads { query: query_heads, kv: kv_heads, dim: head_dim }, dim, score_cap, .. } = *self;
         let (rows, group, threads) = (self.tokens.len(), self.group(), 32 * HEAD_WARPS);
         let (cache, queries, parts) = (self.caches[layer.index].address, self.queries.address, self.parts.address);
         let tokens = self.plan.address;
         let tasks = tokens.plus::<u32>(RECORD_WORDS * rows);
         let tables = tasks.plus::<u32>(RECORD_WORDS * self.tasks.len());
-        let [query_norm, key_norm] = [0, 1].map(|at| layer.head_norms.map_or(Address(0), |it| it[at].weight.0.address));
+        let [query_norm, key_norm] = [0, 1].map(|at| layer.qk_norm.map_or(Address(0), |it| it[at].weight.0.address));
 
         let rotate = Rotate {
             qkv: qkv.address(),
@@ -166,7 +167,7 @@ impl GpuAttention {
             dim,
             turned_pairs: self.frequencies.bytes / size_of::<f32>(),
             rotary_scale: self.rotary_scale,
-            epsilon: layer.epsilon,
+            epsilon: layer.qk_norm.map_or(0.0, |[query_norm, _]| query_norm.epsilon),
         };
         tape.launch(kernels::rotate_heads, [rows, (query_heads + kv_heads).div_ceil(HEAD_WARPS), 1], threads, rotate);
         let score_scale = layer.score_scale;

@@ -3,9 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tailrace_kernels::{AttentionSpec, Cpu, Epilogue, Matrix, Piece, Room, Routing, Rows, Segment};
-use tailrace_model::device::{Attending, Device, Load, Mixture, Norm};
-use tailrace_model::{Error, Logits, Output, Want};
+use tailrace_backend::{
+    self as backend, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, Device, Epilogue, Logits, Mixture,
+    Norm, OptionalOp, Output, Sink, Want,
+};
+use tailrace_kernels::{Cpu, Matrix, Piece, Routing, Rows};
+use tailrace_model::Error;
+use tailrace_model::hardware::Load;
 
 use crate::attention::GpuAttention;
 use crate::driver::{Address, Buffer, Op, Stream};
@@ -17,6 +21,8 @@ use crate::tape::Tape;
 pub struct Gpu {
     name: String,
     cpu: Cpu,
+    /// The index of each of the CPU's threads, which do the sampling.
+    workers: Vec<usize>,
     multiplier: Multiplier,
     /// For rows on their way up their own buffer.
     retained: Buffer,
@@ -71,7 +77,8 @@ impl Gpu {
             (stream.context.allocate::<f32>(0)?, stream.context.allocate::<u32>(2 * Self::LOGIT_ROWS)?);
         let tape = Tape::new(stream, step_tokens)?;
         let (cpu, multiplier) = (cpu.with_same_threads(), Multiplier::new(&tape, step_tokens)?);
-        Ok(Self { name, cpu, multiplier, retained, peaks, downloaded: Vec::new(), has_experts: false, tape })
+        let workers = (0..cpu.threads()).collect();
+        Ok(Self { name, cpu, workers, multiplier, retained, peaks, downloaded: Vec::new(), has_experts: false, tape })
     }
 
     fn move_rows(&mut self, rows: usize, arguments: MoveRows) {
@@ -97,18 +104,20 @@ impl Device for Gpu {
     type Rows = GpuRows;
     type Matrix = GpuMatrix;
     type Vector = GpuVector;
-    type Attention = GpuAttention;
+    type KvCache = GpuAttention;
+    type ConvStates = std::convert::Infallible;
     type Routing = GpuRouting;
 
     const LOGIT_ROWS: usize = 128;
     const IS_GPU: bool = true;
+    const OPTIONAL_OPS: &[OptionalOp] = &[];
 
     fn describe(&self, shards: usize) -> String {
         let count = if shards == 1 { String::new() } else { format!("{shards} x ") };
         format!("{count}{}, with a back end that has been run only under emulation", self.name)
     }
 
-    fn new_rows(&mut self, capacity: usize, width: usize, is_input: bool) -> Result<GpuRows, Error> {
+    fn new_rows(&mut self, capacity: usize, width: usize, is_input: bool) -> Result<GpuRows, backend::Error> {
         if is_input {
             self.multiplier.reserve_input(width, &mut self.tape)?;
             grow::<f32>(&mut self.retained, capacity * width, &mut self.tape)?;
@@ -116,11 +125,11 @@ impl Device for Gpu {
         Ok(GpuRows { buffer: self.tape.stream.context.allocate::<f32>(capacity * width)?, count: 0, width })
     }
 
-    fn new_attention(&mut self, spec: AttentionSpec<'_>, room: Room) -> Result<GpuAttention, Error> {
-        GpuAttention::new(spec, room, &mut self.tape)
+    fn new_kv_cache(&mut self, spec: AttentionSpec<'_>, room: CacheRoom) -> Result<GpuAttention, backend::Error> {
+        Ok(GpuAttention::new(spec, room, &mut self.tape)?)
     }
 
-    fn new_routing(&mut self, max_rows: usize, mixture: Mixture) -> Result<GpuRouting, Error> {
+    fn new_routing(&mut self, max_rows: usize, mixture: Mixture) -> Result<GpuRouting, backend::Error> {
         self.has_experts = true;
         let picks = || self.tape.stream.context.allocate::<u32>(max_rows * mixture.active);
         Ok(GpuRouting {
@@ -152,17 +161,17 @@ impl Device for Gpu {
         self.multiplier.multiply(x, matrix, epilogue, out, &mut self.tape);
     }
 
-    fn norm(&mut self, x: &GpuRows, rows: Range<usize>, norm: &Norm<GpuVector>, epsilon: f32, out: &mut GpuRows) {
+    fn norm(&mut self, x: &GpuRows, rows: Range<usize>, norm: Norm<'_, GpuVector>, out: &mut GpuRows) {
         out.reset(rows.len());
         let normalise = Normalise {
             x: x.row(rows.start),
             weight: norm.weight.0.address,
-            bias: norm.bias.as_ref().map_or(Address(0), |bias| bias.0.address),
+            bias: norm.bias.map_or(Address(0), |bias| bias.0.address),
             out: out.address(),
             halves: self.multiplier.halves.address,
             scales: self.multiplier.row_scales.address,
             width: x.width,
-            epsilon,
+            epsilon: norm.epsilon,
         };
         self.tape.launch(kernels::normalise, [rows.len(), 1, 1], row_threads(x.width), normalise);
         self.multiplier.converted = Some((out.address(), self.tape.recorded));
@@ -188,14 +197,18 @@ impl Device for Gpu {
         }
     }
 
-    fn begin_attention<'a>(&mut self, attention: &mut GpuAttention, segments: impl Iterator<Item = Segment<'a>>) {
+    fn begin_attention<'a>(
+        &mut self,
+        attention: &mut GpuAttention,
+        segments: impl Iterator<Item = AttentionSegment<'a>>,
+    ) {
         attention.begin(segments, &mut self.tape);
     }
 
     fn attend(
         &mut self,
         attention: &mut GpuAttention,
-        layer: Attending<'_, GpuVector>,
+        layer: AttentionLayer<'_, GpuVector>,
         qkv: &GpuRows,
         out: &mut GpuRows,
     ) {
@@ -207,7 +220,7 @@ impl Device for Gpu {
         &mut self,
         GpuRouting { routing, scores, rows, weights }: &mut GpuRouting,
         logits: &GpuRows,
-    ) -> Result<(), Error> {
+    ) -> Result<(), backend::Error> {
         self.tape.run()?;
         self.download(logits, std::iter::once(0..logits.count))?;
         scores.reset(logits.count);
@@ -237,7 +250,7 @@ impl Device for Gpu {
         );
     }
 
-    fn sum<S>(shards: &mut [S], rows_of: impl Fn(&mut S) -> (&mut Self, &mut GpuRows)) {
+    fn all_reduce<S>(shards: &mut [S], rows_of: impl Fn(&mut S) -> (&mut Self, &mut GpuRows)) {
         if shards.len() > 1 {
             for (gpu, rows) in shards.iter_mut().map(rows_of) {
                 gpu.tape.push(Op::Sum { values: rows.address(), count: rows.count * rows.width });
@@ -245,7 +258,7 @@ impl Device for Gpu {
         }
     }
 
-    fn start<S>(shards: &mut [S], device_of: impl Fn(&mut S) -> &mut Self) {
+    fn submit<S>(shards: &mut [S], device_of: impl Fn(&mut S) -> &mut Self) {
         let gpus = Vec::from_iter(shards.iter_mut().map(device_of));
         // Which experts run changes with every step.
         let may_recur = !gpus[0].has_experts;
@@ -256,8 +269,9 @@ impl Device for Gpu {
         &mut self,
         logits: &GpuRows,
         wants: &[Want],
-        sink: &mut dyn FnMut(usize, Output<'_>),
-    ) -> Result<(), Error> {
+        sequences: &[Range<usize>],
+        sink: Sink<'_>,
+    ) -> Result<(), backend::Error> {
         let (width, mut peaks) = (logits.width, [0; 2 * Self::LOGIT_ROWS]);
         let find = FindPeak { x: logits.address(), peaks: self.peaks.address, width };
         self.tape.launch(kernels::find_peak, [wants.len(), 1, 1], row_threads(width), find);
@@ -274,22 +288,28 @@ impl Device for Gpu {
         });
         self.download(logits, runs)?;
 
-        let mut downloaded = self.downloaded.chunks_exact(width);
-        for (row, (&want, &[arg_max, bits])) in wants.iter().zip(peaks.as_chunks().0).enumerate() {
-            let (values, log_sum_exp) =
-                ((want == Want::Logits).then(|| downloaded.next()).flatten(), f32::from_bits(bits));
-            let output = match values {
-                _ if !log_sum_exp.is_finite() => Output::NotFinite,
-                Some(values) => Output::Logits(Logits { values, arg_max, log_sum_exp }),
-                None => Output::ArgMax(arg_max),
-            };
-            sink(row, output);
-        }
+        let downloaded = &self.downloaded;
+        self.cpu.run_tasks(&mut self.workers, sequences.len(), |&mut worker, sequence| {
+            for row in sequences[sequence].clone() {
+                let [arg_max, log_sum_exp] = peaks.as_chunks().0[row];
+                let log_sum_exp = f32::from_bits(log_sum_exp);
+                let output = match wants[row] {
+                    _ if !log_sum_exp.is_finite() => Output::NotFinite,
+                    Want::Logits => {
+                        let rows_before = wants[..row].iter().filter(|&&want| want == Want::Logits).count();
+                        let values = &downloaded[rows_before * width..][..width];
+                        Output::Logits(Logits { values, arg_max, log_sum_exp })
+                    }
+                    _ => Output::ArgMax(arg_max),
+                };
+                sink(worker, row, output);
+            }
+        });
         Ok(())
     }
 
-    fn finish(&mut self) -> Result<(), Error> {
-        self.tape.run()
+    fn finish(&mut self) -> Result<(), backend::Error> {
+        Ok(self.tape.run()?)
     }
 }
 

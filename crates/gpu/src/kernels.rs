@@ -2,7 +2,8 @@
 
 use std::fmt::Write;
 
-use tailrace_kernels::{BLOCK_TOKENS, INT4_LEVELS};
+use tailrace_backend::BLOCK_TOKENS;
+use tailrace_kernels::INT4_LEVELS;
 
 use crate::driver::Address;
 
@@ -246,8 +247,8 @@ declare! {
 }
 
 /// Its number and its cap.
-pub(crate) fn activation(activation: tailrace_kernels::Activation) -> (usize, f32) {
-    use tailrace_kernels::Activation::{Gelu, GeluTanh, Relu, Silu, Tanh};
+pub(crate) fn activation(activation: tailrace_backend::Activation) -> (usize, f32) {
+    use tailrace_backend::Activation::{Gelu, GeluTanh, Relu, Silu, Tanh};
     match activation {
         Silu => (1, 0.0),
         Gelu => (2, 0.0),

@@ -17,9 +17,10 @@ mod tape;
 use std::cell::Cell;
 use std::path::PathBuf;
 
-use tailrace_kernels::{Cpu, Format, Heads, Shape};
-use tailrace_model::Error;
-use tailrace_model::device::{Hardware, Memory, StepSize, check_against_cpu};
+use tailrace_backend::Heads;
+use tailrace_kernels::{Cpu, Format, Shape};
+use tailrace_model::hardware::{Hardware, Memory, StepSize};
+use tailrace_model::{Error, check_against_cpu};
 
 use crate::cubins::Cubins;
 use crate::device::Gpu;
@@ -69,10 +70,11 @@ impl Hardware for Gpus {
         attention::block_bytes(heads, layers)
     }
 
-    fn working_bytes(step: StepSize) -> usize {
+    fn working_bytes(step: &StepSize) -> usize {
         // With the copy that `retain` makes.
         let rows = (step.values + step.tokens * step.deepest) * size_of::<f32>();
-        RESERVED_BYTES + rows + product::working_bytes(step) + step.caches * attention::working_bytes(step)
+        let attention: usize = step.caches.iter().map(|&heads| attention::working_bytes(step.tokens, heads)).sum();
+        RESERVED_BYTES + rows + product::working_bytes(step) + attention
     }
 
     fn open(&self, shards: usize, step_tokens: usize, cpu: &Cpu) -> Result<Vec<Gpu>, Error> {

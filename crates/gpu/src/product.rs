@@ -1,9 +1,9 @@
 //! Rows times a matrix: our own kernels for a few rows, where reading the weights is all the time, and cuBLAS for more.
 
 use half::f16;
-use tailrace_kernels::Epilogue;
+use tailrace_backend::Epilogue;
 use tailrace_model::Error;
-use tailrace_model::device::StepSize;
+use tailrace_model::hardware::StepSize;
 
 use crate::device::{GpuRows, row_threads};
 use crate::driver::{Address, Buffer, Gemm, Op};
@@ -28,7 +28,7 @@ pub(crate) struct Multiplier {
     step_tokens: usize,
 }
 
-pub(crate) fn working_bytes(StepSize { tokens, deepest, has_integers, .. }: StepSize) -> usize {
+pub(crate) fn working_bytes(&StepSize { tokens, deepest, has_integers, .. }: &StepSize) -> usize {
     let halves = (tokens + if has_integers { CHUNK_COLUMNS } else { 0 }) * deepest;
     halves * size_of::<f16>() + tokens * CHUNK_COLUMNS * size_of::<f32>()
 }

@@ -13,16 +13,24 @@ use support::{
     FAMILIES, Logits, MODELS, assert_as_accurate, assert_matches, classify, edited, largest_difference, load, open,
     random_llama, run, tiny, tokens,
 };
+use tailrace_backend::{BLOCK_TOKENS, Backend, Batch, Output, Want};
 use tailrace_gpu::{Gpus, Search};
 use tailrace_kernels::Cpu;
-use tailrace_model::device::Hardware;
-use tailrace_model::{Backend, Batch, Error, Isa, Options, Output, Precision, Shards, Want};
+use tailrace_model::hardware::Hardware;
+use tailrace_model::{Error, Isa, Options, Precision, Shards};
 use tempfile::TempDir;
 
 /// Either is within 0.01 of transformers.
 const TOLERANCE: f32 = 0.02;
 /// Enough for what a GPU holds back, and a tiny model.
 const AMPLE_MIB: usize = 1400;
+
+/// The families that need an op which a GPU lacks, and that op.
+const CPU_ONLY: [(&str, &str); 2] = [("olmo2", "QK-norm across heads"), ("lfm2", "short convolution")];
+
+fn gpu_families() -> impl Iterator<Item = &'static str> {
+    FAMILIES.into_iter().filter(|family| CPU_ONLY.iter().all(|(name, _)| name != family))
+}
 
 struct Machine {
     gpus: Gpus,
@@ -105,7 +113,7 @@ fn assert_like_cpu(backend: &mut dyn Backend, model: &Path, precision: Precision
 #[test]
 fn every_family_matches_transformers_and_the_cpu_on_one_gpu() {
     let machine = Machine::new(&[AMPLE_MIB]);
-    for name in MODELS.into_iter().chain(FAMILIES) {
+    for name in MODELS.into_iter().chain(gpu_families()) {
         let mut backend = machine.load(&tiny(name), options(1, Precision::Exact)).unwrap();
         let whole_prompt = |tokens: &[u32]| run(&mut *backend, &[tokens], || 300).remove(0);
         assert_matches(&tiny(name).join("expected.json"), Isa::PORTABLE, whole_prompt);
@@ -116,7 +124,7 @@ fn every_family_matches_transformers_and_the_cpu_on_one_gpu() {
 #[test]
 fn every_family_matches_the_cpu_on_two_gpus() {
     let machine = Machine::new(&[AMPLE_MIB; 2]);
-    MODELS.into_iter().chain(FAMILIES).for_each(|name| machine.assert_like_cpu(&tiny(name), 2, Precision::Exact));
+    MODELS.into_iter().chain(gpu_families()).for_each(|name| machine.assert_like_cpu(&tiny(name), 2, Precision::Exact));
 }
 
 #[test]
@@ -154,12 +162,12 @@ fn decode_steps_replay_as_graphs_and_leave_their_logits_on_the_gpu() {
     for positions in [0..10, 10..20].into_iter().chain((20..26).map(|at| at..at + 1)) {
         batch.clear();
         let want = |at| if at + 1 == positions.end && at > 10 { Want::ArgMax } else { Want::Nothing };
-        batch.push(positions.start, &[3, 1], positions.clone().map(|at| (tokens[at], want(at))));
+        batch.push_with_blocks(positions.start, &[3, 1], positions.clone().map(|at| (tokens[at], want(at))));
         let mut check = |row: usize, output: Output<'_>| {
             let (Output::ArgMax(id), expected) = (output, &expected[0][positions.start + row]) else { panic!() };
             assert!(expected.iter().all(|&logit| logit < expected[id as usize] + TOLERANCE));
         };
-        backend.step(&batch, &mut check).unwrap();
+        backend.step_serially(&batch, &mut check).unwrap();
     }
     // The first step of a token is only seen.
     let report = fs::read_to_string(machine.file("report")).unwrap();
@@ -183,9 +191,9 @@ fn a_weight_that_is_not_finite_fails_its_own_sequence_and_no_later_one() {
     let mut are_finite = |sequences: &[(u32, &[u32])]| {
         let (mut batch, mut found) = (Batch::new(backend.capacity()), Vec::new());
         for (block, tokens) in sequences {
-            batch.push(0, &[*block], tokens.iter().map(|&token| (token, Want::ArgMax)));
+            batch.push_with_blocks(0, &[*block], tokens.iter().map(|&token| (token, Want::ArgMax)));
         }
-        backend.step(&batch, &mut |_, output| found.push(!matches!(output, Output::NotFinite))).unwrap();
+        backend.step_serially(&batch, &mut |_, output| found.push(!matches!(output, Output::NotFinite))).unwrap();
         found
     };
     assert_eq!(are_finite(&[(0, &[1, 5, 2]), (1, &[1, 2])]), [true, false, false, true, true]);
@@ -220,7 +228,7 @@ fn a_model_takes_as_many_gpus_as_it_needs_and_their_free_memory() {
     let (model, as_needed) = (random_llama(sizes), Options::default);
     let placed = |mebibytes: &[usize], options| {
         let backend = Machine::new(mebibytes).load(model.path(), options).unwrap();
-        (backend.placement().shards, backend.capacity().kv_blocks)
+        (backend.placement().shards, backend.capacity().cached_tokens_limit() / BLOCK_TOKENS)
     };
     let [(alone, few), (_, more)] = [AMPLE_MIB, AMPLE_MIB + 100].map(|size| placed(&[size; 3], as_needed()));
     // A block has keys and values of 16 tokens in 15 layers, for 2 heads that are padded to 32.
@@ -275,10 +283,21 @@ fn a_gpu_that_fails_ends_the_step_on_all() {
     let machine = Machine::new(&[AMPLE_MIB; 2]);
     let mut backend = machine.load(&tiny(MODELS[0]), options(2, Precision::Exact)).unwrap();
     let mut batch = Batch::new(backend.capacity());
-    batch.push(0, &[0], [(1, Want::ArgMax)]);
+    batch.push_with_blocks(0, &[0], [(1, Want::ArgMax)]);
     fs::write(machine.file("unplugged"), "").unwrap();
     for _ in 0..2 {
-        let error = backend.step(&batch, &mut |_, output| panic!("{output:?}")).unwrap_err();
+        let error = backend.step_serially(&batch, &mut |_, output| panic!("{output:?}")).unwrap_err();
         assert!(error.to_string().contains("an illegal memory access"), "{error}");
+    }
+}
+
+#[test]
+fn a_model_with_an_op_that_a_gpu_lacks_is_refused_by_name_before_its_weights_are_read() {
+    let machine = Machine::new(&[AMPLE_MIB]);
+    for (family, op) in CPU_ONLY {
+        let folder = edited(family, json!({}));
+        fs::remove_file(folder.path().join("model.safetensors")).unwrap();
+        let refusal = machine.refusal(folder.path(), Options::default());
+        assert!(refusal.contains(op), "{refusal}");
     }
 }

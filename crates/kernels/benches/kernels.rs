@@ -7,10 +7,8 @@
 
 use std::time::Instant;
 
-use tailrace_kernels::{
-    Attention, AttentionLayer, AttentionSpec, BLOCK_TOKENS, Cpu, Epilogue, Format, Fusion, Heads, Isa, Part, Room,
-    Rows, Segment,
-};
+use tailrace_backend::{AttentionLayer, AttentionSegment, AttentionSpec, BLOCK_TOKENS, CacheRoom, Epilogue, Heads};
+use tailrace_kernels::{Attention, Cpu, Format, Fusion, Isa, Part, Rows};
 
 const LAYERS: usize = 32;
 const HEADS: Heads = Heads { query: 15, kv: 5, dim: 64 };
@@ -72,13 +70,13 @@ fn matrices(cpu: &mut Cpu, format: Format) {
 fn attention(cpu: &mut Cpu) {
     const CONTEXT: usize = 4096;
     let blocks: Vec<u32> = (0..(CONTEXT / BLOCK_TOKENS) as u32).collect();
-    let room = Room { num_blocks: blocks.len(), max_rows: 256, max_table_entries: blocks.len() };
+    let room = CacheRoom { num_blocks: blocks.len(), max_rows: 256, max_table_entries: blocks.len() };
     let mut attention = Attention::new(cpu, AttentionSpec::causal(HEADS, LAYERS, &[0.1; 32]), room).unwrap();
     let mut out = Rows::new(256, 960);
     let mut step = |qkv: &Rows, sequences: usize, position: usize| {
         let share = |index| &blocks[index * blocks.len() / sequences..];
         let num_tokens = qkv.count() / sequences;
-        attention.begin((0..sequences).map(|index| Segment { num_tokens, position, blocks: share(index) }));
+        attention.begin((0..sequences).map(|index| AttentionSegment { num_tokens, position, blocks: share(index) }));
         (0..LAYERS).for_each(|layer| cpu.attend(&mut attention, AttentionLayer::plain(layer, HEADS), qkv, &mut out));
     };
     // Fills the cache: untouched pages would all be the one zero page.
@@ -86,7 +84,7 @@ fn attention(cpu: &mut Cpu) {
     for (sequences, tokens, position) in [(1, 1, CONTEXT - 1), (16, 1, 200), (1, 192, 1000), (1, 192, CONTEXT - 192)] {
         let qkv = random_rows(sequences * tokens, 1600);
         let seconds = best_seconds(|| step(&qkv, sequences, position));
-        let bytes = sequences * (position + tokens) * HEADS.block_bytes(LAYERS) / BLOCK_TOKENS;
+        let bytes = sequences * (position + tokens) * tailrace_kernels::kv_block_bytes(HEADS, LAYERS) / BLOCK_TOKENS;
         let products = LAYERS * sequences * tokens * (position + tokens / 2) * 2 * 960;
         report(&format!("attention, {sequences} x {tokens} at {position}"), seconds, bytes, products);
     }

@@ -57,6 +57,11 @@ impl Cpu {
         self.pool.try_run(items.len(), |(), index| work(&items[index]))
     }
 
+    /// Runs `tasks` tasks that are no kernel, and lends each thread its own element of `scratch`. It allocates nothing.
+    pub fn run_tasks<T: Send>(&mut self, scratch: &mut [T], tasks: usize, task: impl Fn(&mut T, usize) + Sync) {
+        self.pool.run_with(scratch, tasks, task);
+    }
+
     pub fn isa(&self) -> Isa {
         self.isa
     }

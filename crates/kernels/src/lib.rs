@@ -19,19 +19,20 @@ mod quantized;
 mod rows;
 mod rowwise;
 mod self_check;
+mod short_conv;
 mod simd;
 mod tile;
 
-pub use attention::{Attention, AttentionLayer, AttentionSpec, BLOCK_TOKENS, Heads, Reach, Room, Segment};
+pub use attention::{Attention, kv_block_bytes};
 pub use cpu::Cpu;
-pub use epilogue::{Activation, Epilogue};
 pub use experts::Routing;
 pub use heap::keep_heap_lean;
 pub use matrix::{CodedBlock, Format, Fusion, Matrix, Part, Piece, Shape};
 pub use memory::Mapped;
 pub use quantized::INT4_LEVELS;
 pub use rows::Rows;
-pub use rowwise::{Norm, Peak};
+pub use rowwise::{Norm, Peak, norm_columns};
+pub use short_conv::ConvStates;
 pub use simd::Isa;
 
 #[derive(Debug, thiserror::Error)]

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::Cpu;
 use crate::matrix::pairs::{self, Apart};
 use crate::matrix::planes::Runs;
 use crate::matrix::{Format, Matrix, coded, plain};
@@ -11,9 +12,9 @@ use crate::rows::{Line, Rows, WIDTH};
 use crate::simd::dot::dispatch_dot;
 use crate::simd::{Isa, dispatch};
 use crate::tile::{self, Multiplier, Slab, Sums};
-use crate::{Cpu, Epilogue};
 #[cfg(target_arch = "x86_64")]
 use crate::{matrix::pairs::Together, simd::Detected, tile::compile};
+use tailrace_backend::Epilogue;
 
 /// Rows in one task: enough to pay for widening each slab, few enough to stay in the L2 cache.
 pub(crate) const BAND_ROWS: usize = 96;
@@ -33,7 +34,7 @@ impl Cpu {
 
     fn matmul_on(&mut self, isa: Isa, x: &Rows, matrix: &Matrix, epilogue: Epilogue, out: &mut Rows) {
         let (rows, panels) = (x.count(), matrix.panels());
-        assert!(x.width() == matrix.depth && out.width().div_ceil(epilogue.columns()) == panels);
+        assert!(x.width() == matrix.depth && out.width().div_ceil(crate::epilogue::panel_columns(epilogue)) == panels);
         match epilogue {
             Epilogue::Add => assert_eq!(out.count(), rows),
             _ => out.reset(rows),
@@ -74,7 +75,7 @@ impl Cpu {
                         .for_each(|line| line.iter_mut().zip(bias.iter()).for_each(|(sum, bias)| *sum += bias));
                 }
                 // SAFETY: no other task has both this band and this panel.
-                unsafe { epilogue.store(s, sums, &out, first_row, panel) }
+                unsafe { crate::epilogue::store(epilogue, s, sums, &out, first_row, panel) }
             })
         });
     }

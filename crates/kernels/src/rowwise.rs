@@ -3,9 +3,9 @@
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use crate::Cpu;
 use crate::rows::{Rows, WIDTH};
 use crate::simd::{LaneSums, Simd, dispatch, math};
+use crate::{Cpu, Isa};
 
 const ROWS_PER_TASK: usize = 16;
 
@@ -16,24 +16,36 @@ pub struct Peak {
     pub value: f32,
 }
 
-/// `x / sqrt(mean(x²) + epsilon) * weight`. With a bias it is a layer norm, which first takes away the mean.
-#[derive(Clone, Copy)]
-pub struct Norm<'a> {
-    /// One row, as is the bias.
-    pub weight: &'a Rows,
-    pub bias: Option<&'a Rows>,
-    pub epsilon: f32,
+pub type Norm<'a> = tailrace_backend::Norm<'a, Rows>;
+
+/// The RMSNorm of one head, which is too short to be worth vectors.
+#[inline(always)]
+pub(crate) fn norm_head(norm: Norm<'_>, values: &mut [f32]) {
+    assert!(norm.bias.is_none());
+    let squares: f32 = values.iter().map(|value| value * value).sum();
+    let scale = 1.0 / (squares / values.len() as f32 + norm.epsilon).sqrt();
+    let weights = norm.weight.lines().iter().flat_map(|line| line.iter());
+    values.iter_mut().zip(weights).for_each(|(value, weight)| *value = *value * scale * weight);
 }
 
-impl Norm<'_> {
-    /// For one head, which is too short to be worth vectors.
-    #[inline(always)]
-    pub(crate) fn apply(self, values: &mut [f32]) {
-        assert!(self.bias.is_none());
-        let squares: f32 = values.iter().map(|value| value * value).sum();
-        let scale = 1.0 / (squares / values.len() as f32 + self.epsilon).sqrt();
-        let weights = self.weight.lines().iter().flat_map(|line| line.iter());
-        values.iter_mut().zip(weights).for_each(|(value, weight)| *value = *value * scale * weight);
+/// Applies an RMSNorm in place, to as many columns from `first` on as its weight has. They need not begin a strip.
+pub fn norm_columns(x: &mut Rows, first: usize, Norm { weight, bias, epsilon }: Norm<'_>) {
+    let len = weight.width();
+    assert!(bias.is_none() && first + len <= x.width());
+    let pieces = || (0..len).step_by(WIDTH).map(|start| (first + start, WIDTH.min(len - start)));
+    let mut values = [0.0; WIDTH];
+    for row in 0..x.count() {
+        let mut squares = [0.0; WIDTH];
+        for (column, piece_len) in pieces() {
+            x.read(row, column, &mut values[..piece_len]);
+            squares.iter_mut().zip(&values[..piece_len]).for_each(|(square, value)| *square += value * value);
+        }
+        let scale = 1.0 / (squares.iter().sum::<f32>() / len as f32 + epsilon).sqrt();
+        for ((column, piece_len), weights) in pieces().zip(weight.lines()) {
+            x.read(row, column, &mut values[..piece_len]);
+            values.iter_mut().zip(weights.iter()).for_each(|(value, weight)| *value = *value * scale * weight);
+            x.write(row, column, &values[..piece_len]);
+        }
     }
 }
 
@@ -63,15 +75,17 @@ impl Cpu {
             })
         });
     }
+}
 
+impl Isa {
     /// `None` if any value is NaN or infinite.
-    pub fn peak(&self, values: &[f32]) -> Option<Peak> {
-        dispatch!(self.isa, |s| peak(s, values))
+    pub fn peak(self, values: &[f32]) -> Option<Peak> {
+        dispatch!(self, |s| peak(s, values))
     }
 
     /// `ln(sum(e^value))`, given the largest of the values.
-    pub fn log_sum_exp(&self, values: &[f32], max: f32) -> f32 {
-        dispatch!(self.isa, |s| log_sum_exp(s, values, max))
+    pub fn log_sum_exp(self, values: &[f32], max: f32) -> f32 {
+        dispatch!(self, |s| log_sum_exp(s, values, max))
     }
 }
 

@@ -1,10 +1,8 @@
 //! Checks that an instruction set's kernels give the very bits of the portable ones, before they are trusted.
 //! Hypervisors have been known to advertise features that they break.
 
-use crate::{
-    Activation, Attention, AttentionLayer, AttentionSpec, Cpu, Epilogue, Error, Format, Fusion, Heads, Isa, Matrix,
-    Norm, Part, Room, Rows, Segment,
-};
+use crate::{Attention, Cpu, Error, Format, Fusion, Isa, Matrix, Norm, Part, Rows};
+use tailrace_backend::{Activation, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, Epilogue, Heads};
 
 const HEADS: Heads = Heads { query: 2, kv: 1, dim: 32 };
 const DEPTH: usize = (HEADS.query + 2 * HEADS.kv) * HEADS.dim;
@@ -89,9 +87,9 @@ fn outcomes(isa: Isa) -> Result<Vec<Outcome>, Error> {
     }
 
     let (x, blocks) = (sample_rows(POSITIONS, fine), [0, 1]);
-    let room = Room { num_blocks: blocks.len(), max_rows: POSITIONS, max_table_entries: blocks.len() };
+    let room = CacheRoom { num_blocks: blocks.len(), max_rows: POSITIONS, max_table_entries: blocks.len() };
     let mut attention = Attention::new(&cpu, AttentionSpec::causal(HEADS, 1, &[0.5; HEADS.dim / 2]), room)?;
-    attention.begin([Segment { num_tokens: POSITIONS, position: 0, blocks: &blocks }].into_iter());
+    attention.begin([AttentionSegment { num_tokens: POSITIONS, position: 0, blocks: &blocks }].into_iter());
     cpu.attend(&mut attention, AttentionLayer::plain(0, HEADS), &x, &mut out);
     record("attention", &last_row(&out));
 
@@ -100,7 +98,7 @@ fn outcomes(isa: Isa) -> Result<Vec<Outcome>, Error> {
     let normed = last_row(&normed);
     record("norm", &normed);
 
-    let peak = cpu.peak(&normed).map_or(f32::NAN, |peak| peak.value);
-    record("softmax", &[peak, cpu.log_sum_exp(&normed, peak)]);
+    let peak = cpu.isa().peak(&normed).map_or(f32::NAN, |peak| peak.value);
+    record("softmax", &[peak, cpu.isa().log_sum_exp(&normed, peak)]);
     Ok(outcomes)
 }

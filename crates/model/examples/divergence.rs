@@ -5,8 +5,9 @@
 
 use std::error::Error;
 
-use tailrace_checkpoint::{HubSettings, Source};
-use tailrace_model::{BLOCK_TOKENS, Backend, Batch, Model, Options, Output, Precision, Want};
+use tailrace_backend::{BLOCK_TOKENS, Backend, Batch, Output, Want};
+use tailrace_checkpoint::Source;
+use tailrace_model::{Model, Options, Precision};
 
 fn log_probabilities(backend: &mut dyn Backend, tokens: &[u32]) -> Vec<Vec<f32>> {
     let (capacity, blocks) = (backend.capacity(), Vec::from_iter(0..tokens.len().div_ceil(BLOCK_TOKENS) as u32));
@@ -16,9 +17,9 @@ fn log_probabilities(backend: &mut dyn Backend, tokens: &[u32]) -> Vec<Vec<f32>>
         (0..).step_by(capacity.step_tokens).zip(tokens[..tokens.len() - 1].chunks(capacity.step_tokens))
     {
         batch.clear();
-        batch.push(start, &blocks, chunk.iter().copied().zip((start..).map(want)));
+        batch.push_with_blocks(start, &blocks, chunk.iter().copied().zip((start..).map(want)));
         backend
-            .step(&batch, &mut |_, output| match output {
+            .step_serially(&batch, &mut |_, output| match output {
                 Output::Logits(logits) => {
                     rows.push(logits.values.iter().map(|logit| logit - logits.log_sum_exp).collect())
                 }
@@ -32,7 +33,7 @@ fn log_probabilities(backend: &mut dyn Backend, tokens: &[u32]) -> Vec<Vec<f32>>
 fn main() -> Result<(), Box<dyn Error>> {
     let folder = std::env::args().nth(1).ok_or("name a checkpoint's folder")?;
     let texts: Vec<Vec<u32>> = serde_json::from_reader(std::io::stdin())?;
-    let model = Model::open(Source::open(&folder, None, HubSettings::from_env())?)?;
+    let model = Model::open(Source::local(folder.as_ref())?)?;
     let load = |precision| model.load(&Options { precision: Some(precision), ..Options::default() });
     let (mut exact, mut rounded) = (load(Precision::Exact)?, [load(Precision::Int8)?, load(Precision::Int4)?]);
     let (mut totals, mut count) = ([0.0; 2], 0);

@@ -1,15 +1,17 @@
 //! Checks each operation of a device against the CPU's, on small inputs, before a model is trusted to it.
 
 use std::slice;
+use std::sync::{Mutex, PoisonError};
 
-use tailrace_kernels::{
-    Activation, AttentionSpec, Cpu, Epilogue, Format, Fusion, Heads, Isa, Matrix, Part, Piece, Reach, Room, Rows,
-    Segment,
+use tailrace_backend::{
+    Activation, AttentionLayer, AttentionMask, AttentionSegment, AttentionSpec, CacheRoom, Epilogue, Heads, Mixture,
+    Norm, Output, Want,
 };
+use tailrace_kernels::{Cpu, Format, Fusion, Isa, Matrix, Part, Piece, Rows};
 
+use crate::Error;
 use crate::cpu::CpuDevice;
-use crate::device::{Attending, Load, Mixture, Norm};
-use crate::{Error, Output, Want};
+use crate::hardware::Load;
 
 const MAX_ROWS: usize = 80;
 /// Neither is a whole number of slabs, and the depth has more of them than a GPU's block has warps.
@@ -62,8 +64,8 @@ fn steps<D: Load>(devices: &mut [D], cpu: &Cpu) -> Result<Vec<Finding>, Error> {
     }
     for _ in 0..3 {
         shards.iter_mut().for_each(|(probe, (x, matrix), total)| probe.device.project(x, matrix, Epilogue::Add, total));
-        D::sum(&mut shards, |(probe, _, total)| (probe.device, total));
-        D::start(&mut shards, |(probe, ..)| probe.device);
+        D::all_reduce(&mut shards, |(probe, _, total)| (probe.device, total));
+        D::submit(&mut shards, |(probe, ..)| probe.device);
     }
     shards.iter_mut().try_for_each(|(probe, _, total)| probe.note("steps and sums", TOLERANCE, total, MAX_ROWS))?;
     Ok(shards.into_iter().flat_map(|(probe, ..)| probe.findings).collect())
@@ -88,8 +90,10 @@ impl<'a, D: Load> Probe<'a, D> {
         probe.epilogues()?;
         probe.norms()?;
         probe.experts()?;
-        for (&dim, reach) in head_dims.iter().zip([Reach::Past, Reach::Window(40)].into_iter().cycle()) {
-            probe.attention(dim, reach)?;
+        for (&dim, mask) in
+            head_dims.iter().zip([AttentionMask::Causal, AttentionMask::SlidingWindow(40)].into_iter().cycle())
+        {
+            probe.attention(dim, mask)?;
         }
         Ok(probe.findings)
     }
@@ -119,22 +123,28 @@ impl<'a, D: Load> Probe<'a, D> {
         let (table, mut rows) = (self.matrix(Format::F16, count, width)?, self.device.new_rows(MAX_ROWS, width, true)?);
         self.device.embed(&table, &Vec::from_iter(0..count as u32), &mut rows);
         // The table must outlive its use.
-        self.device.finish().map(|()| rows)
+        self.device.finish()?;
+        Ok(rows)
     }
 
     fn room(&mut self, width: usize) -> Result<D::Rows, Error> {
-        self.device.new_rows(MAX_ROWS, width, false)
+        Ok(self.device.new_rows(MAX_ROWS, width, false)?)
     }
 
     fn note(&mut self, operation: &str, tolerance: f32, rows: &D::Rows, count: usize) -> Result<(), Error> {
-        let mut values = Vec::new();
-        self.device.outputs(rows, &vec![Want::Logits; count], &mut |_, output| match output {
-            Output::Logits(row) => {
-                let peak = row.values.get(row.arg_max as usize).unwrap_or(&f32::NAN);
-                values.extend(row.values.iter().chain([peak, &row.log_sum_exp]));
+        let values = Mutex::new(Vec::new());
+        // As one sequence, the rows come in order.
+        self.device.outputs(rows, &vec![Want::Logits; count], slice::from_ref(&(0..count)), &|_, _, output| {
+            let mut values = values.lock().unwrap_or_else(PoisonError::into_inner);
+            match output {
+                Output::Logits(row) => {
+                    let peak = row.values.get(row.arg_max as usize).unwrap_or(&f32::NAN);
+                    values.extend(row.values.iter().chain([peak, &row.log_sum_exp]));
+                }
+                _ => values.push(f32::NAN),
             }
-            _ => values.push(f32::NAN),
         })?;
+        let values = values.into_inner().unwrap_or_else(PoisonError::into_inner);
         self.findings.push(Finding { operation: operation.to_owned(), tolerance, values });
         Ok(())
     }
@@ -168,9 +178,10 @@ impl<'a, D: Load> Probe<'a, D> {
         let (mut x, matrix) = (self.rows(5, DEPTH)?, self.matrix(Format::F16, COLUMNS, DEPTH)?);
         self.device.retain(&mut x, &[0, 2, 3, 4]);
         for (name, bias) in [("RMS norm", None), ("layer norm", Some(self.vector(DEPTH)?))] {
-            let (norm, mut normed) = (Norm { weight: self.vector(DEPTH)?, bias }, self.rows(3, DEPTH)?);
+            let weight = self.vector(DEPTH)?;
+            let mut normed = self.rows(3, DEPTH)?;
             let mut out = self.room(COLUMNS)?;
-            self.device.norm(&x, 1..4, &norm, 0.1, &mut normed);
+            self.device.norm(&x, 1..4, Norm { weight: &weight, bias: bias.as_ref(), epsilon: 0.1 }, &mut normed);
             self.device.project(&normed, &matrix, Epilogue::Store, &mut out);
             self.note(name, TOLERANCE, &normed, 3)?;
             self.note(&format!("product after {name}"), TOLERANCE, &out, 3)?;
@@ -179,7 +190,7 @@ impl<'a, D: Load> Probe<'a, D> {
     }
 
     fn experts(&mut self) -> Result<(), Error> {
-        let mixture = Mixture { experts: 4, active: 2, mlp_width: COLUMNS, renormalises: true };
+        let mixture = Mixture { experts: 4, active: 2, renormalises: true };
         let (mut routing, scores) = (self.device.new_routing(MAX_ROWS, mixture)?, self.rows(6, mixture.experts)?);
         let (x, mut picked, mut out) = (self.rows(6, COLUMNS)?, self.room(COLUMNS)?, self.room(COLUMNS)?);
         self.device.clear(&mut out, 6);
@@ -192,27 +203,26 @@ impl<'a, D: Load> Probe<'a, D> {
     }
 
     /// A prompt, and then its next token beside another prompt.
-    fn attention(&mut self, dim: usize, reach: Reach) -> Result<(), Error> {
+    fn attention(&mut self, dim: usize, mask: AttentionMask) -> Result<(), Error> {
         let (heads, frequencies) = (Heads { query: 4, kv: 2, dim }, self.values(dim / 4));
-        let score_cap = (reach != Reach::Past).then_some(2.0);
-        let spec = AttentionSpec { heads, layers: 2, frequencies: &frequencies, rotary_scale: 1.1, reach, score_cap };
+        let score_cap = (mask != AttentionMask::Causal).then_some(2.0);
+        let spec = AttentionSpec { heads, layers: 2, frequencies: &frequencies, rotary_scale: 1.1, mask, score_cap };
         let mut attention =
-            self.device.new_attention(spec, Room { num_blocks: 6, max_rows: MAX_ROWS, max_table_entries: 6 })?;
-        let norms = [Norm { weight: self.vector(dim)?, bias: None }, Norm { weight: self.vector(dim)?, bias: None }];
-        let prompt = Segment { num_tokens: 70, position: 0, blocks: &[4, 0, 3, 5, 1] };
-        let next =
-            [Segment { num_tokens: 1, position: 70, ..prompt }, Segment { num_tokens: 3, position: 0, blocks: &[2] }];
+            self.device.new_kv_cache(spec, CacheRoom { num_blocks: 6, max_rows: MAX_ROWS, max_table_entries: 6 })?;
+        let norm_weights = [self.vector(dim)?, self.vector(dim)?];
+        let norms = norm_weights.each_ref().map(|weight| Norm { weight, bias: None, epsilon: 0.1 });
+        let prompt = AttentionSegment { num_tokens: 70, position: 0, blocks: &[4, 0, 3, 5, 1] };
+        let next = [
+            AttentionSegment { num_tokens: 1, position: 70, ..prompt },
+            AttentionSegment { num_tokens: 3, position: 0, blocks: &[2] },
+        ];
         for segments in [&[prompt][..], &next] {
             let count = segments.iter().map(|segment| segment.num_tokens).sum();
             let (qkv, mut out) = (self.rows(count, 8 * dim)?, self.room(4 * dim)?);
-            let (head_norms, score_scale) = (score_cap.map(|_| &norms), 4.0 / (dim as f32).sqrt());
+            let layer =
+                AttentionLayer { index: 1, score_scale: 4.0 / (dim as f32).sqrt(), qk_norm: score_cap.map(|_| norms) };
             self.device.begin_attention(&mut attention, segments.iter().copied());
-            self.device.attend(
-                &mut attention,
-                Attending { index: 1, score_scale, head_norms, epsilon: 0.1 },
-                &qkv,
-                &mut out,
-            );
+            self.device.attend(&mut attention, layer, &qkv, &mut out);
             self.note(&format!("attention of {count} rows with heads of {dim}"), TOLERANCE, &out, count)?;
         }
         Ok(())

@@ -3,13 +3,14 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use tailrace_kernels::{
-    Attention, AttentionLayer, AttentionSpec, Cpu, Epilogue, Format, Heads, Matrix, Piece, Room, Routing, Rows,
-    Segment, Shape,
+use tailrace_backend::{
+    self as backend, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, ConvLayer, ConvSpec, Device, Epilogue,
+    Heads, Logits, Mixture, OptionalOp, Output, Sink, StateSegment, Want,
 };
+use tailrace_kernels::{Attention, ConvStates, Cpu, Format, Matrix, Norm, Piece, Routing, Rows, Shape};
 
-use crate::device::{Attending, Device, Hardware, Load, Memory, Mixture, Norm, StepSize};
-use crate::{Error, Logits, Output, Want, memory};
+use crate::hardware::{Hardware, Load, Memory, StepSize};
+use crate::{Error, memory};
 
 /// All the cores, as one device. Its shards take turns on them.
 pub(crate) struct Processor;
@@ -33,11 +34,11 @@ impl Hardware for Processor {
     }
 
     fn block_bytes(heads: Heads, layers: usize) -> Result<usize, Error> {
-        Ok(heads.block_bytes(layers))
+        Ok(tailrace_kernels::kv_block_bytes(heads, layers))
     }
 
     /// The tokenizer and the server take most of it.
-    fn working_bytes(_step: StepSize) -> usize {
+    fn working_bytes(_step: &StepSize) -> usize {
         200 << 20
     }
 
@@ -73,30 +74,35 @@ impl CpuMatrix for Matrix {
 
 pub(crate) struct CpuDevice<M> {
     cpu: Cpu,
+    /// One for each thread.
+    workers: Vec<Worker>,
+    matrices: PhantomData<M>,
+}
+
+struct Worker {
+    index: usize,
     /// One row of logits, in order. Logits are never multiplied, so it has room for the widest rows that are not.
     logits: Vec<f32>,
-    matrices: PhantomData<M>,
 }
 
 impl<M> CpuDevice<M> {
     pub fn new(cpu: Cpu) -> Self {
-        Self { cpu, logits: Vec::new(), matrices: PhantomData }
+        let workers = (0..cpu.threads()).map(|index| Worker { index, logits: Vec::new() }).collect();
+        Self { cpu, workers, matrices: PhantomData }
     }
-}
-
-fn with_epsilon(Norm { weight, bias }: &Norm<Rows>, epsilon: f32) -> tailrace_kernels::Norm<'_> {
-    tailrace_kernels::Norm { weight, bias: bias.as_ref(), epsilon }
 }
 
 impl<M: CpuMatrix> Device for CpuDevice<M> {
     type Rows = Rows;
     type Matrix = M;
     type Vector = Rows;
-    type Attention = Attention;
+    type KvCache = Attention;
+    type ConvStates = ConvStates;
     type Routing = Routing;
 
     const LOGIT_ROWS: usize = 32;
     const IS_GPU: bool = false;
+    const OPTIONAL_OPS: &[OptionalOp] = &[OptionalOp::NormColumns, OptionalOp::ShortConv];
 
     fn describe(&self, shards: usize) -> String {
         let threads = self.cpu.threads();
@@ -106,20 +112,27 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         format!("{isa}{rounding}, {threads} thread{}{shards}", if threads == 1 { "" } else { "s" })
     }
 
-    fn new_rows(&mut self, capacity: usize, width: usize, is_input: bool) -> Result<Rows, Error> {
-        match is_input {
-            true => self.cpu.reserve(capacity, width),
-            false => self.logits.resize(width.max(self.logits.len()), 0.0),
+    fn new_rows(&mut self, capacity: usize, width: usize, is_input: bool) -> Result<Rows, backend::Error> {
+        if is_input {
+            self.cpu.reserve(capacity, width);
+        } else {
+            for worker in self.workers.iter_mut().filter(|worker| worker.logits.len() < width) {
+                worker.logits = vec![0.0; width];
+            }
         }
         Ok(Rows::new(capacity, width))
     }
 
-    fn new_attention(&mut self, spec: AttentionSpec<'_>, room: Room) -> Result<Attention, Error> {
-        Ok(Attention::new(&self.cpu, spec, room)?)
+    fn new_kv_cache(&mut self, spec: AttentionSpec<'_>, room: CacheRoom) -> Result<Attention, backend::Error> {
+        Attention::new(&self.cpu, spec, room).map_err(|error| backend::Error(error.to_string()))
     }
 
-    fn new_routing(&mut self, max_rows: usize, mixture: Mixture) -> Result<Routing, Error> {
+    fn new_routing(&mut self, max_rows: usize, mixture: Mixture) -> Result<Routing, backend::Error> {
         Ok(Routing::new(max_rows, mixture.experts, mixture.active, mixture.renormalises))
+    }
+
+    fn new_conv_states(&mut self, spec: ConvSpec, slots: usize) -> Result<ConvStates, backend::Error> {
+        Ok(ConvStates::new(spec, slots))
     }
 
     fn embed(&mut self, table: &M, ids: &[u32], out: &mut Rows) {
@@ -135,8 +148,13 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         matrix.multiply_in_f32(&mut self.cpu, x, epilogue, out);
     }
 
-    fn norm(&mut self, x: &Rows, rows: Range<usize>, norm: &Norm<Rows>, epsilon: f32, out: &mut Rows) {
-        self.cpu.norm(x, rows, with_epsilon(norm, epsilon), out);
+    fn norm(&mut self, x: &Rows, rows: Range<usize>, norm: Norm<'_>, out: &mut Rows) {
+        self.cpu.norm(x, rows, norm, out);
+    }
+
+    fn norm_columns(&mut self, x: &mut Rows, first: usize, norm: Norm<'_>) -> Result<(), backend::Error> {
+        tailrace_kernels::norm_columns(x, first, norm);
+        Ok(())
     }
 
     fn clear(&mut self, x: &mut Rows, rows: usize) {
@@ -151,17 +169,27 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         x.retain(rows);
     }
 
-    fn begin_attention<'a>(&mut self, attention: &mut Attention, segments: impl Iterator<Item = Segment<'a>>) {
+    fn begin_attention<'a>(&mut self, attention: &mut Attention, segments: impl Iterator<Item = AttentionSegment<'a>>) {
         attention.begin(segments);
     }
 
-    fn attend(&mut self, attention: &mut Attention, layer: Attending<'_, Rows>, qkv: &Rows, out: &mut Rows) {
-        let Attending { index, score_scale, head_norms, epsilon } = layer;
-        let head_norms = head_norms.map(|norms| norms.each_ref().map(|norm| with_epsilon(norm, epsilon)));
-        self.cpu.attend(attention, AttentionLayer { index, score_scale, head_norms }, qkv, out);
+    fn attend(&mut self, cache: &mut Attention, layer: AttentionLayer<'_, Rows>, qkv: &Rows, out: &mut Rows) {
+        self.cpu.attend(cache, layer, qkv, out);
     }
 
-    fn route(&mut self, routing: &mut Routing, logits: &Rows) -> Result<(), Error> {
+    fn short_conv<'a>(
+        &mut self,
+        states: &mut ConvStates,
+        layer: ConvLayer<'_, Rows>,
+        segments: impl Iterator<Item = StateSegment<'a>> + Clone + Sync,
+        bcx: &Rows,
+        out: &mut Rows,
+    ) -> Result<(), backend::Error> {
+        self.cpu.short_conv(states, layer, segments, bcx, out);
+        Ok(())
+    }
+
+    fn route(&mut self, routing: &mut Routing, logits: &Rows) -> Result<(), backend::Error> {
         routing.route(logits);
         Ok(())
     }
@@ -174,7 +202,7 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         routing.scatter(expert, results, out);
     }
 
-    fn sum<S>(shards: &mut [S], rows_of: impl Fn(&mut S) -> (&mut Self, &mut Rows)) {
+    fn all_reduce<S>(shards: &mut [S], rows_of: impl Fn(&mut S) -> (&mut Self, &mut Rows)) {
         let Some((first, others)) = shards.split_first_mut() else { return };
         let (device, total) = rows_of(first);
         others.iter_mut().for_each(|shard| device.add(rows_of(shard).1, 1.0, total));
@@ -185,20 +213,29 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         }
     }
 
-    fn outputs(&mut self, logits: &Rows, wants: &[Want], sink: &mut dyn FnMut(usize, Output<'_>)) -> Result<(), Error> {
-        let values = &mut self.logits[..logits.width()];
-        for (row, want) in wants.iter().enumerate() {
-            logits.read(row, 0, values);
-            let output = match (self.cpu.peak(values), want) {
-                (None, _) => Output::NotFinite,
-                (Some(peak), Want::Logits) => {
-                    let log_sum_exp = self.cpu.log_sum_exp(values, peak.value);
-                    Output::Logits(Logits { values, arg_max: peak.column as u32, log_sum_exp })
-                }
-                (Some(peak), _) => Output::ArgMax(peak.column as u32),
-            };
-            sink(row, output);
-        }
+    fn outputs(
+        &mut self,
+        logits: &Rows,
+        wants: &[Want],
+        sequences: &[Range<usize>],
+        sink: Sink<'_>,
+    ) -> Result<(), backend::Error> {
+        let isa = self.cpu.isa();
+        self.cpu.run_tasks(&mut self.workers, sequences.len(), |worker, sequence| {
+            let values = &mut worker.logits[..logits.width()];
+            for row in sequences[sequence].clone() {
+                logits.read(row, 0, values);
+                let output = match (isa.peak(values), wants[row]) {
+                    (None, _) => Output::NotFinite,
+                    (Some(peak), Want::Logits) => {
+                        let log_sum_exp = isa.log_sum_exp(values, peak.value);
+                        Output::Logits(Logits { values, arg_max: peak.column as u32, log_sum_exp })
+                    }
+                    (Some(peak), _) => Output::ArgMax(peak.column as u32),
+                };
+                sink(worker.index, row, output);
+            }
+        });
         Ok(())
     }
 }

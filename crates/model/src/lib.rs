@@ -1,37 +1,28 @@
-//! The forward pass, written once over a small set of device operations, and the CPU device.
-//!
-//! The engine sees only [`Backend::step`]: tokens and KV blocks in, logits out.
+//! The forward pass, written once over a small set of device operations; the CPU device; and how a model is loaded.
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 mod agreement;
-mod backend;
-mod budget;
-mod caches;
-mod calibrate;
 mod compiled;
 mod cpu;
-mod decoder;
-pub mod device;
+pub mod hardware;
+mod head;
 mod load;
 mod memory;
-mod pack;
-mod parts;
-mod plan;
+mod ops;
 mod precision;
+mod rank;
+mod runner;
 mod shard;
-mod share;
-mod stored;
 mod weights;
 
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 
-pub use backend::{BLOCK_TOKENS, Backend, Batch, Capacity, Logits, Output, Placement, Segment, Want, WindowCache};
+pub use agreement::check_against_cpu;
 pub use compiled::MANIFEST_FILE;
 pub use load::{Loaded, Model};
 pub use precision::Precision;
-pub use tailrace_checkpoint::{Classifier, EncodingSettings, GenerationDefaults, SamplingDefaults, Scoring, TextFiles};
 pub use tailrace_kernels::{Isa, keep_heap_lean};
 
 #[derive(Debug, thiserror::Error)]
@@ -52,6 +43,18 @@ pub enum Error {
     /// A device is missing, too small or broken.
     #[error("{0}")]
     Device(String),
+}
+
+impl From<tailrace_backend::Error> for Error {
+    fn from(error: tailrace_backend::Error) -> Self {
+        Self::Device(error.0)
+    }
+}
+
+impl From<Error> for tailrace_backend::Error {
+    fn from(error: Error) -> Self {
+        Self(error.to_string())
+    }
 }
 
 impl Error {

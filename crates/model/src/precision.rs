@@ -1,11 +1,11 @@
 use std::fmt;
 use std::str::FromStr;
 
+use tailrace_arch::Role;
 use tailrace_checkpoint::Dtype;
 use tailrace_kernels::{Format, Isa};
 
 use crate::Error;
-use crate::parts::Role;
 
 /// How much of a checkpoint's weights is kept: `--weights`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,205 +1,182 @@
-//! One device's part in a layer. Every shard holds the whole residual stream, and gives its share of what is added.
+//! One device, with its part of the weights and the caches. Every shard holds the whole residual stream.
 
-use tailrace_checkpoint::{self as checkpoint, MlpNames, ModelSpec, Residual};
-use tailrace_kernels::{Activation, Epilogue};
+use tailrace_arch::{self as arch, Block, CacheSpec, ModelSpec, Op, WeightId};
+use tailrace_backend::{AttentionSpec, Batch, CacheCapacity, CacheRoom, Capacity, Device, Error, Mixture};
 
-use crate::caches::Caches;
-use crate::device::{Attending, Device};
-use crate::share::Share;
-use crate::weights::Layer;
-use crate::{Batch, Capacity, Error};
+use crate::ops::{self, Buffers, Cache, Context};
+use crate::rank::Rank;
+use crate::weights::ShardWeights;
 
-#[derive(Clone, Copy)]
-pub(crate) enum Sublayer {
-    Attention,
-    Mlp,
+/// Where the shards' parts of a branch's result are summed.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Sum {
+    /// Straight in the residual stream, which saves a pass over it.
+    Residual,
+    /// In `result`, for a norm or a scale to come first.
+    Apart,
 }
 
-/// Rows are as wide as the model, unless it says otherwise.
+/// The rows here are `[row, hidden_size]`.
 pub(crate) struct Shard<D: Device> {
-    layers: Vec<Layer<D::Matrix, D::Vector>>,
-    caches: Caches<D>,
-    is_first: bool,
-    num_rows: usize,
+    pub weights: ShardWeights<D::Matrix, D::Vector>,
     pub residual: D::Rows,
-    pub normed: D::Rows,
+    /// The input of each branch of the present block.
+    pub inputs: Vec<D::Rows>,
     /// A result on its way into the residual stream.
     pub result: D::Rows,
-    /// `[row, (heads + 2 * kv_heads) * head_dim]`, of this shard's heads.
-    qkv: D::Rows,
-    /// `[row, heads * head_dim]`.
-    attended: D::Rows,
-    /// `[row, this shard's hidden columns]`.
-    hidden: D::Rows,
-    experts: Option<Experts<D>>,
+    rank: Rank,
+    num_rows: usize,
+    caches: Vec<Cache<D>>,
+    routings: Vec<(Mixture, D::Routing)>,
+    buffers: Buffers<D>,
+    /// The device is dropped last, after all that it has allocated.
     pub device: D,
 }
 
-struct Experts<D: Device> {
-    routing: D::Routing,
-    /// `[row, expert]`.
-    scores: D::Rows,
-    /// One expert's rows.
-    picked: D::Rows,
-    /// `[row, this shard's hidden columns of an expert]`.
-    hidden: D::Rows,
+fn most_branches(spec: &ModelSpec) -> usize {
+    spec.blocks.iter().map(|block| block.branches.len()).max().unwrap_or(1)
 }
 
-pub(crate) fn activation(activation: checkpoint::Activation) -> Activation {
-    match activation {
-        checkpoint::Activation::Silu => Activation::Silu,
-        checkpoint::Activation::Gelu => Activation::Gelu,
-        checkpoint::Activation::GeluTanh => Activation::GeluTanh,
-        checkpoint::Activation::Relu => Activation::Relu,
-        checkpoint::Activation::Tanh => Activation::Tanh { cap: 1.0 },
-    }
-}
-
-fn activating(spec: &ModelSpec) -> Epilogue {
-    match spec.names.mlp {
-        MlpNames::Plain { .. } => Epilogue::Activate(activation(spec.activation)),
-        MlpNames::Gated { .. } | MlpNames::Stacked { .. } => Epilogue::Gate(activation(spec.activation)),
-    }
-}
-
-/// The widths of all the rows that a shard works on, added up.
-pub(crate) fn values_per_row(spec: &ModelSpec, share: &Share) -> usize {
-    let heads = share.heads(spec);
-    4 * spec.width + 2 * (heads.query + heads.kv) * heads.dim + share.hidden.len() + share.expert_hidden.len()
+/// The widths of all the rows that a shard works in, added up.
+pub(crate) fn values_per_row(spec: &ModelSpec, rank: Rank) -> usize {
+    let of_ops: usize = ops::buffers(spec, rank).iter().map(|buffer| buffer.width).sum();
+    (2 + most_branches(spec)) * spec.hidden_size + of_ops
 }
 
 impl<D: Device> Shard<D> {
     pub fn new(
         mut device: D,
         spec: &ModelSpec,
-        (index, share): (usize, &Share),
-        layers: Vec<Layer<D::Matrix, D::Vector>>,
-        capacity: Capacity,
+        rank: Rank,
+        weights: ShardWeights<D::Matrix, D::Vector>,
+        capacity: &Capacity,
     ) -> Result<Self, Error> {
-        let (rows, heads) = (capacity.step_tokens, share.heads(spec));
-        let experts = |mixture| -> Result<_, Error> {
-            Ok(Experts {
-                routing: device.new_routing(rows, mixture)?,
-                scores: device.new_rows(rows, mixture.experts, false)?,
-                picked: device.new_rows(rows, spec.width, true)?,
-                hidden: device.new_rows(rows, share.expert_hidden.len(), true)?,
-            })
-        };
-        Ok(Self {
-            layers,
-            is_first: index == 0,
-            num_rows: 0,
-            experts: spec.mixture.map(experts).transpose()?,
-            residual: device.new_rows(rows, spec.width, false)?,
-            normed: device.new_rows(rows, spec.width, true)?,
-            result: device.new_rows(rows, spec.width, true)?,
-            qkv: device.new_rows(rows, (heads.query + 2 * heads.kv) * heads.dim, false)?,
-            attended: device.new_rows(rows, heads.query * heads.dim, true)?,
-            hidden: device.new_rows(rows, share.hidden.len(), true)?,
-            caches: Caches::new(&mut device, spec, heads, capacity)?,
-            device,
-        })
+        let max_rows = capacity.step_tokens;
+        let mut routings = Vec::new();
+        for op in spec.ops() {
+            if let Op::Moe(moe) = op
+                && routings.iter().all(|(mixture, _)| *mixture != moe.mixture)
+            {
+                routings.push((moe.mixture, device.new_routing(max_rows, moe.mixture)?));
+            }
+        }
+        let mut hidden_rows = || device.new_rows(max_rows, spec.hidden_size, true);
+        let residual = hidden_rows()?;
+        let result = hidden_rows()?;
+        let inputs = (0..most_branches(spec)).map(|_| hidden_rows()).collect::<Result<_, _>>()?;
+        let buffers = Buffers::new(&mut device, ops::buffers(spec, rank), max_rows)?;
+        let groups = spec.caches.iter().zip(&capacity.caches);
+        let caches = groups.map(|(cache, &room)| new_cache(&mut device, cache, room, rank, capacity));
+        let caches = caches.collect::<Result<_, _>>()?;
+        Ok(Self { weights, residual, inputs, result, rank, num_rows: 0, caches, routings, buffers, device })
     }
 
-    pub fn begin(&mut self, batch: &Batch) {
+    pub fn begin_step(&mut self, batch: &Batch) {
         self.num_rows = batch.tokens().len();
-        self.caches.begin(&mut self.device, batch);
+        for (group, cache) in self.caches.iter_mut().enumerate() {
+            if let Cache::Paged(cache) = cache {
+                self.device.begin_attention(cache, batch.attention_segments(group));
+            }
+        }
         self.device.clear(&mut self.residual, self.num_rows);
     }
 
-    pub fn add_embedding(&mut self, table: &D::Matrix, ids: &[u32], scale: f32) {
-        self.device.embed(table, ids, &mut self.result);
+    pub fn add_embedding(&mut self, table: WeightId, ids: &[u32], scale: f32) {
+        self.device.embed(self.weights.matrix(table), ids, &mut self.result);
         self.device.add(&self.result, scale, &mut self.residual);
     }
 
-    pub fn norm(&mut self, spec: &ModelSpec, layer: usize, sublayer: Sublayer) {
-        let norm = match sublayer {
-            Sublayer::Attention => &self.layers[layer].attention_norm,
-            Sublayer::Mlp => &self.layers[layer].mlp_norm,
-        };
-        self.device.norm(&self.residual, 0..self.num_rows, norm, spec.norm_epsilon, &mut self.normed);
-        if spec.residual == Residual::Normed {
-            self.device.clear(&mut self.residual, self.num_rows);
-            self.device.add(&self.normed, 1.0, &mut self.residual);
+    /// `x = norm(x)`.
+    pub fn norm_residual(&mut self, norm: arch::Norm) {
+        self.device.norm(&self.residual, 0..self.num_rows, self.weights.norm(norm), &mut self.result);
+        std::mem::swap(&mut self.residual, &mut self.result);
+    }
+
+    /// Gives each branch its input, before any of them changes the residual stream.
+    pub fn read_inputs(&mut self, block: &Block) {
+        for (branch, input) in block.branches.iter().zip(&mut self.inputs) {
+            match branch.pre_norm {
+                Some(norm) => self.device.norm(&self.residual, 0..self.num_rows, self.weights.norm(norm), input),
+                None => {
+                    self.device.clear(input, self.num_rows);
+                    self.device.add(&self.residual, 1.0, input);
+                }
+            }
         }
     }
 
-    pub fn attend(&mut self, spec: &ModelSpec, layer: usize) {
-        let Layer { attention: Some(attention), head_norms, .. } = &self.layers[layer] else { return };
-        self.device.project(&self.normed, &attention.up, Epilogue::Store, &mut self.qkv);
-        let ((cache, index), score_scale) = (self.caches.of(layer), spec.layers[layer].score_scale);
-        let attending = Attending { index, score_scale, head_norms: head_norms.as_ref(), epsilon: spec.norm_epsilon };
-        self.device.attend(cache, attending, &self.qkv, &mut self.attended);
+    /// Readies the rows that a branch adds to. An all-reduce must find the residual stream in one shard only.
+    pub fn begin_sum(&mut self, sum: Sum) {
+        match sum {
+            Sum::Apart => self.device.clear(&mut self.result, self.num_rows),
+            Sum::Residual if self.rank.is_first() => {}
+            Sum::Residual => self.device.clear(&mut self.residual, self.num_rows),
+        }
     }
 
-    pub fn retain(&mut self, rows: &[usize]) {
+    pub fn sum_rows(&mut self, sum: Sum) -> (&mut D, &mut D::Rows) {
+        (&mut self.device, if sum == Sum::Apart { &mut self.result } else { &mut self.residual })
+    }
+
+    pub fn context<'a>(&'a mut self, spec: &'a ModelSpec, batch: &'a Batch, branch: usize, sum: Sum) -> Context<'a, D> {
+        Context {
+            spec,
+            batch,
+            rank: self.rank,
+            device: &mut self.device,
+            weights: &self.weights,
+            caches: &mut self.caches,
+            routings: &mut self.routings,
+            buffers: &mut self.buffers,
+            input: &self.inputs[branch],
+            sum: if sum == Sum::Apart { &mut self.result } else { &mut self.residual },
+        }
+    }
+
+    /// `x += scale * post_norm(result)`. The branch's input has been read, so its rows serve for the norm.
+    pub fn add_result(&mut self, branch: usize, post_norm: Option<arch::Norm>, scale: f32) {
+        let mut result = &self.result;
+        if let Some(norm) = post_norm {
+            self.device.norm(result, 0..self.num_rows, self.weights.norm(norm), &mut self.inputs[branch]);
+            result = &self.inputs[branch];
+        }
+        self.device.add(result, scale, &mut self.residual);
+    }
+
+    /// Keeps only `rows`, in the residual stream and in the inputs of the branches that are still to run.
+    pub fn retain(&mut self, rows: &[usize], branches: std::ops::Range<usize>) {
         self.device.retain(&mut self.residual, rows);
-        if self.layers[0].attention.is_some() {
-            self.device.retain(&mut self.attended, rows);
+        for input in &mut self.inputs[branches] {
+            self.device.retain(input, rows);
         }
         self.num_rows = rows.len();
     }
+}
 
-    /// Readies the rows that the shards' results are summed in. The residual stream must be in that sum once.
-    fn begin_giving(&mut self, layer: usize) {
-        if self.layers[layer].result_norms.is_some() {
-            self.device.clear(&mut self.result, self.num_rows);
-        } else if !self.is_first {
-            self.device.clear(&mut self.residual, self.num_rows);
+fn new_cache<D: Device>(
+    device: &mut D,
+    spec: &CacheSpec,
+    room: CacheCapacity,
+    rank: Rank,
+    capacity: &Capacity,
+) -> Result<Cache<D>, Error> {
+    Ok(match (spec, room) {
+        (CacheSpec::Paged(cache), CacheCapacity::Paged { blocks, .. }) if rank.heads(cache).kv > 0 => {
+            let attention = AttentionSpec {
+                heads: rank.heads(cache),
+                layers: cache.layers,
+                frequencies: cache.rope.frequencies_for(capacity.context),
+                rotary_scale: cache.rope.scale,
+                mask: cache.mask,
+                score_cap: cache.score_cap,
+            };
+            let max_table_entries = capacity.table_entries();
+            let room = CacheRoom { num_blocks: blocks, max_rows: capacity.step_tokens, max_table_entries };
+            Cache::Paged(device.new_kv_cache(attention, room)?)
         }
-    }
-
-    pub fn give_attention(&mut self, layer: usize) {
-        self.begin_giving(layer);
-        let Layer { attention: Some(attention), result_norms, .. } = &self.layers[layer] else { return };
-        let sum = if result_norms.is_some() { &mut self.result } else { &mut self.residual };
-        self.device.project(&self.attended, &attention.down, Epilogue::Add, sum);
-    }
-
-    pub fn give_mlp(&mut self, spec: &ModelSpec, layer: usize) {
-        if let Some(mlp) = &self.layers[layer].mlps[0] {
-            self.device.project(&self.normed, &mlp.up, activating(spec), &mut self.hidden);
+        (&CacheSpec::Conv(conv), CacheCapacity::Recurrent { slots }) if rank.is_first() => {
+            Cache::Conv(device.new_conv_states(conv, slots)?)
         }
-        self.begin_giving(layer);
-        let Layer { mlps, result_norms, .. } = &self.layers[layer];
-        let Some(mlp) = &mlps[0] else { return };
-        let sum = if result_norms.is_some() { &mut self.result } else { &mut self.residual };
-        self.device.project(&self.hidden, &mlp.down, Epilogue::Add, sum);
-    }
-
-    pub fn score_experts(&mut self, layer: usize) {
-        if let Some((router, experts)) = self.layers[layer].router.as_ref().zip(self.experts.as_mut()) {
-            self.device.project_in_f32(&self.normed, router, Epilogue::Store, &mut experts.scores);
-        }
-    }
-
-    pub fn give_experts(&mut self, spec: &ModelSpec, layer: usize) -> Result<(), Error> {
-        self.begin_giving(layer);
-        let Self { device, residual, normed, result, .. } = self;
-        let Some(Experts { routing, scores, picked, hidden }) = &mut self.experts else { return Ok(()) };
-        device.route(routing, scores)?;
-        for (expert, mlp) in self.layers[layer].mlps.iter().enumerate() {
-            if let Some(mlp) = mlp
-                && device.gather(routing, expert, normed, picked)
-            {
-                device.project(picked, &mlp.up, activating(spec), hidden);
-                device.project(hidden, &mlp.down, Epilogue::Store, result);
-                device.scatter(routing, expert, result, residual);
-            }
-        }
-        Ok(())
-    }
-
-    /// Norms the summed result, in a model that does so, and adds it to the residual stream.
-    pub fn add_result(&mut self, spec: &ModelSpec, layer: usize, sublayer: Sublayer) {
-        let Some(norms) = &self.layers[layer].result_norms else { return };
-        self.device.norm(
-            &self.result,
-            0..self.num_rows,
-            &norms[sublayer as usize],
-            spec.norm_epsilon,
-            &mut self.normed,
-        );
-        self.device.add(&self.normed, 1.0, &mut self.residual);
-    }
+        _ => Cache::Elsewhere,
+    })
 }

@@ -5,14 +5,15 @@ mod support;
 use std::alloc::System;
 
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
-use tailrace_model::{Batch, Options, Precision, Want};
+use tailrace_backend::{Batch, Want};
+use tailrace_model::{Options, Precision};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 #[test]
 fn a_step_allocates_nothing() {
-    let others = ["mixtral", "gemma3_text", "gpt2"].map(|name| (name, Precision::Int8));
+    let others = ["mixtral", "gemma3_text", "gpt2", "olmo2", "lfm2"].map(|name| (name, Precision::Int8));
     for (name, precision) in Precision::ALL.map(|precision| ("bf16-tied", precision)).into_iter().chain(others) {
         let options = Options { precision: Some(precision), threads: 3, ..Options::default() };
         let mut backend = support::load(&support::tiny(name), options).unwrap();
@@ -20,9 +21,9 @@ fn a_step_allocates_nothing() {
         let region = Region::new(ALLOCATOR);
         for (position, len) in [(0, 150), (150, 150), (290, 1), (291, 3)] {
             batch.clear();
-            batch.push(position, &blocks[..32], (0..len).map(|token| (token % 70, Want::Logits)));
-            batch.push(0, &blocks[32..], [(1, Want::Nothing), (2, Want::ArgMax)]);
-            backend.step(&batch, &mut |_, _| outputs += 1).unwrap();
+            batch.push_with_blocks(position, &blocks[..32], (0..len).map(|token| (token % 70, Want::Logits)));
+            batch.push_with_blocks(0, &blocks[32..], [(1, Want::Nothing), (2, Want::ArgMax)]);
+            backend.step_serially(&batch, &mut |_, _| outputs += 1).unwrap();
         }
         let change = region.change();
         assert_eq!((outputs, change.allocations, change.reallocations), (308, 0, 0));

@@ -10,7 +10,8 @@ use support::{
     CLASSIFIERS, FAMILIES, MODELS, assert_matches, assert_refused, edited, load, logits_of, on_each_isa, open, run,
     tiny, tokens,
 };
-use tailrace_model::{Batch, Options, Output, Precision, Want};
+use tailrace_backend::{Batch, Output, Want};
+use tailrace_model::{Options, Precision};
 
 #[test]
 fn logits_match_transformers() {
@@ -81,9 +82,9 @@ fn rows_that_want_nothing_change_nothing() {
     let (mut batch, mut seen) = (Batch::new(backend.capacity()), Vec::new());
     for positions in [0..10, 10..37] {
         batch.clear();
-        batch.push(positions.start, &[2, 0, 1], positions.clone().map(|at| (tokens[at], want(at))));
+        batch.push_with_blocks(positions.start, &[2, 0, 1], positions.clone().map(|at| (tokens[at], want(at))));
         backend
-            .step(&batch, &mut |row, output| {
+            .step_serially(&batch, &mut |row, output| {
                 let expected = &all[positions.start + row];
                 seen.push(positions.start + row);
                 match output {

@@ -13,7 +13,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use support::{CLASSIFIERS, FAMILIES, MODELS, load, open, random_llama, tiny, tokens};
-use tailrace_model::{Backend, Batch, Isa, Options, Output, Precision, Want};
+use tailrace_backend::{Backend, Batch, Output, Want};
+use tailrace_model::{Isa, Options, Precision};
 use twox_hash::XxHash3_64;
 
 const PRECISIONS: [Precision; 3] = [Precision::Exact, Precision::Int8, Precision::Int4];
@@ -53,7 +54,7 @@ fn logits_digest(backend: &mut dyn Backend, steps: &[usize]) -> u64 {
     let (mut bytes, mut position) = (Vec::new(), 0);
     for &len in steps {
         batch.clear();
-        batch.push(position, &blocks, tokens[position..][..len].iter().map(|&token| (token, Want::Logits)));
+        batch.push_with_blocks(position, &blocks, tokens[position..][..len].iter().map(|&token| (token, Want::Logits)));
         position += len;
         let mut record = |_, output: Output<'_>| {
             let Output::Logits(logits) = output else { panic!("{output:?}") };
@@ -63,7 +64,7 @@ fn logits_digest(backend: &mut dyn Backend, steps: &[usize]) -> u64 {
             bytes.extend_from_slice(&logits.log_sum_exp.to_le_bytes());
             bytes.extend_from_slice(&logits.arg_max.to_le_bytes());
         };
-        backend.step(&batch, &mut record).unwrap();
+        backend.step_serially(&batch, &mut record).unwrap();
     }
     XxHash3_64::oneshot(&bytes)
 }

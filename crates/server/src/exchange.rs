@@ -9,15 +9,12 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use futures_util::{Stream, StreamExt, stream};
 use tailrace_core::{Answer, Error, ErrorKind, Event, EventStream};
-use tailrace_wire::{Body, Dialect, MAX_ANSWERS, Reply, Writer};
-use tokio::sync::Semaphore;
+use tailrace_wire::{Body, Dialect, Reply, Writer};
 
 use crate::Served;
 
 /// In a whole reply, where each takes most of a kilobyte while it is written.
 const MAX_CANDIDATES: usize = 500_000;
-/// Of one call's requests to a model in this process, so that other calls get their turns in between.
-const PREPARED_AT_ONCE: usize = 2;
 
 pub(crate) struct Exchange {
     pub streams: bool,
@@ -54,12 +51,7 @@ impl Exchange {
                 let message = format!("this server takes {limit} prompts at once; send fewer, or raise --max-queue");
                 return Err((dialect, Error::invalid(message)));
             }
-            let turns = Semaphore::new(if model.model().max_batch.is_some() { PREPARED_AT_ONCE } else { MAX_ANSWERS });
-            let in_turn = |request| async {
-                let _turn = turns.acquire().await;
-                model.generate(request).await
-            };
-            let choices = try_join_all(call.requests.into_iter().map(in_turn)).await;
+            let choices = model.generate_all(call.requests).await;
             let watch = |events| served.metrics.watch(without_panics(events), arrived);
             let choices = choices.map_err(|error| (dialect, error))?.into_iter().map(watch).collect();
             let (timeout, admitted) = (served.response_timeout, Instant::now());

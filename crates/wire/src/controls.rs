@@ -12,6 +12,7 @@ pub(crate) fn read(given: Fields<'_>, prompt: Prompt, limit_names: &[&'static st
     request.sampling = sampling(given)?;
     request.constraint = constraint::read(given)?;
     request.cache_salt = given.string("cache_salt")?.map(str::to_owned);
+    request.priority = given.typed("priority", "a whole number", |value| integer(value)?.try_into().ok())?.unwrap_or(0);
 
     request.max_tokens = match given.spelling(limit_names) {
         key if given.value(key).and_then(integer).is_some_and(|count| is_unlimited(key, count)) => None,

@@ -18,7 +18,7 @@ const COMMON: &[&str] = &[
     "ignore_eos", "ignore_eos_token", "truncate", "truncate_prompt_tokens", "add_special_tokens", "skip_special_tokens",
     "response_format", "structured_outputs", "grammar", "json_schema",
     "guided_json", "guided_json_object", "guided_regex", "guided_choice", "guided_grammar",
-    "cache_salt",
+    "cache_salt", "priority",
 ];
 
 /// These change an answer or ask for more in the reply. A dialect that does not honour one refuses it, unless it has
@@ -83,7 +83,7 @@ const HARMLESS: &[&str] = &[
     "parameters", "configuration", "text", "version", "model", "stream", "stream_options", "stream_interval", "details",
     "parallel_tool_calls", "return_dict_in_generate", "return_progress", "timings_per_token", "parse_tool_calls",
     // Accounts, storage and scheduling.
-    "user", "safety_identifier", "metadata", "store", "service_tier", "priority", "request_id", "session_id", "id_slot",
+    "user", "safety_identifier", "metadata", "store", "service_tier", "request_id", "session_id", "id_slot",
     // Hints that no open model has been trained to take.
     "verbosity",
     // Caches and speculation, which give the same tokens on or off.

@@ -7,8 +7,9 @@ use tailrace::flags::targets::split_name;
 use tailrace::{Dialect, Generate, Options};
 use tailrace_aws::Aws;
 use tailrace_bench::{About, Counter, Length, Load, Plan, Subject};
-use tailrace_checkpoint::{HubSettings, Package, Source};
 use tailrace_client::Client;
+use tailrace_fetch::HubSettings;
+use tailrace_package::Package;
 use tokio::runtime::Handle;
 
 use super::hardware::Hardware;
@@ -22,7 +23,7 @@ pub fn open_tokenizer(model: &str, revision: Option<&str>) -> Result<Counter> {
         HubSettings::from_env(),
         model.strip_suffix("tokenizer.json").map_or(model.to_owned(), |folder| format!("{folder}.")),
     );
-    let file = Source::open(&Package::open(Some(&model), &[], &hub)?.model, revision, hub)?.tokenizer()?;
+    let file = tailrace_fetch::open(&Package::open(Some(&model), &[], &hub)?.model, revision, &hub)?.tokenizer()?;
     Ok(Counter::Tokenizer(Arc::new(
         tailrace_engine::token_counter(&file).with_context(|| format!("the tokenizer of {model}"))?,
     )))

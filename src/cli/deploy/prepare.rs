@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use tailrace::Options;
 use tailrace_aws::split_s3_uri;
-use tailrace_checkpoint::{HubSettings, Package, Source, stem_of_model_file};
 use tailrace_client::Client;
 use tailrace_deploy::{Artifacts, Container, Deployment, ModelData, Order};
+use tailrace_fetch::{HubSettings, stem_of_model_file};
 use tailrace_gpu::Gpus;
 use tailrace_model::{Model, Precision};
+use tailrace_package::Package;
 use tokio::task::block_in_place;
 
 use crate::cli::compile::compile;
@@ -60,7 +61,7 @@ impl Prepared {
         options.revision = options.revision.or(package.revision.clone());
         options.weights = options.weights.or(package.weights.map(str::to_owned));
         let precision: Option<Precision> = options.weights.as_deref().map(str::parse).transpose()?;
-        let model = Model::open(Source::open(&package.model, options.revision.as_deref(), hub.clone())?)?;
+        let model = Model::open(tailrace_fetch::open(&package.model, options.revision.as_deref(), &hub)?)?;
         let is_on_gpus = order.is_on_gpus();
         let on_gpus = |precision| is_on_gpus.then(|| model.bytes_on::<Gpus>(precision));
         let smaller = [Precision::Int8, Precision::Int4]
@@ -110,7 +111,9 @@ async fn is_compiled(deployment: &Deployment, uri: &str) -> Result<bool> {
 fn as_it_is(model: &str, options: &Options) -> Result<PathBuf> {
     match Path::new(model).exists() {
         true => Ok(model.into()),
-        false => Ok(Source::open(model, options.revision.as_deref(), HubSettings::from_env())?.whole_folder()?),
+        false => {
+            Ok(tailrace_fetch::open(model, options.revision.as_deref(), &HubSettings::from_env())?.whole_folder()?)
+        }
     }
 }
 

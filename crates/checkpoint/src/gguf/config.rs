@@ -76,7 +76,7 @@ pub(super) fn config(metadata: &Config, tensors: &Named) -> Result<Value, Error>
             (Some(key), _) => config[key] = value.clone(),
             (_, Some(key)) => scaling[key] = value.clone(),
             _ if key == "rope.scaling.yarn_ext_factor" && *value == 1.0 => {}
-            _ => return Err(metadata.error(format!("the setting `{prefix}{key}` is not supported"))),
+            _ => return Err(metadata.error(format!("the setting `{prefix}{key}` is not supported")).into()),
         }
     }
 

@@ -2,16 +2,19 @@
 
 mod config;
 mod header;
+mod names;
 mod tensors;
 mod tokenizer;
 
 use std::path::PathBuf;
 
 use serde_json::Value;
+use tailrace_arch::ModelSpec;
 
 use self::header::Header;
+use crate::files::SingleFile;
 use crate::tensors::{Named, WeightFile};
-use crate::{Config, Error, ModelSpec};
+use crate::{Config, Error};
 
 const FIRST_PART: &str = "-00001-of-";
 
@@ -40,12 +43,8 @@ impl Gguf {
         &self.parts[0].metadata
     }
 
-    pub fn path(&self) -> PathBuf {
-        self.parts[0].file.path.clone()
-    }
-
     /// What the checkpoint's file of this name would hold.
-    pub fn file(&self, name: &str) -> Result<Option<Value>, Error> {
+    fn file(&self, name: &str) -> Result<Option<Value>, Error> {
         match name {
             "config.json" => config::config(self.metadata(), &tensors::stored(&self.parts)?).map(Some),
             "generation_config.json" => tokenizer::generation_config(self.metadata()).map(Some),
@@ -56,6 +55,12 @@ impl Gguf {
     }
 
     pub fn tensors(&self, spec: &ModelSpec) -> Result<Named, Error> {
-        tensors::renamed(self.metadata(), tensors::stored(&self.parts)?, spec)
+        names::renamed(self.metadata(), tensors::stored(&self.parts)?, spec)
+    }
+}
+
+impl SingleFile for Gguf {
+    fn read(&self, name: &str) -> Result<Option<(PathBuf, String)>, Error> {
+        Ok(self.file(name)?.map(|value| (self.parts[0].file.path.clone(), value.to_string())))
     }
 }

@@ -1,8 +1,8 @@
-//! Undoes what llama.cpp's converter does to tensors.
+//! The tensors of a GGUF file, as they are stored.
 
 use super::header::{Entry, Header};
 use crate::tensors::Named;
-use crate::{Config, Dtype, Error, MlpNames, ModelSpec, NormKind, Qkv, Quant, Tensor, unzipped};
+use crate::{Dtype, Error, Quant, Tensor};
 
 const TYPES: [(u64, &str, Dtype); 13] = [
     (0, "F32", Dtype::F32),
@@ -67,60 +67,6 @@ pub(super) fn stored(parts: &[Header]) -> Result<Named, Error> {
     Ok(named)
 }
 
-/// The checkpoint's name for a tensor of a layer.
-fn layer_name(name: &str, spec: &ModelSpec) -> Option<String> {
-    let (names, (name, expert)) =
-        (spec.names, name.split_once('.').map_or((name, None), |(name, expert)| (name, Some(expert))));
-    let renamed = match (name, &names.qkv, if expert.is_some() { &names.expert } else { &names.mlp }) {
-        ("attn_norm", ..) => names.attention_norm,
-        ("attn_q", Qkv::Apart([name, _, _]), _) | ("attn_k", Qkv::Apart([_, name, _]), _) => name,
-        ("attn_v", Qkv::Apart([_, _, name]), _) | ("attn_qkv", Qkv::Stacked(name), _) => name,
-        ("attn_q_norm", ..) => names.head_norms?[0],
-        ("attn_k_norm", ..) => names.head_norms?[1],
-        ("attn_output", ..) => names.attention_out,
-        ("post_attention_norm", ..) => names.result_norms?[0],
-        ("post_ffw_norm", ..) => names.result_norms?[1],
-        ("ffn_norm", ..) => names.mlp_norm,
-        ("ffn_gate_inp", ..) => names.router,
-        ("ffn_gate", _, MlpNames::Gated { gate, .. }) => gate,
-        ("ffn_up", _, MlpNames::Gated { up, .. } | MlpNames::Stacked { gate_up: up, .. }) => up,
-        ("ffn_down", _, MlpNames::Gated { down, .. } | MlpNames::Stacked { down, .. }) => down,
-        _ => return None,
-    };
-    Some(renamed.replace("{}", expert.unwrap_or_default()))
-}
-
-pub(super) fn renamed(metadata: &Config, stored: Named, spec: &ModelSpec) -> Result<Named, Error> {
-    let zips_heads = metadata.required::<String>("general.architecture")? == "llama";
-    let restore = |name: &str, tensor: Tensor| match tensor.shape()[0] {
-        _ if name.ends_with("norm") && spec.norm == NormKind::RmsAroundOne => tensor.plus(-1.0),
-        rows if zips_heads
-            && (name.ends_with("attn_q") || name.ends_with("attn_k"))
-            && rows.is_multiple_of(spec.head_dim) =>
-        {
-            tensor.pick(&unzipped(rows, spec.head_dim, 2 * spec.rope.frequencies.len()))
-        }
-        _ => tensor,
-    };
-    let rename = |stem: &str| match stem {
-        "token_embd" => Some(spec.names.embedding.to_owned()),
-        "output_norm" => Some(spec.names.outer_norm.to_owned()),
-        "output" => Some(spec.names.output.to_owned()),
-        _ => {
-            let (index, name) = stem.strip_prefix("blk.")?.split_once('.')?;
-            Some(format!("{}.{index}.{}", spec.names.layers, layer_name(name, spec)?))
-        }
-    };
-    // The factors of rotary positions have gone into the config.
-    let weights = stored.into_iter().filter(|(name, _)| !name.starts_with("rope_"));
-    let restored = weights.map(|(name, tensor)| {
-        let (stem, end) = name.rsplit_once('.').unwrap_or_default();
-        let unknown = || metadata.error(format!("the tensor `{name}` is not supported in this architecture"));
-        Ok((format!("{}.{end}", rename(stem).ok_or_else(unknown)?), tensor.map(|tensor| restore(stem, tensor))))
-    });
-    restored.collect()
-}
-
 #[cfg(test)]
 mod tests {
     use std::collections::{BTreeMap, BTreeSet};
@@ -144,7 +90,8 @@ mod tests {
                     tensor.unwrap().to_vec().unwrap().into_iter().flat_map(|value| (value + 0.0).to_le_bytes()),
                 );
                 let (kind, expected) = digests[&name].split_once(' ').unwrap();
-                let actual = &crate::fetching::hex(digest(&SHA256, &bytes))[..16];
+                let first_bytes = *digest(&SHA256, &bytes).as_ref().first_chunk().unwrap();
+                let actual = format!("{:016x}", u64::from_be_bytes(first_bytes));
                 assert_eq!(actual, expected, "{name} of {file} is {kind}");
                 seen.insert(kind);
             }

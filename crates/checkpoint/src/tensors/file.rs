@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::Error;
-use crate::config::{LFS_ADVICE, LFS_POINTER};
+use crate::read::{LFS_ADVICE, LFS_POINTER};
 
 /// An open file of weights, in any format.
 pub(crate) struct WeightFile {

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 pub(crate) use file::WeightFile;
 pub use tensor::{Dtype, Tensor};
 
-use crate::{Error, Source};
+use crate::{Error, Files};
 
 /// A tensor of a type that cannot be read is an error only if the model needs it.
 pub(crate) type Named = HashMap<String, Result<Tensor, String>>;
@@ -33,7 +33,7 @@ impl Tensors {
         Self { model: model.to_owned(), named }
     }
 
-    pub(crate) fn open(source: &Source) -> Result<Self, Error> {
+    pub(crate) fn open(source: &Files) -> Result<Self, Error> {
         let found = |named| Ok(Self::new(source.name(), named));
         // A config may name its safetensors file, or their index.
         let named: Option<String> = source.config_or_empty("config.json")?.optional("transformers_weights")?;
@@ -91,7 +91,7 @@ impl Tensors {
 }
 
 /// Takes each tensor from the file that an index names for it.
-fn read_listed(source: &Source, folder: &str, files: HashMap<String, String>, read: Reader) -> Result<Named, Error> {
+fn read_listed(source: &Files, folder: &str, files: HashMap<String, String>, read: Reader) -> Result<Named, Error> {
     let (mut names_by_file, mut named) = (BTreeMap::<_, Vec<_>>::new(), Named::new());
     for (name, file) in files {
         names_by_file.entry(format!("{folder}{file}")).or_default().push(name);

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use half::f16;
+use tailrace_arch::RowOrder;
 
 use super::WeightFile;
 use super::blocks::{BLOCK, Block, Quant};
@@ -46,12 +47,17 @@ pub struct Tensor {
 
 impl Tensor {
     pub(crate) fn new(file: &Arc<WeightFile>, start: u64, dtype: Dtype, shape: &[usize]) -> Self {
-        let strides = [shape.get(1).copied().unwrap_or(1), 1];
+        let strides = [shape.iter().skip(1).fold(1, |len: usize, &axis| len.saturating_mul(axis)), 1];
         Self { file: Arc::clone(file), start, dtype, shape: shape.to_vec(), strides, order: None, addend: 0.0 }
     }
 
     pub(crate) fn with_strides(self, strides: &[usize]) -> Self {
-        Self { strides: [0, 1].map(|axis| strides.get(axis).copied().unwrap_or(1)), ..self }
+        let strides = match *strides {
+            [] => [1, 1],
+            [first] => [first, 1],
+            [first, .., last] => [first, last],
+        };
+        Self { strides, ..self }
     }
 
     pub fn transposed(mut self) -> Self {
@@ -66,6 +72,19 @@ impl Tensor {
         self.order = Some(rows.iter().map(|&row| self.stored_row(row)).collect());
         self.shape[0] = rows.len();
         self
+    }
+
+    pub fn in_order(self, order: &RowOrder) -> Self {
+        match order.rows(self.shape[0]) {
+            Some(rows) => self.pick(&rows),
+            None => self,
+        }
+    }
+
+    /// Views a depthwise convolution's kernel, `[channel, 1, tap]`, as `[tap, channel]`.
+    pub fn taps_first(mut self) -> Self {
+        self.shape.remove(1);
+        self.transposed()
     }
 
     /// With this added to what [`Tensor::to_vec`] gives.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::TokenizerFile;
 use super::settings::{ADDED_TOKENS, Class, TokenizerSettings, spelling};
-use crate::{Error, Source};
+use crate::{Error, Files};
 
 /// A token that is found in the text before that is split.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -57,7 +57,7 @@ fn special_spellings(settings: &TokenizerSettings) -> Vec<&str> {
 }
 
 /// By id: the tokens of `added_tokens_decoder`, or else of the older `added_tokens.json`.
-pub(super) fn declared(source: &Source, settings: &TokenizerSettings) -> Result<BTreeMap<usize, Added>, Error> {
+pub(super) fn declared(source: &Files, settings: &TokenizerSettings) -> Result<BTreeMap<usize, Added>, Error> {
     let mut tokens = BTreeMap::new();
     if let Some(described) = settings.config.optional::<BTreeMap<String, Value>>(ADDED_TOKENS)? {
         for (id, token) in described {

@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::settings::{Class, TokenizerSettings};
 use super::stages::prepend_scheme;
 use super::{Added, Piece, Recipe, Splitting};
-use crate::config::read_bytes;
-use crate::{Error, Source};
+use crate::read::read_bytes;
+use crate::{Error, Files};
 
 /// What is needed of SentencePiece's `ModelProto`.
 #[derive(Message)]
@@ -40,7 +40,7 @@ struct Normalizer {
 
 /// The `tokenizer.json` that the model's other files amount to, if it has any. Its class's settings are yet to be applied.
 pub(super) fn assemble(
-    source: &Source,
+    source: &Files,
     settings: &TokenizerSettings,
     declared: &BTreeMap<usize, Added>,
 ) -> Result<Option<Value>, Error> {
@@ -59,10 +59,12 @@ pub(super) fn assemble(
         // Other classes cut words by rules of their own, such as a Japanese dictionary's.
         if !matches!(settings.class, Class::Bert | Class::DistilBert) {
             let name = settings.declared_class.as_deref().unwrap_or("missing");
-            return Err(config.error(format!(
-                "`tokenizer_class` is {name}, and only BertTokenizer's vocab.txt is supported; \
+            return Err(config
+                .error(format!(
+                    "`tokenizer_class` is {name}, and only BertTokenizer's vocab.txt is supported; \
                 save the tokenizer as tokenizer.json"
-            )));
+                ))
+                .into());
         }
         let vocabulary = lines.lines().enumerate().map(|(id, line)| (line.to_owned(), id.into())).collect();
         Recipe::word_piece(vocabulary, settings.token("unk_token").unwrap_or_default())

@@ -20,12 +20,12 @@ pub(crate) use settings::TokenizerSettings;
 
 use self::added::Numbered;
 use self::settings::Class;
-use crate::{Error, Source};
+use crate::{Error, Files};
 
 pub(crate) const TOKENIZER_FILE: &str = "tokenizer.json";
 
 /// `None` if the model has no tokenizer in any format.
-pub(crate) fn load(source: &Source, settings: &TokenizerSettings) -> Result<Option<String>, Error> {
+pub(crate) fn load(source: &Files, settings: &TokenizerSettings) -> Result<Option<String>, Error> {
     let declared = added::declared(source, settings)?;
     let (path, text) = match source.read(TOKENIZER_FILE)? {
         Some(found) => found,

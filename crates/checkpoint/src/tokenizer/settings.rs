@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{Config, Error, Source};
+use crate::{Config, Error, Files};
 
 pub(super) const ADDED_TOKENS: &str = "added_tokens_decoder";
 const EXTRA_TOKENS: &str = "extra_special_tokens";
@@ -96,7 +96,7 @@ pub(crate) struct TokenizerSettings {
 }
 
 impl TokenizerSettings {
-    pub fn read(source: &Source) -> Result<Self, Error> {
+    pub fn read(source: &Files) -> Result<Self, Error> {
         let model = source.config_or_empty("config.json")?;
         let mut config = source.config_or_empty("tokenizer_config.json")?;
         if config.value(ADDED_TOKENS).is_none()
@@ -161,7 +161,7 @@ impl TokenizerSettings {
 
     pub fn refuse_unsupported(&self) -> Result<(), Error> {
         self.config.expect("sanitize_control_tokens", json!(false))?;
-        self.config.expect("fast_tokenizer_files", json!([]))
+        Ok(self.config.expect("fast_tokenizer_files", json!([]))?)
     }
 }
 

@@ -1,9 +1,8 @@
 //! Checks a finished answer against the rules of its schema that no grammar could enforce.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::panic::resume_unwind;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use jsonschema::{Keyword, ValidationError, Validator};
 use serde_json::{Value, json};
@@ -20,7 +19,24 @@ const REFERENCE_COUNTER: &str = "x-reference-counter";
 pub(crate) struct OutputCheck {
     answer: Option<Validator>,
     tools: HashMap<String, Validator>,
-    counter: ReferenceCounter,
+}
+
+thread_local! {
+    /// Each check runs on a new thread, so this counts for one answer.
+    static REFERENCES_FOLLOWED: Cell<usize> = const { Cell::new(0) };
+}
+
+impl Drop for OutputCheck {
+    /// Dropping a validator recurses as deeply as building it did.
+    fn drop(&mut self) {
+        if !self.is_empty() {
+            let validators = (self.answer.take(), std::mem::take(&mut self.tools));
+            _ = on_deep_stack(move || {
+                drop(validators);
+                Ok(())
+            });
+        }
+    }
 }
 
 impl OutputCheck {
@@ -29,16 +45,16 @@ impl OutputCheck {
     }
 
     pub(super) fn add_answer(&mut self, schema: &Value) -> Result<(), Error> {
-        self.answer = Some(self.validator(schema)?);
+        self.answer = Some(Self::validator(schema)?);
         Ok(())
     }
 
     pub(super) fn add_tool(&mut self, name: &str, schema: &Value) -> Result<(), Error> {
-        self.tools.insert(name.to_owned(), self.validator(schema)?);
+        self.tools.insert(name.to_owned(), Self::validator(schema)?);
         Ok(())
     }
 
-    fn validator(&self, schema: &Value) -> Result<Validator, Error> {
+    fn validator(schema: &Value) -> Result<Validator, Error> {
         let mut schema = schema.clone();
         for_each_subschema(&mut schema, &mut |inner| {
             if let Value::Object(keywords) = inner
@@ -47,17 +63,15 @@ impl OutputCheck {
                 add_rule(keywords, json!({"allOf": [{REFERENCE_COUNTER: true}, {"$ref": reference}]}));
             }
         });
-        let counter = self.counter.clone();
         let options = jsonschema::options()
             .should_validate_formats(true)
-            .with_keyword(REFERENCE_COUNTER, move |_, _, _| Ok(Box::new(counter.clone())));
+            .with_keyword(REFERENCE_COUNTER, |_, _, _| Ok(Box::new(ReferenceCounter)));
         options.build(&schema).map_err(unusable)
     }
 
     /// For an answer that has reached its end token. This may take a while.
-    pub fn run(self, answer: &Answer) -> Result<(), Error> {
-        // The validators are dropped there too, which recurses as deeply.
-        on_deep_stack(move || {
+    pub fn run(&self, answer: &Answer) -> Result<(), Error> {
+        on_deep_stack(|| {
             let calls = answer.tool_calls();
             for call in &calls {
                 let what = format!("the call of `{}`", call.name);
@@ -83,8 +97,7 @@ fn validate(validator: Option<&Validator>, text: &str, what: &str) -> Result<(),
 }
 
 /// A keyword that stands before each `$ref`.
-#[derive(Clone, Default)]
-struct ReferenceCounter(Arc<AtomicUsize>);
+struct ReferenceCounter;
 
 impl<'i> Keyword<'i> for ReferenceCounter {
     fn validate(&self, instance: &'i Value) -> Result<(), ValidationError<'i>> {
@@ -93,7 +106,8 @@ impl<'i> Keyword<'i> for ReferenceCounter {
     }
 
     fn is_valid(&self, _: &'i Value) -> bool {
-        if self.0.fetch_add(1, Ordering::Relaxed) >= MAX_REFERENCES {
+        REFERENCES_FOLLOWED.set(REFERENCES_FOLLOWED.get() + 1);
+        if REFERENCES_FOLLOWED.get() > MAX_REFERENCES {
             // Failing would only send the validator on to its next alternative. This ends the checking thread quietly.
             resume_unwind(Box::new(()));
         }

@@ -9,6 +9,7 @@ use llguidance::toktrie::{InferenceCapabilities, TokEnv, TokRxInfo, TokTrie, Tok
 use llguidance::{Logger, Matcher, ParserFactory};
 use tailrace_core::Error;
 
+use crate::input::lanes::Caller;
 use crate::text::Text;
 
 /// Of a schema, a pattern, a grammar, a list of choices, or all tools together.
@@ -96,7 +97,7 @@ impl Compiler {
 
     /// Writes a random answer under tighter limits. What a pattern or a grammar costs shows only once it is under way,
     /// and one that is too costly must be refused before the real answer begins.
-    pub(super) fn rehearse(&self, source: String) -> Result<(), Error> {
+    pub(super) fn rehearse(&self, source: String, caller: &Caller) -> Result<(), Error> {
         let too_costly = |_| {
             let limits = rehearsal_limits();
             unusable(format!(
@@ -108,6 +109,7 @@ impl Compiler {
         let mut matcher = self.matcher(source, rehearsal_limits())?;
         let mut rng = fastrand::Rng::with_seed(0);
         for _ in 0..REHEARSED_TOKENS {
+            caller.check()?;
             let mut allowed = matcher.compute_mask_or_eos().map_err(too_costly)?.to_list();
             allowed.retain(|id| !self.end_ids.contains(id));
             let Some(token) = rng.choice(allowed) else { break };

@@ -17,6 +17,7 @@ pub(super) struct ReasoningMatcher {
 ///
 /// One grammar with alternatives would not do. llguidance's lexer takes the longest match and never goes back, so the
 /// head of a call, `{"name"`, would swallow the brace with which an answer in JSON begins.
+#[derive(Clone)]
 pub(crate) struct GrammarMatcher {
     /// Until the answer has begun.
     reasoning: Option<Matcher>,
@@ -37,6 +38,11 @@ impl GrammarMatcher {
     /// Whether the answer is still to come, so that nothing should end it.
     pub fn awaits_answer(&self) -> bool {
         self.reasoning.is_some() && self.unreasoned.is_empty()
+    }
+
+    /// Whether the next call of `allowed` may ask for the likeliest token.
+    pub fn depends_on_logits(&self) -> bool {
+        self.is_at_start && !self.unreasoned.is_empty()
     }
 
     /// The tokens that may come next. `likeliest` gives the one that the model would write if it were free.

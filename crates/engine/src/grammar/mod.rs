@@ -26,6 +26,7 @@ use self::compiler::{on_deep_stack, unusable};
 use self::lark::literal;
 use self::matcher::ReasoningMatcher;
 use self::schema::Enforceable;
+use crate::input::lanes::Caller;
 use crate::reply::{CallForm, Layout, Reasoning};
 use crate::text::Text;
 
@@ -46,9 +47,10 @@ pub(crate) fn compile(
     text: &Text,
     request: &Request,
     layout: &Layout,
+    caller: &Caller,
 ) -> Result<(GrammarMatcher, OutputCheck), Error> {
     on_deep_stack(|| {
-        let mut builder = Builder { compiler, text, check: OutputCheck::default() };
+        let mut builder = Builder { compiler, text, caller, check: OutputCheck::default() };
         let chat = &request.chat;
         let mut answers = Vec::new();
         match (layout.call_form, &request.constraint) {
@@ -72,10 +74,16 @@ pub(crate) fn compile(
 struct Builder<'a> {
     compiler: &'a Compiler,
     text: &'a Text,
+    caller: &'a Caller,
     check: OutputCheck,
 }
 
 impl Builder<'_> {
+    fn compile(&self, source: String) -> Result<Matcher, Error> {
+        self.caller.check()?;
+        self.compiler.compile(source)
+    }
+
     fn constraint(&mut self, constraint: &Constraint) -> Result<Matcher, Error> {
         match constraint {
             Constraint::JsonSchema(schema) => {
@@ -83,36 +91,38 @@ impl Builder<'_> {
                 if enforceable.is_partial {
                     self.check.add_answer(schema)?;
                 }
-                self.compiler.compile(format!("start: %json {}", enforceable.schema))
+                self.compile(format!("start: %json {}", enforceable.schema))
             }
             Constraint::Regex(pattern) => {
                 let source = format!("start: {}", lark::regex(pattern, ""));
                 if pattern::may_be_costly(pattern) {
-                    self.compiler.rehearse(source.clone())?;
+                    self.compiler.rehearse(source.clone(), self.caller)?;
                 }
-                self.compiler.compile(source)
+                self.compile(source)
             }
             Constraint::Choice(choices) if choices.is_empty() => {
                 Err(Error::invalid("there is nothing to choose from; list at least one choice"))
             }
             Constraint::Choice(choices) => {
                 let literals = Vec::from_iter(choices.iter().map(|choice| literal(choice)));
-                self.compiler.compile(format!("start: CHOICE\nCHOICE: {}", literals.join(" | ")))
+                self.compile(format!("start: CHOICE\nCHOICE: {}", literals.join(" | ")))
             }
             Constraint::Grammar(source) => {
                 compiler::check_size(source)?;
                 let source = if gbnf::is_gbnf(source) { gbnf::to_lark(source)? } else { source.clone() };
-                self.compiler.rehearse(source.clone())?;
-                self.compiler.compile(source)
+                self.compiler.rehearse(source.clone(), self.caller)?;
+                self.compile(source)
             }
             _ => Err(unusable("this kind of constraint is not supported")),
         }
     }
 
     fn enforceable(&self, schema: &Value) -> Result<Enforceable, Error> {
+        self.caller.check()?;
         let enforceable = Enforceable::of(schema)?;
         for pattern in &enforceable.costly_patterns {
-            self.compiler.rehearse(format!("start: %json {}", json!({"type": "string", "pattern": pattern})))?;
+            self.compiler
+                .rehearse(format!("start: %json {}", json!({"type": "string", "pattern": pattern})), self.caller)?;
         }
         Ok(enforceable)
     }
@@ -150,7 +160,7 @@ impl Builder<'_> {
             tools: tools.into_iter().map(|(name, enforceable)| (name, enforceable.schema)).collect(),
             allows_several: !chat.at_most_one_call && !matches!(chat.tool_choice, ToolChoice::Named(_)),
         };
-        self.compiler.compile(if allows_text { grammar.text_or_calls(chat) } else { grammar.calls() })
+        self.compile(if allows_text { grammar.text_or_calls(chat) } else { grammar.calls() })
     }
 
     fn reasoning(&self, reasoning: Reasoning) -> Result<Option<ReasoningMatcher>, Error> {
@@ -162,6 +172,6 @@ impl Builder<'_> {
         let is_optional = opening.is_some();
         let thought = lark::text_through("thought", self.text, markers.close);
         let source = format!("start: {} thought /\\n{{1,2}}/?\n{thought}", opening.unwrap_or_default());
-        Ok(Some(ReasoningMatcher { matcher: self.compiler.compile(source)?, is_optional }))
+        Ok(Some(ReasoningMatcher { matcher: self.compile(source)?, is_optional }))
     }
 }

@@ -1,6 +1,8 @@
 use serde_json::Map;
+use std::sync::Arc;
+
+use tailrace_checkpoint::TextFiles;
 use tailrace_core::{Answer, ErrorKind, Piece, Prompt, filled};
-use tailrace_model::TextFiles;
 
 use super::*;
 use crate::reply::{ReplyParser, ThinkMarkers};
@@ -55,7 +57,7 @@ impl Model {
 
     /// The answer, if the grammar lets the model write `wish` and end there, and it passes the check.
     fn write(&self, request: &Request, layout: Layout, wish: &str) -> Result<Answer, Option<Error>> {
-        let (mut matcher, check) = compile(&self.compiler, &self.text, request, &layout)?;
+        let (mut matcher, check) = compile(&self.compiler, &self.text, request, &layout, &Caller::new(&Arc::new(())))?;
         let (mut parser, mut piece) = (ReplyParser::new(layout, request), Piece::default());
         let mut rest = &*format!("{wish}{END}");
         loop {
@@ -198,7 +200,8 @@ fn a_grammar_pushes_no_model_into_reasoning() {
     let model = Model::new(Markers::Added);
     let layout = Layout { reasoning: Reasoning::Maybe(THINK), call_form: None };
     let request = constrained(Constraint::Choice(vec!["a".to_owned()]));
-    let (mut matcher, _) = compile(&model.compiler, &model.text, &request, &layout).unwrap();
+    let (mut matcher, _) =
+        compile(&model.compiler, &model.text, &request, &layout, &Caller::new(&Arc::new(()))).unwrap();
     let id = |token| model.text.id_of(token).unwrap();
     assert_eq!(matcher.allowed(|| id("b")).unwrap().to_list(), [id("a")]);
 }

@@ -1,161 +1,304 @@
-//! Decides what each step runs. It is a plain state machine: it is told the time, and it never waits.
+//! Continuous batching with chunked prefill: decides what each step runs.
+//!
+//! The scheduler is a plain state machine. It is told the time, and it never waits.
 
-mod blocks;
-mod sequence;
-#[cfg(test)]
-mod simulation;
-mod slots;
-mod window;
+mod fairness;
+mod pacing;
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-pub(crate) use blocks::BlockPool;
-pub(crate) use sequence::{Ending, Score, Sequence, Update, Updates};
+pub(crate) use fairness::Ticket;
+use tailrace_backend::{BLOCK_TOKENS, Batch, Capacity};
 use tailrace_core::{Stats, filled};
-use tailrace_model::{Batch, Capacity, Output};
 
-use crate::Options;
-use crate::sampler::Sampler;
+use self::fairness::{Shares, Standing};
+use self::pacing::{Pacer, StepLoad};
+use crate::cache::{CacheManager, PrefixId, SequenceId};
+use crate::sequence::Sequence;
 
 pub(crate) struct Scheduler {
     /// In order of admission.
-    running: Vec<Sequence>,
-    waiting: VecDeque<Sequence>,
-    /// Sequences whose clients are not reading, and whose places others needed.
-    set_aside: Vec<Sequence>,
-    pool: BlockPool,
-    /// For each row of this step: its sequence in `running`, and its position.
-    rows: Vec<(usize, usize)>,
-    sampler: Sampler,
+    running: Vec<Running>,
+    waiting: Vec<Waiting>,
+    caches: CacheManager,
+    shares: Shares,
+    pacer: Pacer,
+    /// What the step that is under way runs.
+    load: StepLoad,
+    num_arrivals: u64,
     capacity: Capacity,
     stall_limit: Duration,
 }
 
+pub(crate) struct Running {
+    pub sequence: Sequence,
+    pub id: SequenceId,
+    standing: Standing,
+}
+
+struct Waiting {
+    sequence: Sequence,
+    standing: Standing,
+    /// The tokens that the prefix cache lacked when the sequence began to wait.
+    num_uncached: usize,
+}
+
 impl Scheduler {
-    pub fn new(capacity: Capacity, options: &Options) -> Self {
+    pub fn new(capacity: &Capacity, draft: Option<&Capacity>, stall_limit: Duration) -> Self {
         Self {
             running: Vec::with_capacity(capacity.max_batch),
-            waiting: VecDeque::new(),
-            set_aside: Vec::new(),
-            pool: BlockPool::new(capacity, options.prefix_cache),
-            rows: Vec::with_capacity(capacity.step_tokens),
-            sampler: Sampler::new(capacity.vocab_size),
-            capacity,
-            stall_limit: options.stall_limit,
+            waiting: Vec::new(),
+            caches: CacheManager::new(capacity, draft),
+            shares: Shares::default(),
+            pacer: Pacer::new(capacity),
+            load: StepLoad::default(),
+            num_arrivals: 0,
+            capacity: capacity.clone(),
+            stall_limit,
         }
     }
 
-    pub fn add(&mut self, sequence: Sequence) {
-        self.waiting.push_back(sequence);
+    pub fn add(&mut self, sequence: Sequence, ticket: Ticket) {
+        self.num_arrivals += 1;
+        self.enqueue(sequence, Standing::new(ticket, self.num_arrivals));
     }
 
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty() && self.set_aside.is_empty()
+        self.running.is_empty() && self.waiting.is_empty()
     }
 
     pub fn stats(&self) -> Stats {
+        let usage = self.caches.target.usage();
         filled!(Stats {
             running: self.running.len(),
-            waiting: self.waiting.len() + self.set_aside.len(),
-            kv_blocks_used: self.pool.num_used(),
-            kv_blocks_total: self.capacity.kv_blocks + self.capacity.window.map_or(0, |window| window.blocks),
+            waiting: self.waiting.len(),
+            kv_blocks_used: usage.used,
+            kv_blocks_total: usage.total,
         })
     }
 
-    /// Plans a token of every decoding sequence, and fills the rest of the budget with prompts.
-    pub fn plan(&mut self, now: Instant) {
+    /// Gives a row to every decoding sequence, and the rest of the step to prompts.
+    pub fn schedule(&mut self, now: Instant) {
         self.remove_finished(now);
-        self.make_room();
-        let decoding = self.running.iter_mut().filter(|sequence| sequence.is_decoding());
-        let decoding: usize = decoding.map(|sequence| sequence.take_rows(1)).sum();
-        self.share_among_prompts(self.capacity.step_tokens - decoding);
+        self.reserve_for_running();
+        let decoding = self.running.iter_mut().filter(|running| running.sequence.num_pending() == 1);
+        let decode_rows = decoding.map(|running| running.sequence.take_rows(1)).sum();
+        let furthest = self.prefilling().map(|running| running.sequence.num_computed()).max().unwrap_or(0);
+        self.schedule_prefills(self.pacer.prefill_budget(decode_rows, furthest));
     }
 
-    /// The planned sequences, if each runs just its newest token and nobody waits: then there may be time to spare.
-    pub fn only_decoding(&mut self) -> Option<(&mut [Sequence], &mut BlockPool)> {
+    /// The scheduled sequences, if all of them decode and nobody waits. Then there may be time to spare for speculation.
+    pub fn only_decoding(&mut self) -> Option<(&mut [Running], &mut CacheManager)> {
         let is_calm = self.waiting.is_empty() && !self.running.is_empty();
-        (is_calm && self.running.iter().all(Sequence::runs_newest_token)).then_some((&mut self.running, &mut self.pool))
+        let all_decode = self.running.iter().all(|running| running.sequence.is_decoding());
+        (is_calm && all_decode).then_some((&mut self.running, &mut self.caches))
     }
 
-    pub fn fill(&mut self, batch: &mut Batch) {
+    /// Fills the batch with a segment for each sequence that has rows. Returns those sequences, in the same order.
+    pub fn fill(&mut self, batch: &mut Batch) -> impl Iterator<Item = &mut Sequence> + use<'_> {
         batch.clear();
-        self.rows.clear();
-        for (index, sequence) in self.running.iter().enumerate() {
-            self.rows.extend(sequence.enter(batch).map(|position| (index, position)));
+        self.load = StepLoad::default();
+        for Running { sequence, id, .. } in self.running.iter().filter(|running| running.has_rows()) {
+            self.caches.target.push_segment(*id, sequence.rows(), batch);
+            batch.set_token_types(sequence.token_types());
+            match sequence.is_decoding() {
+                true => self.load.decoding += 1,
+                false => self.pacer.add_prefill(&mut self.load, sequence.num_computed(), sequence.num_scheduled()),
+            }
         }
+        self.running.iter_mut().filter(|running| running.has_rows()).map(|running| &mut running.sequence)
     }
 
-    /// Half goes to the shortest prompt, so that a long one holds nobody up, and the rest to the oldest.
-    fn share_among_prompts(&mut self, mut budget: usize) {
-        let shortest_running = self.running.iter().map(Sequence::num_pending).filter(|&pending| pending > 0).min();
-        if self.waiting.front().zip(shortest_running).is_some_and(|(next, shortest)| next.num_pending() < shortest) {
-            self.admit();
-        }
-        let prompts = self.running.iter_mut().filter(|sequence| sequence.num_pending() > 0);
-        if let Some(shortest) = prompts.min_by_key(|sequence| sequence.num_pending()) {
-            budget -= shortest.take_rows(budget / 2);
-        }
-        let mut index = 0;
-        while budget > 0 && (index < self.running.len() || self.admit()) {
-            budget -= self.running[index].take_rows(budget);
-            index += 1;
-        }
-    }
-
-    /// Takes the output of one row of the batch.
-    pub fn accept(&mut self, row: usize, output: Output<'_>) {
-        let (index, position) = self.rows[row];
-        self.running[index].alone(|sequence| sequence.accept(position, output, &mut self.sampler));
-    }
-
-    pub fn finish_step(&mut self) {
-        for sequence in &mut self.running {
-            sequence.finish_step(&mut self.pool);
+    /// Commits what the step has computed and accepted. Its forward pass `took` so long.
+    pub fn finish_step(&mut self, took: Duration) {
+        self.pacer.observe(self.load, took);
+        for Running { sequence, id, .. } in &mut self.running {
+            sequence.finish_step();
+            self.caches.commit(*id, sequence.num_computed(), &sequence.prefixes);
         }
     }
 
     fn remove_finished(&mut self, now: Instant) {
-        self.set_aside.iter_mut().for_each(|sequence| sequence.watch_reader(now, self.stall_limit));
-        self.waiting.extend(self.set_aside.extract_if(.., |sequence| sequence.is_over() || !sequence.is_stalled()));
-        self.waiting.retain(|sequence| !sequence.is_over());
-        self.running.retain_mut(|sequence| {
-            sequence.watch_reader(now, self.stall_limit);
-            let is_over = sequence.is_over();
-            if is_over {
-                sequence.give_back(&mut self.pool);
-            }
-            !is_over
+        self.waiting.retain_mut(|waiting| {
+            waiting.sequence.watch(now, self.stall_limit);
+            !waiting.sequence.is_over()
         });
-        if !self.waiting.is_empty() {
-            for mut stalled in self.running.extract_if(.., |sequence| sequence.is_stalled()) {
-                stalled.give_back(&mut self.pool);
-                self.set_aside.push(stalled);
+        let is_contended = self.waiting.iter().any(|waiting| !waiting.sequence.is_stalled());
+        for index in (0..self.running.len()).rev() {
+            let sequence = &mut self.running[index].sequence;
+            sequence.watch(now, self.stall_limit);
+            if sequence.is_over() {
+                self.stop(index);
+            } else if sequence.is_stalled() && is_contended {
+                // Its client is not reading, and others need its place.
+                let Running { sequence, standing, .. } = self.stop(index);
+                self.enqueue(sequence, standing);
             }
         }
     }
 
-    /// Gives each running sequence a slot for its newest token. When blocks run out, the youngest
-    /// gives its own back, to be recomputed later. The oldest always fits, so all finish in the end.
-    fn make_room(&mut self) {
+    /// Gives each running sequence room for its newest token. When blocks run out, the one with the weakest claim is
+    /// pre-empted. A sequence alone always fits, so all finish in the end.
+    fn reserve_for_running(&mut self) {
         let mut index = 0;
-        while let Some(sequence) = self.running.get_mut(index) {
-            if sequence.grow(&mut self.pool) {
+        while let Some(Running { sequence, id, .. }) = self.running.get(index) {
+            if self.caches.target.reserve(*id, sequence.tokens().len(), 0, 0) {
                 index += 1;
-            } else if let Some(mut youngest) = self.running.pop() {
-                youngest.give_back(&mut self.pool);
-                self.waiting.push_front(youngest);
+            } else if let Some(victim) = self.weakest(|_| true) {
+                self.preempt(victim);
+                index -= usize::from(victim < index);
             }
         }
     }
 
-    fn admit(&mut self) -> bool {
-        // Leaving a block for each running sequence keeps the newcomer from being pre-empted at once.
-        let reserve = self.running.len();
-        if reserve == self.capacity.max_batch {
-            return false;
+    /// Half of the budget goes to the shortest prompts, running or waiting, so that a long one holds nobody up. The rest
+    /// goes to prompts in order of admission, so that a long one never starves.
+    fn schedule_prefills(&mut self, mut budget: usize) {
+        if budget > 0 && self.prefilling().next().is_none() {
+            self.admit_next(|_| 0);
         }
-        let admitted = self.waiting.pop_front_if(|next| next.start(&mut self.pool, reserve));
-        admitted.map(|sequence| self.running.push(sequence)).is_some()
+        // Each text of a classifier takes one step, so none can hold another up for long.
+        let mut short_budget = if self.capacity.is_bidirectional { 0 } else { budget / 2 };
+        while short_budget > 0
+            && let Some(index) = self.shortest_prompt()
+        {
+            let rows = self.running[index].sequence.take_rows(short_budget);
+            short_budget -= rows;
+            budget -= rows;
+        }
+        while budget > 0
+            && let Some(index) = self.oldest_prompt()
+        {
+            let sequence = &mut self.running[index].sequence;
+            if self.capacity.is_bidirectional && sequence.num_pending() > budget {
+                break;
+            }
+            budget -= sequence.take_rows(budget);
+        }
     }
+
+    fn prefilling(&self) -> impl Iterator<Item = &Running> {
+        self.running.iter().filter(|running| running.sequence.num_pending() > 0)
+    }
+
+    /// The running prompt that was admitted first, or else the next in turn of those that wait.
+    fn oldest_prompt(&mut self) -> Option<usize> {
+        let running = self.running.iter().position(|running| running.sequence.num_pending() > 0);
+        running.or_else(|| self.admit_next(|_| 0))
+    }
+
+    /// The shortest prompt of the requests whose turn it is. If it is waiting, it is admitted.
+    fn shortest_prompt(&mut self) -> Option<usize> {
+        let running_key = |scheduler: &Self, index: usize| {
+            let Running { sequence, standing, .. } = &scheduler.running[index];
+            (scheduler.shares.turn_while_running(standing), sequence.num_pending())
+        };
+        let shortest_running = |scheduler: &Self| {
+            let indexes =
+                (0..scheduler.running.len()).filter(|&index| scheduler.running[index].sequence.num_pending() > 0);
+            indexes.min_by_key(|&index| running_key(scheduler, index))
+        };
+        if let Some(index) = self.next_waiting(|waiting| waiting.num_uncached) {
+            let Waiting { standing, num_uncached, .. } = &self.waiting[index];
+            let key = (self.shares.turn(standing), *num_uncached);
+            if shortest_running(self).is_none_or(|running| key < running_key(self, running)) {
+                self.admit(index);
+            }
+        }
+        shortest_running(self)
+    }
+
+    fn admit_next(&mut self, cost: fn(&Waiting) -> usize) -> Option<usize> {
+        self.admit(self.next_waiting(cost)?)
+    }
+
+    /// The waiting sequence to admit next. Among those whose turn it is, the lowest `cost` wins, and then the oldest.
+    fn next_waiting(&self, cost: fn(&Waiting) -> usize) -> Option<usize> {
+        if self.waiting.is_empty() {
+            return None;
+        }
+        // A prompt is read once: its other answers wait until they can find it in the prefix cache.
+        let being_read = Vec::from_iter(self.running.iter().filter_map(Running::prefix_being_read));
+        let is_ready = |Waiting { sequence, .. }: &Waiting| {
+            let is_being_read = last_reusable_prefix(sequence).is_some_and(|prefix| being_read.contains(&prefix));
+            sequence.num_pending() > 0 && !is_being_read
+        };
+        let ready = self.waiting.iter().enumerate().filter(|(_, waiting)| is_ready(waiting));
+        let key = |waiting: &Waiting| (self.shares.turn(&waiting.standing), cost(waiting), waiting.standing.arrival);
+        ready.min_by_key(|(_, waiting)| key(waiting)).map(|(index, _)| index)
+    }
+
+    /// Starts a waiting sequence, and returns its index in `running`. If there is no room, it takes that of requests
+    /// which have more than their share.
+    fn admit(&mut self, index: usize) -> Option<usize> {
+        let id = loop {
+            if let Some(id) = self.take_caches(index) {
+                break id;
+            }
+            let newcomer = &self.waiting[index].standing;
+            let victim = self.weakest(|running| self.shares.must_yield(running, newcomer))?;
+            self.preempt(victim);
+        };
+        let Waiting { mut sequence, standing, .. } = self.waiting.swap_remove(index);
+        sequence.start(self.caches.target.num_read(id));
+        self.shares.admit(&standing, self.waiting.iter_mut().map(|waiting| &mut waiting.standing));
+        self.running.push(Running { sequence, id, standing });
+        Some(self.running.len() - 1)
+    }
+
+    /// Takes room for all tokens of a waiting sequence, cached ones first.
+    fn take_caches(&mut self, index: usize) -> Option<SequenceId> {
+        let sequence = &self.waiting[index].sequence;
+        let id = self.caches.start(&sequence.prefixes, sequence.num_reusable())?;
+        // A block for each running answer keeps the newcomer from being pre-empted at once.
+        let watermark = if self.capacity.is_bidirectional { 0 } else { self.running.len() };
+        if self.caches.target.reserve(id, sequence.tokens().len(), 0, watermark) {
+            return Some(id);
+        }
+        self.caches.release(id);
+        None
+    }
+
+    /// The running sequence with the weakest claim to its room, of those that `may_go`.
+    fn weakest(&self, may_go: impl Fn(&Standing) -> bool) -> Option<usize> {
+        let candidates = self.running.iter().enumerate().filter(|(_, running)| may_go(&running.standing));
+        candidates.max_by_key(|(_, running)| self.shares.weakness(&running.standing)).map(|(index, _)| index)
+    }
+
+    /// Takes a sequence's room away. What the prefix cache has not kept of it is recomputed later.
+    fn preempt(&mut self, index: usize) {
+        let Running { sequence, mut standing, .. } = self.stop(index);
+        standing.count_preemption();
+        self.enqueue(sequence, standing);
+    }
+
+    fn stop(&mut self, index: usize) -> Running {
+        let running = self.running.remove(index);
+        self.caches.release(running.id);
+        self.shares.release(&running.standing);
+        running
+    }
+
+    fn enqueue(&mut self, mut sequence: Sequence, standing: Standing) {
+        sequence.start(0);
+        let cached_blocks = self.caches.target.longest_hit(sequence.prefixes.within(sequence.num_reusable()));
+        let num_uncached = sequence.tokens().len() - cached_blocks * BLOCK_TOKENS;
+        self.waiting.push(Waiting { sequence, standing, num_uncached });
+    }
+}
+
+impl Running {
+    fn has_rows(&self) -> bool {
+        self.sequence.num_scheduled() > 0
+    }
+
+    /// The key of its prompt, while that is not yet all in the prefix cache.
+    fn prefix_being_read(&self) -> Option<PrefixId> {
+        let prefixes = self.sequence.prefixes.reusable();
+        prefixes.last().copied().filter(|_| self.sequence.num_computed() < prefixes.len() * BLOCK_TOKENS)
+    }
+}
+
+fn last_reusable_prefix(sequence: &Sequence) -> Option<PrefixId> {
+    sequence.prefixes.within(sequence.num_reusable()).last().copied()
 }

@@ -1,12 +1,12 @@
-//! Guesses that the text goes on as it did where its last tokens were seen before.
+//! Prompt lookup: proposes that the text goes on as it did where its last tokens were seen before.
 
-use super::odds::{Guesses, Kind, LONG_MATCH};
+use super::proposal::{LONG_MATCH, Proposal, Source};
 
-pub(super) fn guess(tokens: &[u32], most: usize, guesses: &mut Guesses) {
+pub(super) fn propose(tokens: &[u32], most: usize, proposal: &mut Proposal) {
     let Some((next, matched)) = longest_match(tokens) else { return };
     // A match that runs into the end is a repetition, and goes round again.
     for (&token, matched) in tokens[next..].iter().cycle().take(most).zip(matched..) {
-        guesses.push(token, Kind::Lookup { matched });
+        proposal.push(token, Source::Lookup { matched });
     }
 }
 

@@ -1,69 +1,84 @@
-//! Guesses a sequence's next tokens, so that one step can confirm several.
+//! Speculative decoding: proposes a sequence's next tokens, so that one step can verify several.
 //!
-//! A guess is kept only if it equals the token that the model then draws. So nothing here can
-//! change an answer, only how soon it comes.
+//! A draft token is accepted only if it equals the token that the model then samples. So nothing here can change an
+//! answer, only how soon it comes.
 
-mod costs;
-mod draft;
+mod candidate;
+mod cost_model;
+mod draft_model;
 mod lookup;
-mod odds;
+mod proposal;
 
 use std::time::{Duration, Instant};
 
-use tailrace_model::Backend;
+use tailrace_backend::{Backend, Capacity, Error};
 
-use self::costs::Costs;
-use self::draft::Draft;
-pub(crate) use self::odds::{Guesses, MAX_GUESSES};
-use crate::scheduler::{BlockPool, Sequence};
+use self::candidate::Candidate;
+use self::cost_model::CostModel;
+use self::draft_model::DraftModel;
+pub(crate) use self::proposal::{MAX_DRAFT_TOKENS, Proposal};
+use crate::cache::{CacheManager, SequenceId};
+use crate::sequence::Sequence;
 
-/// Where guesses come from.
+/// Where draft tokens come from.
 pub enum Speculation {
     Off,
-    /// What followed the last tokens when they were seen before, in the prompt or the answer.
+    /// Prompt lookup: what followed the last tokens when they were seen before, in the prompt or the answer.
     Lookup,
-    /// A smaller model with the same tokenizer and as many KV blocks, and lookup where that does better.
+    /// A smaller model with the same tokenizer, and lookup where that does better.
     Draft(Box<dyn Backend>),
 }
 
+impl Speculation {
+    pub(crate) fn draft_capacity(&self) -> Option<&Capacity> {
+        if let Self::Draft(backend) = self { Some(backend.capacity()) } else { None }
+    }
+}
+
 pub(crate) struct Speculator {
-    costs: Costs,
-    draft: Option<Draft>,
+    cost_model: CostModel,
+    draft_model: Option<DraftModel>,
     step_tokens: usize,
 }
 
 impl Speculator {
-    pub fn new(speculation: Speculation, target: &dyn Backend) -> Option<Self> {
-        let draft = match speculation {
+    pub fn new(speculation: Speculation, target: &Capacity) -> Option<Self> {
+        let draft_model = match speculation {
             Speculation::Off => return None,
             Speculation::Lookup => None,
-            Speculation::Draft(backend) => Some(Draft::new(backend, target.capacity())),
+            Speculation::Draft(backend) => Some(DraftModel::new(backend, target)),
         };
-        Some(Self { costs: Costs::default(), draft, step_tokens: target.capacity().step_tokens })
+        Some(Self { cost_model: CostModel::default(), draft_model, step_tokens: target.step_tokens })
     }
 
-    /// Adds to the planned step the guesses that are likely to pay for their rows.
-    pub fn guess(
+    /// Adds to a step in which `decoding` only decode the draft tokens that are likely to pay for their rows.
+    pub fn propose<'a>(
         &mut self,
-        sequences: &mut [Sequence],
-        pool: &mut BlockPool,
+        decoding: impl ExactSizeIterator<Item = (SequenceId, &'a mut Sequence)>,
+        caches: &mut CacheManager,
         clock: &dyn Fn() -> Instant,
-    ) -> Result<(), tailrace_model::Error> {
-        let Some(mut outlook) = self.costs.outlook(sequences.len(), self.step_tokens) else { return Ok(()) };
-        let mut draft = self.draft.as_mut();
-        for (index, sequence) in sequences.iter_mut().enumerate() {
-            let room = sequence.make_room_for_guesses(pool, outlook.sequences);
-            let (tokens, guesses) = sequence.guessing();
-            lookup::guess(tokens, room, guesses);
-            if !draft.as_mut().is_some_and(|draft| draft.takes_over(index, sequence, room, &outlook)) {
-                outlook.bet(sequence.guessing().1);
+    ) -> Result<(), Error> {
+        let Some(mut estimate) = self.cost_model.estimate(decoding.len(), self.step_tokens) else { return Ok(()) };
+        let mut for_draft_model = Vec::new();
+        for (id, sequence) in decoding {
+            let mut candidate = Candidate::new(id, sequence);
+            let (tokens, proposal) = candidate.sequence.tokens_and_proposal();
+            lookup::propose(tokens, candidate.room, proposal);
+            let draft = self.draft_model.as_ref().zip(caches.draft.as_ref());
+            if draft.is_some_and(|(model, draft_caches)| model.takes_over(&mut candidate, draft_caches, &estimate)) {
+                for_draft_model.push(candidate);
+            } else {
+                candidate.take_rows(&mut estimate, &mut caches.target);
             }
         }
-        draft.map_or(Ok(()), |draft| draft.guess(sequences, &mut outlook, clock))
+        match &mut self.draft_model {
+            Some(model) => model.propose(for_draft_model, caches, &mut estimate, clock),
+            None => Ok(()),
+        }
     }
 
-    /// Learns from a step in which this many sequences decoded, and no prompt ran.
-    pub fn time(&mut self, sequences: usize, rows: usize, took: Duration) {
-        self.costs.observe(sequences, rows, took.as_secs_f32());
+    /// Learns from a step in which so many sequences decoded, and no prompt ran.
+    pub fn observe(&mut self, sequences: usize, rows: usize, took: Duration) {
+        self.cost_model.observe(sequences, rows, took.as_secs_f32());
     }
 }

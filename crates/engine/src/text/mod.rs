@@ -12,8 +12,8 @@ mod template;
 use std::sync::Arc;
 
 pub(crate) use characters::Characters;
+use tailrace_checkpoint::{GenerationDefaults, TextFiles};
 use tailrace_core::{ChatOptions, Error, Message, Prompt, Request, TokenSpan, filled};
-use tailrace_model::{GenerationDefaults, TextFiles};
 use tokenizers::Tokenizer;
 
 use self::chat::ChatFormat;

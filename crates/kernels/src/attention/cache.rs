@@ -1,11 +1,11 @@
 //! The paged KV cache's layout, and its keys and values seen as slabs.
 
-use super::{BLOCK_TOKENS, Heads};
 use crate::ahead::Ahead;
 use crate::pool::Disjoint;
 use crate::rows::WIDTH;
 use crate::simd::{Simd, from_fn};
 use crate::tile::{STEP, Slab};
+use tailrace_backend::{BLOCK_TOKENS, Heads};
 
 /// A head's dimensions are padded to whole groups of this many, the widest vector.
 pub(super) const GROUP: usize = 16;

@@ -6,10 +6,11 @@ use super::cache::{Layout, Past};
 use super::plan::{Plan, Run, Task};
 use super::rotary::Rotary;
 use super::span::{Partial, Queries, Span};
-use super::{AttentionLayer, BLOCK_TOKENS, Heads, Scratch};
+use super::{AttentionLayer, Scratch};
 use crate::pool::Disjoint;
 use crate::rows::{Rows, SharedRows};
 use crate::simd::Simd;
+use tailrace_backend::{BLOCK_TOKENS, Heads};
 
 pub(super) struct Job<'a> {
     pub heads: Heads,
@@ -33,8 +34,8 @@ impl Job<'_> {
             for (row, position) in segment.rows.clone().zip(segment.position..) {
                 self.qkv.read(row, (query + kv_head) * dim, &mut key[..dim]);
                 self.qkv.read(row, (query + kv + kv_head) * dim, &mut value[..dim]);
-                if let Some([_, norm]) = self.layer.head_norms {
-                    norm.apply(&mut key[..dim]);
+                if let Some([_, norm]) = self.layer.qk_norm {
+                    crate::rowwise::norm_head(norm, &mut key[..dim]);
                 }
                 self.rotary.rotate(row, key);
                 let block = self.plan.blocks[segment.blocks.start + position / BLOCK_TOKENS];
@@ -86,7 +87,7 @@ impl Job<'_> {
         };
         self.gather_queries(run, kv_head, head, queries);
         let group = self.heads.group();
-        let sees = |query: usize| self.plan.reach.of(run.position + query / group, run.seen.end);
+        let sees = |query: usize| self.plan.mask.visible(run.position + query / group, run.seen.end);
         let queries = Queries { rows: queries, sees: &sees, cap: self.score_cap.map(|cap| cap * LOG2_E) };
         for span in spans.clone() {
             let target = if span == spans.start { &mut *total } else { &mut *part };
@@ -116,8 +117,8 @@ impl Job<'_> {
         queries.reset(run.rows.len() * self.heads.group());
         for (query, (row, column)) in self.queries(run, kv_head).enumerate() {
             self.qkv.read(row, column, head);
-            if let Some([norm, _]) = self.layer.head_norms {
-                norm.apply(head);
+            if let Some([norm, _]) = self.layer.qk_norm {
+                crate::rowwise::norm_head(norm, head);
             }
             self.rotary.rotate(row, head);
             head.iter_mut().for_each(|value| *value *= scale);

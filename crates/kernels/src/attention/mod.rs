@@ -6,7 +6,7 @@ mod plan;
 mod rotary;
 mod span;
 
-pub use plan::{Reach, Segment};
+use tailrace_backend::{AttentionSegment, AttentionSpec, CacheRoom, Heads};
 
 use self::cache::Layout;
 use self::job::Job;
@@ -16,75 +16,16 @@ use self::span::{Partial, SPAN};
 use crate::memory::Region;
 use crate::pool::Disjoint;
 use crate::simd::dispatch;
-use crate::{Cpu, Error, Norm, Rows};
+use crate::{Cpu, Error, Rows};
 
-/// Positions in one KV block.
-pub const BLOCK_TOKENS: usize = 16;
 /// Room for the results of split spans, over all KV heads. Sequences that find none are not split.
 const SPLIT_RESULTS: usize = 512;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Heads {
-    pub query: usize,
-    pub kv: usize,
-    pub dim: usize,
-}
+type AttentionLayer<'a> = tailrace_backend::AttentionLayer<'a, Rows>;
 
-impl Heads {
-    /// Query heads to each KV head.
-    fn group(self) -> usize {
-        self.query / self.kv
-    }
-
-    /// The size of one KV block, over all layers.
-    pub fn block_bytes(self, layers: usize) -> usize {
-        layers * Layout::new(self, 1).block_len * size_of::<u16>()
-    }
-}
-
-/// What the layers that share a cache have in common.
-#[derive(Clone, Copy, Debug)]
-pub struct AttentionSpec<'a> {
-    pub heads: Heads,
-    pub layers: usize,
-    /// The rotary angles per position. Dimensions beyond twice as many are not turned.
-    pub frequencies: &'a [f32],
-    /// Turning also multiplies by this.
-    pub rotary_scale: f32,
-    pub reach: Reach,
-    /// Scores become `cap * tanh(score / cap)`.
-    pub score_cap: Option<f32>,
-}
-
-impl<'a> AttentionSpec<'a> {
-    pub fn causal(heads: Heads, layers: usize, frequencies: &'a [f32]) -> Self {
-        Self { heads, layers, frequencies, rotary_scale: 1.0, reach: Reach::Past, score_cap: None }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct AttentionLayer<'a> {
-    /// Among the layers of its cache.
-    pub index: usize,
-    pub score_scale: f32,
-    /// For each query and each key, before it is turned.
-    pub head_norms: Option<[Norm<'a>; 2]>,
-}
-
-impl AttentionLayer<'_> {
-    pub fn plain(index: usize, heads: Heads) -> Self {
-        Self { index, score_scale: 1.0 / (heads.dim as f32).sqrt(), head_norms: None }
-    }
-}
-
-/// What to make room for.
-#[derive(Clone, Copy, Debug)]
-pub struct Room {
-    pub num_blocks: usize,
-    /// In one batch.
-    pub max_rows: usize,
-    /// The blocks that one batch lists. A shared one counts each time.
-    pub max_table_entries: usize,
+/// The size of one KV block, over all layers.
+pub fn kv_block_bytes(heads: Heads, layers: usize) -> usize {
+    layers * Layout::new(heads, 1).block_len * size_of::<u16>()
 }
 
 /// The KV cache, and all the working memory of attention.
@@ -117,14 +58,15 @@ impl Attention {
     /// The cache becomes resident as its blocks are used.
     pub fn new(
         cpu: &Cpu,
-        AttentionSpec { heads, layers, frequencies, rotary_scale, reach, score_cap }: AttentionSpec<'_>,
-        Room { num_blocks, max_rows, max_table_entries }: Room,
+        AttentionSpec { heads, layers, frequencies, rotary_scale, mask, score_cap }: AttentionSpec<'_>,
+        CacheRoom { num_blocks, max_rows, max_table_entries }: CacheRoom,
     ) -> Result<Self, Error> {
         assert!(heads.query.is_multiple_of(heads.kv) && 2 * frequencies.len() <= heads.dim);
         let layout = Layout::new(heads, layers);
-        let cache =
-            Region::zeroed(num_blocks.next_multiple_of(layout.shelf_blocks).saturating_mul(heads.block_bytes(layers)))?;
-        let plan = Plan::new(heads, reach, max_rows, max_table_entries, SPLIT_RESULTS.div_ceil(heads.kv));
+        let cache = Region::zeroed(
+            num_blocks.next_multiple_of(layout.shelf_blocks).saturating_mul(kv_block_bytes(heads, layers)),
+        )?;
+        let plan = Plan::new(heads, mask, max_rows, max_table_entries, SPLIT_RESULTS.div_ceil(heads.kv));
         let scratch = Scratch {
             heads: [(); 2].map(|()| vec![0.0; layout.padded_dim].into()),
             queries: Rows::new(plan.max_queries(), heads.dim),
@@ -145,7 +87,7 @@ impl Attention {
     }
 
     /// Sets the batch that the next calls of [`Cpu::attend`] work on.
-    pub fn begin<'a>(&mut self, segments: impl Iterator<Item = Segment<'a>>) {
+    pub fn begin<'a>(&mut self, segments: impl Iterator<Item = AttentionSegment<'a>>) {
         self.plan.rebuild(segments);
         self.rotary.begin(self.plan.segments.iter().flat_map(|segment| (segment.position..).take(segment.rows.len())));
     }

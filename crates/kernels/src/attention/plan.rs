@@ -3,45 +3,12 @@
 use std::ops::Range;
 
 use super::span::SPAN;
-use super::{BLOCK_TOKENS, Heads};
+use tailrace_backend::{AttentionMask, AttentionSegment, BLOCK_TOKENS, Heads};
 
 /// Queries (tokens times the heads that share a KV head) in one task.
 const TASK_QUERIES: usize = 48;
 /// Up to this many, the spans become tasks of their own: one long sequence then keeps all cores busy.
 const SPLIT_QUERIES: usize = 24;
-
-/// Which positions a query attends to.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Reach {
-    /// Its own, and all before it.
-    Past,
-    /// The last so many of those. Blocks that are wholly behind the window may hold anything.
-    Window(usize),
-    /// All of its sequence, which must come in one batch.
-    All,
-}
-
-impl Reach {
-    /// In a sequence of `len` tokens so far.
-    #[inline(always)]
-    pub fn of(self, position: usize, len: usize) -> Range<usize> {
-        match self {
-            Self::Past => 0..position + 1,
-            Self::Window(window) => (position + 1).saturating_sub(window)..position + 1,
-            Self::All => 0..len,
-        }
-    }
-}
-
-/// The new tokens of one sequence in a batch. Segments take up consecutive rows.
-#[derive(Clone, Copy, Debug)]
-pub struct Segment<'a> {
-    pub num_tokens: usize,
-    /// Of the first new token.
-    pub position: usize,
-    /// The sequence's KV blocks, up to at least its last new token.
-    pub blocks: &'a [u32],
-}
 
 /// Consecutive tokens of one sequence.
 #[derive(Clone)]
@@ -77,19 +44,19 @@ pub(super) struct Plan {
     /// The runs that were split, each with the slot of its first span.
     pub merges: Vec<(Run, usize)>,
     pub slots: usize,
-    pub reach: Reach,
+    pub mask: AttentionMask,
     group: usize,
 }
 
 impl Plan {
-    pub fn new(heads: Heads, reach: Reach, max_rows: usize, max_table_entries: usize, slots: usize) -> Self {
+    pub fn new(heads: Heads, mask: AttentionMask, max_rows: usize, max_table_entries: usize, slots: usize) -> Self {
         Self {
             blocks: Vec::with_capacity(max_table_entries),
             segments: Vec::with_capacity(max_rows),
             tasks: Vec::with_capacity(max_rows + slots),
             merges: Vec::with_capacity(slots),
             slots,
-            reach,
+            mask,
             group: heads.group(),
         }
     }
@@ -106,18 +73,18 @@ impl Plan {
         self.segments.last().map_or(0, |segment| segment.rows.end)
     }
 
-    pub fn rebuild<'a>(&mut self, segments: impl Iterator<Item = Segment<'a>>) {
+    pub fn rebuild<'a>(&mut self, segments: impl Iterator<Item = AttentionSegment<'a>>) {
         self.blocks.clear();
         self.segments.clear();
         self.tasks.clear();
         self.merges.clear();
         let mut next_slot = 0;
-        for Segment { num_tokens, position, blocks } in segments {
+        for AttentionSegment { num_tokens, position, blocks } in segments {
             let (first_row, first_block) = (self.num_rows(), self.blocks.len());
             self.blocks.extend_from_slice(&blocks[..(position + num_tokens).div_ceil(BLOCK_TOKENS)]);
-            let reach = |token: usize| self.reach.of(position + token, position + num_tokens);
+            let mask = |token: usize| self.mask.visible(position + token, position + num_tokens);
             let run = |tokens: Range<usize>| {
-                let seen = reach(tokens.start).start..reach(tokens.end - 1).end;
+                let seen = mask(tokens.start).start..mask(tokens.end - 1).end;
                 Run {
                     rows: first_row + tokens.start..first_row + tokens.end,
                     position: position + tokens.start,

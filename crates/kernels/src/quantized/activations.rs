@@ -31,9 +31,9 @@ impl QuantizedLine {
         let turned = turn(&from_fn(|depth| line[depth] * factors[depth]));
         let byte = |byte: usize, run: usize| turned[byte * RUNS + run];
         // A pair's sum must fit a byte too, or its product with two unsigned bytes would saturate.
-        let reach = |a: f32, b: f32| larger(larger(a.abs(), b.abs()), (a + b).abs());
+        let mask = |a: f32, b: f32| larger(larger(a.abs(), b.abs()), (a + b).abs());
         let reaches: [f32; RUNS] =
-            from_fn(|run| larger(reach(byte(0, run), byte(1, run)), reach(byte(2, run), byte(3, run))));
+            from_fn(|run| larger(mask(byte(0, run), byte(1, run)), mask(byte(2, run), byte(3, run))));
         let peak = fold_eight(from_fn(|run| larger(reaches[run], reaches[run + 8])), larger);
         let square = |value: f32| value * value;
         let squares = |pair: usize| {

@@ -12,16 +12,16 @@ fn attend(cpu: &mut Cpu, spec: AttentionSpec<'_>, qkv: &Table, chunk: usize) -> 
     let mut blocks: Vec<u32> = (0..qkv.len().div_ceil(BLOCK_TOKENS) as u32).collect();
     Rng::with_seed(7).shuffle(&mut blocks);
     let slots = blocks.len() * BLOCK_TOKENS;
-    let room = Room { num_blocks: blocks.len(), max_rows: slots, max_table_entries: blocks.len() };
+    let room = CacheRoom { num_blocks: blocks.len(), max_rows: slots, max_table_entries: blocks.len() };
     let mut attention = Attention::new(cpu, spec, room).unwrap();
     let mut out = Rows::new(slots, heads.query * heads.dim);
     let mut feed = |position: usize, rows: &[Vec<f32>]| {
         let mut table = blocks.clone();
-        if let Reach::Window(window) = spec.reach {
+        if let AttentionMask::SlidingWindow(window) = spec.mask {
             // Those behind the window have gone to another owner.
             table[..(position + 1).saturating_sub(window) / BLOCK_TOKENS].fill(blocks[blocks.len() - 1]);
         }
-        attention.begin([Segment { num_tokens: rows.len(), position, blocks: &table }].into_iter());
+        attention.begin([AttentionSegment { num_tokens: rows.len(), position, blocks: &table }].into_iter());
         cpu.attend(&mut attention, AttentionLayer::plain(1, heads), &to_rows(rows), &mut out);
         to_table(&out)
     };
@@ -53,9 +53,9 @@ fn reference_attention(spec: AttentionSpec<'_>, qkv: &Table) -> Vec<Vec<f64>> {
             let q = rotated(position, index);
             let weight = |(at, key): (usize, &Vec<f32>)| {
                 let score = dot(&q, key) / (dim as f64).sqrt();
-                match spec.reach {
-                    Reach::Past | Reach::Window(_) if at > position => 0.0,
-                    Reach::Window(window) if position - at >= window => 0.0,
+                match spec.mask {
+                    AttentionMask::Causal | AttentionMask::SlidingWindow(_) if at > position => 0.0,
+                    AttentionMask::SlidingWindow(window) if position - at >= window => 0.0,
                     _ => spec.score_cap.map(f64::from).map_or(score, |cap| cap * (score / cap).tanh()).exp(),
                 }
             };
@@ -72,27 +72,27 @@ fn reference_attention(spec: AttentionSpec<'_>, qkv: &Table) -> Vec<Vec<f64>> {
 #[test]
 fn attention_is_right_and_the_same_in_any_chunks() {
     let mut rng = Rng::with_seed(8);
-    for (query, kv, dim, tokens, reach, score_cap) in [
-        (3, 1, 8, 600, Reach::Past, None),
-        (2, 2, 64, 70, Reach::Past, None),
-        (4, 2, 100, 37, Reach::Past, None),
-        (1, 1, 128, 270, Reach::Past, None),
-        (50, 1, 2, 20, Reach::Past, None),
-        (2, 1, 8, 600, Reach::Window(21), Some(2.0)),
-        (1, 1, 8, 700, Reach::Window(300), None),
-        (2, 2, 8, 270, Reach::All, None),
+    for (query, kv, dim, tokens, mask, score_cap) in [
+        (3, 1, 8, 600, AttentionMask::Causal, None),
+        (2, 2, 64, 70, AttentionMask::Causal, None),
+        (4, 2, 100, 37, AttentionMask::Causal, None),
+        (1, 1, 128, 270, AttentionMask::Causal, None),
+        (50, 1, 2, 20, AttentionMask::Causal, None),
+        (2, 1, 8, 600, AttentionMask::SlidingWindow(21), Some(2.0)),
+        (1, 1, 8, 700, AttentionMask::SlidingWindow(300), None),
+        (2, 2, 8, 270, AttentionMask::Bidirectional, None),
     ] {
         let heads = Heads { query, kv, dim };
         let frequencies = frequencies(heads);
-        let spec = AttentionSpec { reach, score_cap, ..AttentionSpec::causal(heads, 2, &frequencies) };
+        let spec = AttentionSpec { mask, score_cap, ..AttentionSpec::causal(heads, 2, &frequencies) };
         let mut qkv = random(&mut rng, tokens, (query + 2 * kv) * dim);
         qkv.iter_mut().flatten().for_each(|value| *value *= 4.0);
         let expected = reference_attention(spec, &qkv);
         for mut cpu in cpus() {
-            let context = format!("{} {heads:?} {reach:?}", cpu.isa());
+            let context = format!("{} {heads:?} {mask:?}", cpu.isa());
             let whole = attend(&mut cpu, spec, &qkv, tokens);
             assert_close(&whole, 1e-5, &context, |row, column| expected[row][column]);
-            for chunk in [1, 5, 37].into_iter().filter(|_| reach != Reach::All) {
+            for chunk in [1, 5, 37].into_iter().filter(|_| mask != AttentionMask::Bidirectional) {
                 assert!(attend(&mut cpu, spec, &qkv, chunk) == whole, "{context} in chunks of {chunk}");
             }
         }

@@ -5,8 +5,13 @@ mod coded;
 mod matrices;
 mod rows;
 mod same_bits;
+mod short_conv;
 
 use fastrand::Rng;
+use tailrace_backend::{
+    Activation, AttentionLayer, AttentionMask, AttentionSegment, AttentionSpec, BLOCK_TOKENS, CacheRoom, Epilogue,
+    Heads,
+};
 use tailrace_kernels::*;
 
 type Table = Vec<Vec<f32>>;

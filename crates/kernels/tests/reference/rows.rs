@@ -49,14 +49,33 @@ fn peaks_and_normalisers() {
             let mut values: Vec<f32> = (0..len).map(|_| rng.f32() * 80.0 - 100.0).collect();
             let first = rng.usize(..len);
             (values[first], values[len - 1]) = (-19.0, -19.0);
-            assert_eq!(cpu.peak(&values).map(|peak| (peak.column, peak.value)), Some((first, -19.0)));
+            assert_eq!(cpu.isa().peak(&values).map(|peak| (peak.column, peak.value)), Some((first, -19.0)));
             let expected = values.iter().map(|&value| f64::from(value).exp()).sum::<f64>().ln();
-            assert!((f64::from(cpu.log_sum_exp(&values, -19.0)) - expected).abs() < 1e-5);
+            assert!((f64::from(cpu.isa().log_sum_exp(&values, -19.0)) - expected).abs() < 1e-5);
             for broken in [f32::NAN, f32::INFINITY] {
                 let mut values = values.clone();
                 values[rng.usize(..len)] = broken;
-                assert_eq!(cpu.peak(&values), None);
+                assert_eq!(cpu.isa().peak(&values), None);
             }
         }
+    }
+}
+
+#[test]
+fn a_norm_of_some_columns_leaves_the_others() {
+    let mut rng = Rng::with_seed(9);
+    for (first, len) in [(0, 64), (10, 150), (190, 10)] {
+        let x = random(&mut rng, 5, 200);
+        let weight = random(&mut rng, 1, len);
+        let mut rows = to_rows(&x);
+        norm_columns(&mut rows, first, Norm { weight: &to_rows(&weight), bias: None, epsilon: 0.1 });
+        assert_close(&to_table(&rows), 1e-5, "norm of columns", |row, column| {
+            let part = &x[row][first..first + len];
+            let factor = match column.checked_sub(first).and_then(|index| weight[0].get(index)) {
+                Some(&weight) => f64::from(weight) / (dot(part, part) / len as f64 + 0.1).sqrt(),
+                None => 1.0,
+            };
+            f64::from(x[row][column]) * factor
+        });
     }
 }

@@ -64,8 +64,8 @@ fn norms_and_softmaxes() {
         }
         assert_same_everywhere(&format!("softmax of {width}"), |cpu| {
             let summary = |row: &Vec<f32>| {
-                let Peak { column, value } = cpu.peak(row).unwrap();
-                vec![column as f32, value, cpu.log_sum_exp(row, value)]
+                let Peak { column, value } = cpu.isa().peak(row).unwrap();
+                vec![column as f32, value, cpu.isa().log_sum_exp(row, value)]
             };
             bits(&x.iter().map(summary).collect())
         });

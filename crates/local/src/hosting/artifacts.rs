@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tailrace_aws::{Bucket, Object};
-use tailrace_checkpoint::extract_tar_gz;
+use tailrace_fetch::extract_tar_gz;
 use tokio_util::sync::CancellationToken;
 
 use super::environment::own_command;

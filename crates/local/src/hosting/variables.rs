@@ -5,7 +5,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use tailrace_checkpoint::CONTAINER_MODEL;
+use tailrace_fetch::CONTAINER_MODEL;
 
 /// Names in upper case, parted by spaces. A `*` at either end stands for anything.
 #[derive(Clone, Copy)]

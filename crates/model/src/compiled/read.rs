@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::PathBuf;
 
-use tailrace_checkpoint::Source;
+use tailrace_arch::{MatrixSpec, VectorSpec, WeightSpec};
+use tailrace_checkpoint::{Source, TextFiles};
 use tailrace_kernels::{Cpu, Mapped, Matrix, Rows, Shape};
 
 use super::manifest::{Entry, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, damaged, format_named, is_compiled};
-use crate::parts::{MatrixSpec, VectorSpec};
-use crate::weights::Convert;
-use crate::{Error, Precision, TextFiles};
+use crate::weights::{Weight, packed_columns, packed_shape};
+use crate::{Error, Precision};
 
 pub(crate) struct Compiled {
     pub folder: PathBuf,
@@ -66,7 +66,9 @@ impl Compiled {
     }
 
     pub fn shape(&self, spec: &MatrixSpec) -> Result<Shape, Error> {
-        self.tensor(&spec.name(), &[spec.columns(), spec.depth], |name, _| Some(spec.shape(format_named(name)?)))
+        self.tensor(&spec.name(), &[packed_columns(spec), spec.in_features], |name, _| {
+            Some(packed_shape(spec, format_named(name)?))
+        })
     }
 
     fn slice(&self, entry: &Entry) -> Result<Mapped, Error> {
@@ -84,19 +86,22 @@ impl Compiled {
         let entry = self.manifest.tensors.get(name).filter(|entry| entry.shape == shape).ok_or_else(unusable)?;
         read(&entry.layout, self.slice(entry)?).ok_or_else(unusable)
     }
-}
 
-impl Convert<MatrixSpec, VectorSpec> for &Compiled {
-    type Matrix = Matrix;
-    type Vector = Rows;
+    /// A matrix is mapped as it lies in the file.
+    pub fn weight(&self, spec: &WeightSpec) -> Result<Weight<Matrix, Rows>, Error> {
+        match spec {
+            WeightSpec::Matrix(matrix) => self.matrix(matrix).map(Weight::Matrix),
+            WeightSpec::Vector(vector) => self.vector(vector).map(Weight::Vector),
+        }
+    }
 
-    fn matrix(&mut self, spec: &MatrixSpec) -> Result<Matrix, Error> {
-        self.tensor(&spec.name(), &[spec.columns(), spec.depth], |name, bytes| {
-            Matrix::map(spec.shape(format_named(name)?), &bytes)
+    fn matrix(&self, spec: &MatrixSpec) -> Result<Matrix, Error> {
+        self.tensor(&spec.name(), &[packed_columns(spec), spec.in_features], |name, bytes| {
+            Matrix::map(packed_shape(spec, format_named(name)?), &bytes)
         })
     }
 
-    fn vector(&mut self, VectorSpec { name, len, .. }: &VectorSpec) -> Result<Rows, Error> {
+    fn vector(&self, VectorSpec { name, len, .. }: &VectorSpec) -> Result<Rows, Error> {
         self.tensor(name, &[*len], |layout, bytes| {
             let values: Vec<f32> = bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
             (layout == VECTOR_LAYOUT && values.len() == *len).then(|| Rows::single(&values))

@@ -9,8 +9,9 @@ use std::path::{Path, PathBuf};
 use super::manifest::{Entry, FORMAT_VERSION, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, layout, weights_file};
 use super::staging::Staging;
 use crate::Error;
-use crate::pack::{Found, FoundMatrix, FoundVector, Packer};
-use crate::weights::Convert;
+use crate::load::find::{Found, FoundMatrix, FoundVector};
+use crate::load::pack::Packer;
+use crate::weights::Weight;
 
 /// A cache line, so that no vector load straddles two.
 const ALIGNMENT: usize = 64;
@@ -27,7 +28,12 @@ pub(crate) fn write(
     let path = staging.path(&weights_file);
     let file = File::create(&path).map_err(Error::io(&path))?;
     let mut writer = Writer { packer, path, file, len: 0, tensors: BTreeMap::new(), progress };
-    found.convert(&mut writer)?;
+    for weight in &found.weights {
+        match weight {
+            Weight::Matrix(matrix) => writer.matrix(matrix)?,
+            Weight::Vector(vector) => writer.vector(vector)?,
+        }
+    }
     writer.file.sync_all().map_err(Error::io(&writer.path))?;
 
     let mut manifest = Manifest {
@@ -62,10 +68,6 @@ struct Writer<'a, 'b> {
 
 impl Writer<'_, '_> {
     fn add(&mut self, name: &str, layout: &str, shape: Vec<usize>, pieces: &[&[u8]]) -> Result<(), Error> {
-        // GPT-J uses one norm twice.
-        if self.tensors.contains_key(name) {
-            return Ok(());
-        }
         let offset = self.len.next_multiple_of(ALIGNMENT);
         self.len = offset;
         for piece in pieces {
@@ -78,11 +80,6 @@ impl Writer<'_, '_> {
         (self.progress)(self.len);
         Ok(())
     }
-}
-
-impl Convert<FoundMatrix, FoundVector> for Writer<'_, '_> {
-    type Matrix = ();
-    type Vector = ();
 
     fn matrix(&mut self, found: &FoundMatrix) -> Result<(), Error> {
         let matrix = self.packer.matrix(found)?;

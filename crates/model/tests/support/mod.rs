@@ -1,4 +1,4 @@
-//! The tiny checkpoints that `tests/reference/make.py` writes, and ways to run them.
+//! The tiny checkpoints that `tests/reference/tiny.py` writes, and ways to run them.
 
 #![allow(dead_code, reason = "each test binary uses its own part")]
 
@@ -6,13 +6,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use tailrace_checkpoint::{HubSettings, Source};
-use tailrace_model::{BLOCK_TOKENS, Backend, Batch, Error, Isa, Model, Options, Output, Want};
+use tailrace_backend::{BLOCK_TOKENS, Backend, Batch, Output, Want};
+use tailrace_checkpoint::Source;
+use tailrace_model::{Error, Isa, Model, Options};
 use tempfile::TempDir;
 
 pub const MODELS: [&str; 3] = ["bf16-tied", "f16-sharded", "f32-biased"];
 
-pub const FAMILIES: [&str; 12] = [
+pub const FAMILIES: [&str; 14] = [
     "bf16-yarn",
     "mistral",
     "mixtral",
@@ -20,6 +21,8 @@ pub const FAMILIES: [&str; 12] = [
     "qwen3",
     "qwen3_moe",
     "phi3",
+    "olmo2",
+    "lfm2",
     "gemma2",
     "gemma3_text",
     "gpt2",
@@ -41,7 +44,7 @@ pub fn tiny(name: &str) -> PathBuf {
 }
 
 pub fn source(path: &Path) -> Result<Source, Error> {
-    Ok(Source::open(path.to_str().unwrap(), None, HubSettings::from_env())?)
+    Ok(Source::local(path)?)
 }
 
 pub fn open(folder: &Path) -> Result<Model, Error> {
@@ -76,7 +79,7 @@ pub fn run(backend: &mut dyn Backend, sequences: &[&[u32]], mut chunk: impl FnMu
             let position = logits[index].len();
             let len = chunk().min(tokens.len() - position);
             if len > 0 {
-                batch.push(
+                batch.push_with_blocks(
                     position,
                     &tables[index],
                     tokens[position..][..len].iter().map(|&token| (token, Want::Logits)),
@@ -85,7 +88,7 @@ pub fn run(backend: &mut dyn Backend, sequences: &[&[u32]], mut chunk: impl FnMu
             }
         }
         backend
-            .step(&batch, &mut |row, output| match output {
+            .step_serially(&batch, &mut |row, output| match output {
                 Output::Logits(output) => logits[owners[row]].push(output.values.to_vec()),
                 other => panic!("{other:?}"),
             })
@@ -180,13 +183,15 @@ pub fn classify(backend: &mut dyn Backend, texts: &[&[u32]]) -> Vec<f32> {
     let (mut batch, mut last) = (Batch::new(backend.capacity()), Vec::new());
     for (index, text) in (0..).zip(texts) {
         let wants = [Want::Logits].into_iter().chain(std::iter::repeat(Want::Nothing));
-        batch.push(0, &Vec::from_iter(index * 20..index * 20 + 20), text.iter().copied().zip(wants));
+        batch.push_with_blocks(0, &Vec::from_iter(index * 20..index * 20 + 20), text.iter().copied().zip(wants));
     }
-    let mut keep = |_, output: Output<'_>| match output {
-        Output::Logits(logits) => last = logits.values.to_vec(),
+    let last_text = batch.segments()[texts.len() - 1].rows.clone();
+    let mut keep = |row, output: Output<'_>| match output {
+        Output::Logits(logits) if last_text.contains(&row) => last = logits.values.to_vec(),
+        Output::Logits(_) => {}
         other => panic!("{other:?}"),
     };
-    backend.step(&batch, &mut keep).unwrap();
+    backend.step_serially(&batch, &mut keep).unwrap();
     last
 }
 

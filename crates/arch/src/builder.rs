@@ -1,0 +1,198 @@
+//! Assembles a [`ModelSpec`]. It hands out the ids of weights and the places of layers in their cache groups.
+
+use serde_json::json;
+use tailrace_backend::{AttentionMask, ConvSpec};
+
+use crate::config::{Config, Error};
+use crate::limits::{MAX_CONTEXT, MAX_COUNT, MAX_SIZE, MAX_VOCABULARY};
+use crate::spec::{Block, Branch, CacheLayer, CacheSpec, Head, Input, ModelSpec, Norm, Op, PagedCache, Task};
+use crate::weights::{MatrixSpec, Part, Role, VectorSpec, WeightId, WeightSpec};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum NormKind {
+    Rms,
+    /// An RMSNorm whose weights are stored less one, as Gemma's are.
+    RmsAroundOne,
+    Layer,
+}
+
+/// One of the checkpoint's layers.
+pub(crate) struct Layer {
+    pub index: usize,
+    prefix: String,
+}
+
+impl Layer {
+    /// The full name of one of its tensors.
+    pub fn name(&self, name: &str) -> String {
+        format!("{}.{name}", self.prefix)
+    }
+}
+
+/// A language model's tensors outside its layers.
+pub(crate) struct LmNames {
+    pub embedding: &'static str,
+    pub final_norm: &'static str,
+    pub lm_head: &'static str,
+}
+
+pub(crate) struct Builder {
+    pub vocab_size: usize,
+    pub hidden_size: usize,
+    pub num_layers: usize,
+    pub context: usize,
+    pub norm_kind: NormKind,
+    /// The token embeddings are multiplied by this.
+    pub embedding_scale: f32,
+    /// The blocks that are pushed from now on multiply their branches by this.
+    pub residual_scale: f32,
+    /// Logits become `cap * tanh(scale * logit / cap)`.
+    pub logit_scale: f32,
+    pub logit_cap: Option<f32>,
+    pub has_lm_head_bias: bool,
+    pub blocks: Vec<Block>,
+    is_tied: bool,
+    norm_epsilon: f32,
+    weights: Vec<WeightSpec>,
+    caches: Vec<CacheSpec>,
+}
+
+impl Builder {
+    /// Reads the keys that all families spell alike.
+    pub fn new(config: &Config, norm_kind: NormKind) -> Result<Self, Error> {
+        for key in ["add_cross_attention", "use_bidirectional_attention"] {
+            config.expect(key, json!(false))?;
+        }
+        for key in ["per_layer_config", "pruned_heads"] {
+            config.expect(key, json!({}))?;
+        }
+        let norm_epsilon = match norm_kind {
+            NormKind::Layer => config.positive("layer_norm_eps")?.unwrap_or(1e-5),
+            NormKind::Rms | NormKind::RmsAroundOne => config.positive("rms_norm_eps")?.unwrap_or(1e-6),
+        };
+        Ok(Self {
+            hidden_size: config.size("hidden_size", None, MAX_SIZE)?,
+            vocab_size: config.size("vocab_size", None, MAX_VOCABULARY)?,
+            num_layers: config.size("num_hidden_layers", None, MAX_COUNT)?,
+            context: config.size("max_position_embeddings", None, MAX_CONTEXT)?,
+            norm_kind,
+            embedding_scale: 1.0,
+            residual_scale: 1.0,
+            logit_scale: 1.0,
+            logit_cap: None,
+            has_lm_head_bias: false,
+            blocks: Vec::new(),
+            is_tied: config.flag("tie_word_embeddings")?,
+            norm_epsilon,
+            weights: Vec::new(),
+            caches: Vec::new(),
+        })
+    }
+
+    /// The layers, whose tensors are called `{prefix}.{index}.{name}`.
+    pub fn layers(&self, prefix: &'static str) -> impl Iterator<Item = Layer> + use<> {
+        (0..self.num_layers).map(move |index| Layer { index, prefix: format!("{prefix}.{index}") })
+    }
+
+    pub fn matrix(&mut self, matrix: MatrixSpec) -> WeightId {
+        self.weight(WeightSpec::Matrix(matrix))
+    }
+
+    pub fn vector(&mut self, vector: VectorSpec) -> WeightId {
+        self.weight(WeightSpec::Vector(vector))
+    }
+
+    fn weight(&mut self, weight: WeightSpec) -> WeightId {
+        self.weights.push(weight);
+        WeightId(self.weights.len() - 1)
+    }
+
+    /// A matrix with a row of `hidden_size` for each of `rows`, which is kept exact: a table, a router or a small head.
+    pub fn small_matrix(&self, name: String, rows: usize) -> MatrixSpec {
+        MatrixSpec { role: Role::Small, ..MatrixSpec::new(vec![Part::whole(name, rows)], self.hidden_size) }
+    }
+
+    /// A norm of the residual stream.
+    pub fn norm(&mut self, name: String) -> Norm {
+        self.norm_of_len(name, self.hidden_size)
+    }
+
+    pub fn norm_of_len(&mut self, name: String, len: usize) -> Norm {
+        let vector = |ending: &str, addend| VectorSpec { name: format!("{name}.{ending}"), len, addend, taps: None };
+        let addend = if self.norm_kind == NormKind::RmsAroundOne { 1.0 } else { 0.0 };
+        Norm {
+            weight: self.vector(vector("weight", addend)),
+            bias: (self.norm_kind == NormKind::Layer).then(|| self.vector(vector("bias", 0.0))),
+            epsilon: self.norm_epsilon,
+        }
+    }
+
+    /// Gives one more layer a place in the group that is like `cache`, or else in a new one.
+    pub fn cache_layer(&mut self, cache: CacheSpec) -> CacheLayer {
+        let found = self.caches.iter().position(|other| is_same_kind(other, &cache));
+        let group = found.unwrap_or_else(|| {
+            self.caches.push(cache);
+            self.caches.len() - 1
+        });
+        let layers = match &mut self.caches[group] {
+            // No later token needs these keys and values, so all layers use the same memory.
+            CacheSpec::Paged(PagedCache { mask: AttentionMask::Bidirectional, layers, .. }) => {
+                *layers = 0;
+                layers
+            }
+            CacheSpec::Paged(PagedCache { layers, .. }) | CacheSpec::Conv(ConvSpec { layers, .. }) => layers,
+        };
+        *layers += 1;
+        CacheLayer { group, index: *layers - 1 }
+    }
+
+    pub fn push(&mut self, branches: Vec<Branch>, norm_after_add: Option<Norm>) {
+        self.blocks.push(Block { branches, scale: self.residual_scale, norm_after_add });
+    }
+
+    /// Adds the commonest block, `x += op(norm(x))`.
+    pub fn push_pre_norm(&mut self, norm: String, op: Op) {
+        let pre_norm = Some(self.norm(norm));
+        self.push(vec![Branch { pre_norm, op, post_norm: None }], None);
+    }
+
+    /// Adds the embedding and the `lm_head`. `positions` names a table of learned positions.
+    pub fn finish_lm(mut self, names: &LmNames, positions: Option<&str>) -> ModelSpec {
+        let norm = self.norm(names.final_norm.to_owned());
+        let lm_head = MatrixSpec { has_bias: self.has_lm_head_bias, ..self.vocabulary(names.lm_head) };
+        let lm_head = (!self.is_tied).then(|| self.matrix(lm_head));
+        let tied_with = self.is_tied.then(|| names.lm_head.to_owned());
+        let embedding = self.matrix(MatrixSpec { tied_with, ..self.vocabulary(names.embedding) });
+        let input = Input {
+            embedding,
+            scale: self.embedding_scale,
+            token_types: None,
+            positions: positions.map(|name| self.matrix(self.small_matrix(name.to_owned(), self.context))),
+            first_position: 0,
+            norm: None,
+        };
+        let task = Task::Lm { scale: self.logit_scale, cap: self.logit_cap };
+        self.finish(input, Head { norm, output: lm_head.unwrap_or(embedding), task })
+    }
+
+    /// A matrix with a row for each token.
+    pub fn vocabulary(&self, name: &str) -> MatrixSpec {
+        MatrixSpec { role: Role::Vocabulary, ..self.small_matrix(name.to_owned(), self.vocab_size) }
+    }
+
+    pub fn finish(self, input: Input, head: Head) -> ModelSpec {
+        let Self { vocab_size, hidden_size, context, weights, caches, blocks, .. } = self;
+        ModelSpec { vocab_size, hidden_size, context, weights, caches, input, blocks, head }
+    }
+}
+
+/// Whether two groups differ only in how many layers they have.
+fn is_same_kind(group: &CacheSpec, other: &CacheSpec) -> bool {
+    match (group, other) {
+        (CacheSpec::Paged(group), CacheSpec::Paged(other)) => {
+            *group == PagedCache { layers: group.layers, ..other.clone() }
+        }
+        (CacheSpec::Conv(group), CacheSpec::Conv(other)) => *group == ConvSpec { layers: group.layers, ..*other },
+        _ => false,
+    }
+}

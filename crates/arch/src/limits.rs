@@ -1,0 +1,9 @@
+//! The limits of a config's sizes. They are far above any real model, and low enough that no product of them overflows.
+
+pub(crate) const MAX_SIZE: usize = 1 << 20;
+pub(crate) const MAX_VOCABULARY: usize = 1 << 22;
+/// The limit of layers, heads, a head's dimensions, experts and token types.
+pub(crate) const MAX_COUNT: usize = 1 << 12;
+pub(crate) const MAX_CONTEXT: usize = 1 << 24;
+/// Each expert of each layer has entries in the weight table.
+pub(crate) const MAX_EXPERTS_IN_ALL_LAYERS: usize = 1 << 17;

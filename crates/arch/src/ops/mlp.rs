@@ -1,0 +1,102 @@
+//! The settings of a feed-forward network.
+
+use tailrace_backend::Activation;
+
+use crate::builder::{Builder, Layer, NormKind};
+use crate::config::{Config, Error};
+use crate::limits::MAX_SIZE;
+use crate::spec::{Mlp, Op};
+use crate::weights::{MatrixSpec, Part, Role, RowOrder, Sharding};
+
+const ACTIVATIONS: [(&str, Activation); 8] = [
+    ("silu", Activation::Silu),
+    ("swish", Activation::Silu),
+    ("gelu", Activation::Gelu),
+    ("gelu_python", Activation::Gelu),
+    ("gelu_new", Activation::GeluTanh),
+    ("gelu_fast", Activation::GeluTanh),
+    ("gelu_pytorch_tanh", Activation::GeluTanh),
+    ("relu", Activation::Relu),
+];
+
+/// The names of the projections, after the MLP's own prefix.
+#[derive(Clone, Copy)]
+pub(crate) enum MlpNames {
+    Plain {
+        up: &'static str,
+        down: &'static str,
+    },
+    Gated {
+        gate: &'static str,
+        up: &'static str,
+        down: &'static str,
+    },
+    /// One matrix has the gate's rows, and then those that it gates.
+    Stacked {
+        gate_up: &'static str,
+        down: &'static str,
+    },
+}
+
+#[derive(Clone)]
+pub(crate) struct MlpConfig {
+    /// What the projections' names begin with, within a layer.
+    pub prefix: String,
+    pub names: MlpNames,
+    pub intermediate_size: usize,
+    pub activation: Activation,
+    pub has_bias: bool,
+    /// The checkpoint's matrices are `[in_features, out_features]`.
+    pub is_transposed: bool,
+}
+
+impl MlpConfig {
+    /// A gated MLP under Llama's names. It has biases if the model has LayerNorms.
+    pub fn read(config: &Config, model: &Builder) -> Result<Self, Error> {
+        let is_classic = model.norm_kind == NormKind::Layer;
+        Ok(Self {
+            prefix: "mlp.".to_owned(),
+            names: MlpNames::Gated { gate: "gate_proj", up: "up_proj", down: "down_proj" },
+            intermediate_size: config.size(
+                "intermediate_size",
+                is_classic.then_some(4 * model.hidden_size),
+                MAX_SIZE,
+            )?,
+            activation: config.choice("hidden_act", &ACTIVATIONS)?.unwrap_or(Activation::Silu),
+            has_bias: is_classic,
+            is_transposed: false,
+        })
+    }
+
+    pub fn build(&self, model: &mut Builder, layer: &Layer) -> Op {
+        Op::Mlp(self.build_mlp(model, layer))
+    }
+
+    pub(super) fn build_mlp(&self, model: &mut Builder, layer: &Layer) -> Mlp {
+        let Self { intermediate_size: size, activation, has_bias, is_transposed, .. } = *self;
+        let part = |name: &str, rows| Part::whole(layer.name(&format!("{}{name}", self.prefix)), rows);
+        let (up_parts, down) = match self.names {
+            MlpNames::Plain { up, down } => (vec![part(up, size)], down),
+            MlpNames::Gated { gate, up, down } => (vec![part(gate, size), part(up, size)], down),
+            MlpNames::Stacked { gate_up, down } => {
+                let half = |rows| part(gate_up, 2 * size).ordered(RowOrder::Range(rows));
+                (vec![half(0..size), half(size..2 * size)], down)
+            }
+        };
+        let is_gated = !matches!(self.names, MlpNames::Plain { .. });
+        let up_proj = model.matrix(MatrixSpec {
+            has_bias,
+            is_transposed,
+            role: if is_gated { Role::Gated } else { Role::Linear },
+            sharding: Sharding::OutputsOfMlp,
+            ..MatrixSpec::new(up_parts, model.hidden_size)
+        });
+        let down_proj = model.matrix(MatrixSpec {
+            has_bias,
+            is_transposed,
+            sharding: Sharding::InputsOfMlp,
+            ..MatrixSpec::new(vec![part(down, model.hidden_size)], size)
+        });
+        Mlp { up_proj, is_gated, activation, intermediate_size: size, down_proj }
+    }
+}

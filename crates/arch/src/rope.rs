@@ -1,0 +1,172 @@
+//! Rotary position embeddings (RoPE) and their scalings, in every spelling that transformers has used.
+//!
+//! The frequencies are computed in f32, as transformers does: at far positions the rounding shows in the logits.
+
+use std::f32::consts::TAU;
+
+use crate::config::{Config, Error};
+use crate::limits::MAX_CONTEXT;
+
+/// With no frequencies, nothing is rotated.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rope {
+    /// The angle per position of each rotated pair of a head's dimensions, scaling included.
+    pub frequencies: Vec<f32>,
+    /// The rotation also multiplies by this.
+    pub scale: f32,
+    /// LongRoPE has other frequencies for contexts over this length.
+    pub beyond: Option<(usize, Vec<f32>)>,
+}
+
+impl Rope {
+    pub fn frequencies_for(&self, context: usize) -> &[f32] {
+        self.beyond.as_ref().filter(|(length, _)| context > *length).map_or(&self.frequencies, |(_, long)| long)
+    }
+
+    /// How many of a head's dimensions are rotated.
+    pub fn rotated_dims(&self) -> usize {
+        2 * self.frequencies.len()
+    }
+}
+
+pub(crate) const DEFAULT_THETA: f32 = 10_000.0;
+const TRAINED: &str = "original_max_position_embeddings";
+
+#[derive(Clone, Copy)]
+enum Scaling {
+    None,
+    Linear,
+    Llama3,
+    Yarn,
+    Long,
+}
+
+const SCALINGS: [(&str, Scaling); 7] = [
+    ("default", Scaling::None),
+    ("linear", Scaling::Linear),
+    // It changes nothing up to `max_position_embeddings`, where the context ends.
+    ("dynamic", Scaling::None),
+    ("llama3", Scaling::Llama3),
+    ("yarn", Scaling::Yarn),
+    ("longrope", Scaling::Long),
+    ("su", Scaling::Long),
+];
+
+/// By way of f64, which gives the nearest f32. A frequency's last bit is multiplied by the position.
+fn power(base: f32, exponent: f32) -> f32 {
+    libm::pow(base.into(), exponent.into()) as f32
+}
+
+fn ln(value: f32) -> f32 {
+    libm::log(value.into()) as f32
+}
+
+/// The old spelling wins, and takes what it lacks from the new one.
+pub(crate) fn section(config: &Config) -> Result<Option<Config>, Error> {
+    let new = config.section("rope_parameters")?;
+    let defaults = serde_json::json!({"rope_theta": new.as_ref().and_then(|new| new.value("rope_theta"))});
+    Ok(config.section("rope_scaling")?.map(|old| old.with_defaults(defaults)).or(new))
+}
+
+pub(crate) fn plain(config: &Config, rotated: usize, theta: f32) -> Result<Rope, Error> {
+    if !rotated.is_multiple_of(2) {
+        return Err(config.error(format!("rotary positions need an even number of dimensions; got {rotated}")));
+    }
+    let frequency = |pair: usize| 1.0 / power(theta, (2 * pair) as f32 / rotated as f32);
+    Ok(Rope { frequencies: (0..rotated / 2).map(frequency).collect(), scale: 1.0, beyond: None })
+}
+
+/// Also returns the context that the scaling makes of `stated_context`, the config's `max_position_embeddings`.
+pub(crate) fn read(
+    config: &Config,
+    section: Option<Config>,
+    head_dim: usize,
+    stated_context: usize,
+) -> Result<(Rope, usize), Error> {
+    let setting = |key| {
+        Ok::<_, Error>(section.as_ref().map_or(Ok(None), |section| section.positive(key))?.or(config.positive(key)?))
+    };
+    let theta = setting("rope_theta")?.unwrap_or(DEFAULT_THETA);
+    let share = setting("partial_rotary_factor")?.unwrap_or(1.0).min(1.0);
+    // In the other families, transformers heeds this with some RoPE types and not with others.
+    if share < 1.0 && !["phi3", "gpt_neox"].contains(&config.model_type().as_str()) {
+        return Err(config.error(format!("`partial_rotary_factor` is {share}; this family supports only 1")));
+    }
+    let mut rope = plain(config, (head_dim as f32 * share) as usize, theta)?;
+    let Some(section) = section.map(|section| section.with_aliases(&[("rope_type", "type")])) else {
+        return Ok((rope, stated_context));
+    };
+
+    let number = |key| section.positive(key)?.ok_or_else(|| section.error(format!("the RoPE scaling lacks `{key}`")));
+    let trained = config.positive(TRAINED)?.or(section.positive(TRAINED)?).unwrap_or(stated_context as f32);
+    let factor = section.positive("factor")?.unwrap_or(stated_context as f32 / trained);
+    let stretched = |length: f32| ((length * factor) as usize).clamp(stated_context, MAX_CONTEXT);
+    let context = match section.choice("rope_type", &SCALINGS)? {
+        None if section.value("factor").is_some() => return Err(section.error("the RoPE scaling lacks `rope_type`")),
+        None | Some(Scaling::None) => stated_context,
+        Some(Scaling::Linear) => {
+            let factor = number("factor")?;
+            rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
+            // With this type, `max_position_embeddings` is the length before scaling.
+            stretched(stated_context as f32)
+        }
+        Some(Scaling::Llama3) => {
+            let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
+            blend(&mut rope, number("factor")?, |_, frequency| (trained / (TAU / frequency) - low) / (high - low));
+            stated_context
+        }
+        // Phi-3's first checkpoints called theirs YaRN.
+        Some(Scaling::Yarn) if section.value("long_factor").is_none() => {
+            yarn(&section, &mut rope, theta, trained, factor)?;
+            stretched(trained)
+        }
+        Some(Scaling::Yarn | Scaling::Long) => {
+            long(&section, &mut rope, trained, factor)?;
+            stated_context
+        }
+    };
+    Ok((rope, context))
+}
+
+/// Pairs that rotated often during training stay; slow ones are stretched; the rest are in between.
+fn blend(rope: &mut Rope, factor: f32, kept: impl Fn(usize, f32) -> f32) {
+    for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {
+        let kept = kept(pair, *frequency);
+        let kept = if kept < 1.0 { kept.max(0.0) } else { 1.0 };
+        *frequency = (1.0 - kept) * *frequency / factor + kept * *frequency;
+    }
+}
+
+fn yarn(section: &Config, rope: &mut Rope, theta: f32, trained: f32, factor: f32) -> Result<(), Error> {
+    let pairs = rope.frequencies.len() as f32;
+    let pair_that_turns = |key, default: f32| {
+        section.positive(key).map(|turns| pairs * ln(trained / (turns.unwrap_or(default) * TAU)) / ln(theta))
+    };
+    let (mut first, mut last) = (pair_that_turns("beta_fast", 32.0)?, pair_that_turns("beta_slow", 1.0)?);
+    if section.optional("truncate")?.unwrap_or(true) {
+        (first, last) = (first.floor(), last.ceil());
+    }
+    let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
+    blend(rope, factor, |pair, _| 1.0 - (pair as f32 - first) / if first == last { 0.001 } else { last - first });
+
+    let sharpening = |strength: f32| 1.0 + 0.1 * strength * ln(factor.max(1.0));
+    let implied = match (section.optional("mscale")?, section.optional("mscale_all_dim")?) {
+        (Some(own), Some(all)) if own != 0.0 && all != 0.0 => sharpening(own) / sharpening(all),
+        _ => sharpening(1.0),
+    };
+    rope.scale = section.positive("attention_factor")?.unwrap_or(implied);
+    Ok(())
+}
+
+fn long(section: &Config, rope: &mut Rope, trained: f32, factor: f32) -> Result<(), Error> {
+    let slowed = |key: &str| {
+        let (factors, count) = (section.required::<Vec<f32>>(key)?, rope.frequencies.len());
+        if factors.len() != count || factors.iter().any(|&factor| factor <= 0.0) {
+            return Err(section.error(format!("`{key}` must be {count} numbers above 0")));
+        }
+        Ok(rope.frequencies.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect())
+    };
+    (rope.frequencies, rope.beyond) = (slowed("short_factor")?, Some((trained as usize, slowed("long_factor")?)));
+    rope.scale = section.positive("attention_factor")?.unwrap_or((1.0 + ln(factor.max(1.0)) / ln(trained)).sqrt());
+    Ok(())
+}

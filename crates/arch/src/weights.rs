@@ -1,0 +1,174 @@
+//! The flat table of a model's weights. Loading, packing, sharding and compiling all iterate it.
+//!
+//! Compiled models hold the outcome of these specs: the names, the order of rows, and what is added or left out. A change
+//! to any of those for a released family needs a new format version.
+
+use std::ops::Range;
+
+use tailrace_backend::Heads;
+
+/// An index into [`ModelSpec::weights`](crate::ModelSpec).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct WeightId(pub usize);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum WeightSpec {
+    Matrix(MatrixSpec),
+    Vector(VectorSpec),
+}
+
+/// Linear layers that read the same input, and so are multiplied as one matrix. An embedding table is one too.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MatrixSpec {
+    pub parts: Vec<Part>,
+    pub in_features: usize,
+    pub has_bias: bool,
+    /// The checkpoint stores it as `[in_features, out_features]`, as GPT-2's `Conv1D` does.
+    pub is_transposed: bool,
+    pub role: Role,
+    pub sharding: Sharding,
+    pub idle_key_bias: Option<IdleKeyBias>,
+    /// A tied `lm_head`, under whose name an embedding may have been saved.
+    pub tied_with: Option<String>,
+}
+
+/// One tensor of the checkpoint, or some of its rows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Part {
+    /// The tensor's name, less `.weight` or `.bias`.
+    pub name: String,
+    pub stored_rows: usize,
+    pub order: RowOrder,
+}
+
+/// Which of a tensor's rows a part takes, and in which order. A row is one output feature.
+#[derive(Clone, Debug, PartialEq)]
+pub enum RowOrder {
+    AsStored,
+    Range(Range<usize>),
+    /// The checkpoint's RoPE pairs are neighbours, and ours lie half of the `rotated` dimensions apart.
+    SplitPairs {
+        head_dim: usize,
+        rotated: usize,
+    },
+    /// The checkpoint has each head's query, key and value together. We have all queries, then keys, then values.
+    GroupQkv {
+        head_dim: usize,
+    },
+}
+
+/// What a matrix is for, as far as packing and quantising care.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Linear,
+    /// The two parts are a gate and what it gates.
+    Gated,
+    /// It has a row for each token.
+    Vocabulary,
+    /// It is too small to be worth quantising.
+    Small,
+}
+
+/// How tensor parallelism divides a matrix, as in Megatron-LM: a layer's first matrix by its outputs, and its second by
+/// its inputs, so that one all-reduce joins the shards' results.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sharding {
+    Replicated,
+    FirstShard,
+    QkvByHeads(Heads),
+    InputsByHeads(Heads),
+    OutputsOfMlp,
+    InputsOfMlp,
+}
+
+/// The bias of keys, in the dimensions that RoPE leaves alone, adds the same to all of a query's scores and so changes
+/// nothing. It is left out, since it can be so large that f16 keys would lose what tells them apart.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct IdleKeyBias {
+    pub heads: Heads,
+    pub rotated: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct VectorSpec {
+    pub name: String,
+    pub len: usize,
+    /// This is added to the stored values.
+    pub addend: f32,
+    /// For a depthwise convolution's kernel, which is stored as `[channel, 1, tap]` and held as `[tap, channel]`.
+    pub taps: Option<usize>,
+}
+
+impl MatrixSpec {
+    /// A plain linear layer without a bias, which the first shard holds whole.
+    pub(crate) fn new(parts: Vec<Part>, in_features: usize) -> Self {
+        Self {
+            parts,
+            in_features,
+            has_bias: false,
+            is_transposed: false,
+            role: Role::Linear,
+            sharding: Sharding::FirstShard,
+            idle_key_bias: None,
+            tied_with: None,
+        }
+    }
+
+    /// The name under which a compiled model has it.
+    pub fn name(&self) -> String {
+        let mut names = Vec::from_iter(self.parts.iter().map(|part| part.name.as_str()));
+        names.dedup();
+        names.join("+")
+    }
+
+    pub fn out_features(&self) -> usize {
+        self.parts.iter().map(Part::out_features).sum()
+    }
+}
+
+impl Part {
+    pub(crate) fn whole(name: String, rows: usize) -> Self {
+        Self { name, stored_rows: rows, order: RowOrder::AsStored }
+    }
+
+    pub(crate) fn ordered(self, order: RowOrder) -> Self {
+        Self { order, ..self }
+    }
+
+    pub fn out_features(&self) -> usize {
+        if let RowOrder::Range(rows) = &self.order { rows.len() } else { self.stored_rows }
+    }
+}
+
+impl RowOrder {
+    /// The stored row of each row that is taken from a tensor of `stored_rows`. `None` takes all as they are.
+    pub fn rows(&self, stored_rows: usize) -> Option<Vec<usize>> {
+        match *self {
+            Self::AsStored => None,
+            Self::Range(ref rows) => Some(rows.clone().collect()),
+            Self::SplitPairs { head_dim, rotated } => {
+                let pairs = rotated / 2;
+                let source = |dim: usize| if dim < rotated { dim % pairs * 2 + dim / pairs } else { dim };
+                Some((0..stored_rows).map(|row| row - row % head_dim + source(row % head_dim)).collect())
+            }
+            Self::GroupQkv { head_dim } => {
+                let source = |kind: usize, row: usize| (row / head_dim * 3 + kind) * head_dim + row % head_dim;
+                Some((0..3).flat_map(|kind| (0..stored_rows / 3).map(move |row| source(kind, row))).collect())
+            }
+        }
+    }
+}
+
+impl IdleKeyBias {
+    /// Whether the bias of this output feature of the fused QKV matrix is left out.
+    pub fn covers(self, feature: usize) -> bool {
+        let Heads { query, kv, dim } = self.heads;
+        (query..query + kv).contains(&(feature / dim)) && feature % dim >= self.rotated
+    }
+}
+
+impl WeightSpec {
+    pub fn as_matrix(&self) -> Option<&MatrixSpec> {
+        if let Self::Matrix(matrix) = self { Some(matrix) } else { None }
+    }
+}

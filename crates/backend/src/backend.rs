@@ -1,0 +1,62 @@
+//! A loaded model, as the engine drives it.
+
+use std::sync::{Mutex, PoisonError};
+
+use crate::batch::Batch;
+use crate::capacity::Capacity;
+
+/// A device is missing an operation, is too small, or has broken.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Error(pub String);
+
+/// Takes the index of the worker thread that calls it, a row of the batch, and that row's output.
+///
+/// The rows of one sequence arrive in order. Different sequences arrive at the same time, on different workers.
+pub type Sink<'a> = &'a (dyn Fn(usize, usize, Output<'_>) + Sync);
+
+pub trait Backend: Send {
+    fn capacity(&self) -> &Capacity;
+
+    fn placement(&self) -> Placement;
+
+    /// Runs the forward pass, which writes the batch's tokens to their caches. Each row that wants an output goes to `sink`.
+    ///
+    /// A row's output depends on its sequence's tokens alone: not on the rest of the batch, on how the sequence was cut
+    /// into steps, or on which blocks it has. On a GPU that holds only up to rounding.
+    ///
+    /// After an error the back end cannot be used again.
+    fn step(&mut self, batch: &Batch, sink: Sink<'_>) -> Result<(), Error>;
+
+    /// Like [`Backend::step`], for a sink that takes one row at a time. Sequences still arrive in any order.
+    fn step_serially(&mut self, batch: &Batch, sink: &mut (dyn FnMut(usize, Output<'_>) + Send)) -> Result<(), Error> {
+        let sink = Mutex::new(sink);
+        self.step(batch, &|_, row, output| sink.lock().unwrap_or_else(PoisonError::into_inner)(row, output))
+    }
+}
+
+/// What a back end runs on.
+#[derive(Clone, Debug)]
+pub struct Placement {
+    /// The devices, for people to read.
+    pub description: String,
+    pub shards: usize,
+    pub is_on_gpu: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Output<'a> {
+    ArgMax(u32),
+    Logits(Logits<'a>),
+    /// A logit was NaN or infinite.
+    NotFinite,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Logits<'a> {
+    /// There is one value for each token, or for each of a classifier's labels.
+    pub values: &'a [f32],
+    pub arg_max: u32,
+    /// A token's log-probability is its logit less this.
+    pub log_sum_exp: f32,
+}

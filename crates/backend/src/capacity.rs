@@ -1,0 +1,62 @@
+//! What a back end was built to hold.
+
+/// The positions in one KV block. The prefix cache works in these units too.
+pub const BLOCK_TOKENS: usize = 16;
+
+#[derive(Clone, Debug)]
+pub struct Capacity {
+    pub vocab_size: usize,
+    pub context: usize,
+    /// The cache groups, in the order in which a batch lists their tables.
+    pub caches: Vec<CacheCapacity>,
+    /// The most sequences in one step.
+    pub max_batch: usize,
+    /// The most rows in one step, which is more than `max_batch`.
+    pub step_tokens: usize,
+    /// Every token attends to the whole text, so a text is run in one step and no prefix of it can be cached.
+    pub is_bidirectional: bool,
+    /// The threads that may call a sink at the same time.
+    pub workers: usize,
+    /// The bytes that a step reads, and so a first estimate of how long it takes.
+    pub weight_bytes: usize,
+    /// The position at which a token's attention takes as many operations as its matrix products.
+    pub attention_break_even: usize,
+}
+
+/// The room in one cache group.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CacheCapacity {
+    /// Keys and values, in blocks. With a sliding `window`, only so many of the last tokens are needed.
+    Paged { blocks: usize, window: Option<usize> },
+    /// States of a fixed size, each of which sums up all tokens so far.
+    Recurrent { slots: usize },
+}
+
+impl Capacity {
+    /// The longest sequence that every cache group can hold.
+    pub fn cached_tokens_limit(&self) -> usize {
+        let limit = |cache: &CacheCapacity| match *cache {
+            CacheCapacity::Paged { blocks, window } => {
+                let slides_freely = window.is_some_and(|window| blocks >= window_span(window, self.step_tokens));
+                (!slides_freely).then_some(blocks * BLOCK_TOKENS)
+            }
+            CacheCapacity::Recurrent { .. } => None,
+        };
+        self.caches.iter().filter_map(limit).min().unwrap_or(usize::MAX)
+    }
+
+    /// The most entries that one batch's tables can have, in one cache group.
+    pub fn table_entries(&self) -> usize {
+        self.max_batch * self.context.min(self.cached_tokens_limit()).div_ceil(BLOCK_TOKENS)
+    }
+}
+
+/// The most blocks of a sliding window that one sequence needs in a step.
+pub fn window_span(window: usize, step_tokens: usize) -> usize {
+    (window + step_tokens).div_ceil(BLOCK_TOKENS) + 1
+}
+
+/// The index of the first block that the token at `position` attends to.
+pub fn first_visible_block(window: Option<usize>, position: usize) -> usize {
+    window.map_or(0, |window| (position + 1).saturating_sub(window) / BLOCK_TOKENS)
+}

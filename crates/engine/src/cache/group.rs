@@ -1,0 +1,52 @@
+//! The one interface of every kind of cache.
+
+use std::ops::Range;
+
+use tailrace_backend::Batch;
+
+use super::prefix::PrefixId;
+
+/// The index of a running sequence's tables. It is used again once the sequence has been released.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct SequenceId(pub usize);
+
+/// Where later prompts are likely to resume a sequence, in blocks. Only a group that cannot be rewound needs to know.
+#[derive(Clone, Copy, Default)]
+pub(super) struct ResumePoints {
+    /// The point at which this prompt leaves an earlier one.
+    pub divergence: usize,
+    /// The last message's start. A template may write that message differently in the next turn.
+    pub last_message: usize,
+    /// The end of the prompt. From there on, the end of the answer so far is a point too.
+    pub prompt_end: usize,
+}
+
+/// Blocks or slots.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    /// Running sequences hold these. What only the prefix cache keeps does not count.
+    pub used: usize,
+    pub total: usize,
+}
+
+pub(super) trait CacheGroup: Send {
+    /// The most blocks of `prefixes` after which a sequence can resume.
+    fn longest_hit(&self, prefixes: &[PrefixId]) -> usize;
+
+    /// Starts a sequence after `hit`, which `longest_hit` has just confirmed. `None` asks for nothing to be cached.
+    fn start(&mut self, id: SequenceId, hit: &[PrefixId], resume_points: Option<ResumePoints>);
+
+    /// Makes room for a step of a sequence that has `tokens` known tokens, and `drafts` more which may be rejected.
+    /// It fails if that would leave under `watermark` blocks for other sequences.
+    fn reserve(&mut self, id: SequenceId, tokens: usize, drafts: usize, watermark: usize) -> bool;
+
+    /// Gives the batch's last segment, which runs the reserved `positions`, its table.
+    fn push_table(&mut self, id: SequenceId, positions: Range<usize>, batch: &mut Batch);
+
+    /// Keeps the state of the first `accepted` tokens, and offers it to later sequences under `prefixes`.
+    fn commit(&mut self, id: SequenceId, accepted: usize, prefixes: &[PrefixId]);
+
+    fn release(&mut self, id: SequenceId);
+
+    fn usage(&self) -> Usage;
+}

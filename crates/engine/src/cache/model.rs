@@ -1,0 +1,86 @@
+//! All cache groups of one model, which move together.
+
+use tailrace_backend::{BLOCK_TOKENS, Batch, CacheCapacity, Capacity, Want};
+
+use super::group::{CacheGroup, ResumePoints, SequenceId, Usage};
+use super::paged::PagedGroup;
+use super::prefix::{PrefixChain, PrefixId};
+use super::recurrent::RecurrentGroup;
+
+pub(crate) struct ModelCaches {
+    groups: Vec<Box<dyn CacheGroup>>,
+    /// By sequence: the tokens that have been put into a batch, draft tokens included.
+    num_read: Vec<usize>,
+}
+
+impl ModelCaches {
+    pub(super) fn new(capacity: &Capacity) -> Self {
+        let group = |cache: &CacheCapacity| -> Box<dyn CacheGroup> {
+            match *cache {
+                CacheCapacity::Paged { blocks, window } => Box::new(PagedGroup::new(blocks, window, capacity)),
+                CacheCapacity::Recurrent { slots } => Box::new(RecurrentGroup::new(slots, capacity)),
+            }
+        };
+        Self { groups: capacity.caches.iter().map(group).collect(), num_read: vec![0; capacity.max_batch] }
+    }
+
+    /// The tokens that the model has read of a sequence, or found cached.
+    pub fn num_read(&self, id: SequenceId) -> usize {
+        self.num_read[id.0]
+    }
+
+    /// The most blocks after which every group can resume. One group's answer may be a length at which another has no
+    /// window or no snapshot, so all are asked until they agree.
+    pub fn longest_hit(&self, mut prefixes: &[PrefixId]) -> usize {
+        loop {
+            let agreed = self.groups.iter().fold(prefixes.len(), |hit, group| group.longest_hit(&prefixes[..hit]));
+            if agreed == prefixes.len() {
+                return agreed;
+            }
+            prefixes = &prefixes[..agreed];
+        }
+    }
+
+    pub(super) fn start(&mut self, id: SequenceId, chain: &PrefixChain, reusable: usize) {
+        let prefixes = chain.within(reusable);
+        let hit = self.longest_hit(prefixes);
+        let resume_points = chain.is_cached().then(|| ResumePoints {
+            divergence: self.groups.iter().map(|group| group.longest_hit(prefixes)).max().unwrap_or(0),
+            last_message: chain.last_message / BLOCK_TOKENS,
+            prompt_end: chain.reusable().len(),
+        });
+        self.groups.iter_mut().for_each(|group| group.start(id, &prefixes[..hit], resume_points));
+        self.num_read[id.0] = hit * BLOCK_TOKENS;
+    }
+
+    /// See [`CacheGroup::reserve`]. After a failure, some groups keep more room than the sequence needs.
+    pub fn reserve(&mut self, id: SequenceId, tokens: usize, drafts: usize, watermark: usize) -> bool {
+        self.groups.iter_mut().all(|group| group.reserve(id, tokens, drafts, watermark))
+    }
+
+    /// Puts the sequence's next `rows` into the batch, with its table in each group.
+    pub fn push_segment(&mut self, id: SequenceId, rows: impl Iterator<Item = (u32, Want)>, batch: &mut Batch) {
+        let start = self.num_read[id.0];
+        let rows_before = batch.tokens().len();
+        batch.push_segment(start, rows);
+        let end = start + batch.tokens().len() - rows_before;
+        self.groups.iter_mut().for_each(|group| group.push_table(id, start..end, batch));
+        self.num_read[id.0] = end;
+    }
+
+    /// Keeps the state of the first `accepted` tokens, as far as this model has read them.
+    pub fn commit(&mut self, id: SequenceId, accepted: usize, chain: &PrefixChain) {
+        let kept = accepted.min(self.num_read[id.0]);
+        self.groups.iter_mut().for_each(|group| group.commit(id, kept, chain.within(kept)));
+        self.num_read[id.0] = kept;
+    }
+
+    pub(super) fn release(&mut self, id: SequenceId) {
+        self.groups.iter_mut().for_each(|group| group.release(id));
+    }
+
+    pub fn usage(&self) -> Usage {
+        let add = |sum: Usage, group: Usage| Usage { used: sum.used + group.used, total: sum.total + group.total };
+        self.groups.iter().map(|group| group.usage()).fold(Usage::default(), add)
+    }
+}

@@ -1,0 +1,277 @@
+//! One answer in the making: its tokens, what it wants of each step, and the channel to its client.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
+
+use tailrace_backend::{Logits, Output, Want};
+use tailrace_core::{Error, ErrorKind, Request};
+use tokio::sync::mpsc;
+
+use crate::admission::AdmissionPermit;
+use crate::cache::PrefixChain;
+use crate::sampling::{Sampler, SamplerScratch};
+use crate::speculation::{MAX_DRAFT_TOKENS, Proposal};
+use crate::update::{Ending, Score, Update, Updates};
+
+/// The updates that may lie unread. With fewer than `UPDATE_RESERVE` places left, the sequence pauses.
+const UPDATE_BUFFER: usize = 256;
+/// This is more than one step can send.
+const UPDATE_RESERVE: usize = 2 * (MAX_DRAFT_TOKENS + 1);
+
+/// What a sequence wants of the model's head.
+pub(crate) enum Goal {
+    /// Tokens, until the sequence has `max_len` with its prompt.
+    Generate { sampler: Box<Sampler>, max_len: usize },
+    /// The logits of labels. There is a type for each token, or none if all have the first.
+    Classify { token_types: Vec<u32> },
+}
+
+pub(crate) struct Sequence {
+    /// The prompt, then the answer so far.
+    tokens: Vec<u32>,
+    prompt_len: usize,
+    pub prefixes: PrefixChain,
+    /// The draft tokens of the step that is under way.
+    pub proposal: Proposal,
+    /// The tokens whose state is in the caches.
+    num_computed: usize,
+    /// The rows of known tokens in the step that is under way. A draft token joins them once it is accepted.
+    num_scheduled: usize,
+    /// This is `None` once the prompt has been computed.
+    prefill: Option<Prefill>,
+    goal: Goal,
+    logprobs: Option<usize>,
+    updates: mpsc::Sender<Update>,
+    stalled_since: Option<Instant>,
+    /// Its grammar's next mask is slow, and is not ready.
+    awaits_mask: bool,
+    is_finished: bool,
+    _permit: AdmissionPermit,
+}
+
+struct Prefill {
+    cached_tokens: usize,
+    /// This is `None` unless the prompt is to be scored.
+    scores: Option<Vec<Score>>,
+}
+
+impl Sequence {
+    pub fn new(
+        prompt: &[u32],
+        prefixes: PrefixChain,
+        goal: Goal,
+        request: &Request,
+        permit: AdmissionPermit,
+    ) -> (Self, Updates) {
+        let (updates, receiver) = mpsc::channel(UPDATE_BUFFER);
+        let is_scored = request.echo && request.logprobs.is_some();
+        let sequence = Self {
+            tokens: prompt.to_vec(),
+            prompt_len: prompt.len(),
+            prefixes,
+            proposal: Proposal::new(),
+            num_computed: 0,
+            num_scheduled: 0,
+            prefill: Some(Prefill { cached_tokens: 0, scores: is_scored.then(Vec::new) }),
+            goal,
+            logprobs: request.logprobs,
+            updates,
+            stalled_since: None,
+            awaits_mask: false,
+            is_finished: false,
+            _permit: permit,
+        };
+        (sequence, receiver)
+    }
+
+    pub fn tokens(&self) -> &[u32] {
+        &self.tokens
+    }
+
+    /// The known tokens, and the proposal for what follows them.
+    pub fn tokens_and_proposal(&mut self) -> (&[u32], &mut Proposal) {
+        (&self.tokens, &mut self.proposal)
+    }
+
+    pub fn token_types(&self) -> &[u32] {
+        if let Goal::Classify { token_types } = &self.goal { token_types } else { &[] }
+    }
+
+    pub fn sampler(&self) -> Option<&Sampler> {
+        if let Goal::Generate { sampler, .. } = &self.goal { Some(sampler) } else { None }
+    }
+
+    pub fn num_generated(&self) -> usize {
+        self.tokens.len() - self.prompt_len
+    }
+
+    /// The most that its answer can still grow.
+    pub fn num_left(&self) -> usize {
+        if let Goal::Generate { max_len, .. } = self.goal { max_len - self.tokens.len() } else { 0 }
+    }
+
+    pub fn num_computed(&self) -> usize {
+        self.num_computed
+    }
+
+    pub fn num_scheduled(&self) -> usize {
+        self.num_scheduled
+    }
+
+    /// The tokens that it could still run in this step.
+    pub fn num_pending(&self) -> usize {
+        let is_paused = self.is_stalled() || self.awaits_mask;
+        if is_paused { 0 } else { self.tokens.len() - self.num_computed - self.num_scheduled }
+    }
+
+    /// The tokens that a cache may supply. A cached position has no logits, so those that need them are computed again.
+    pub fn num_reusable(&self) -> usize {
+        self.num_scored().unwrap_or(self.tokens.len() - 1)
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.is_finished || self.updates.is_closed()
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.stalled_since.is_some()
+    }
+
+    /// Whether all that it runs in this step is its answer's newest token.
+    pub fn is_decoding(&self) -> bool {
+        self.prefill.is_none() && self.num_scheduled == 1 && self.num_computed + 1 == self.tokens.len()
+    }
+
+    /// Pauses while the client is behind or a slow mask is being computed, and gives up on a client that stays behind.
+    pub fn watch(&mut self, now: Instant, stall_limit: Duration) {
+        self.awaits_mask = self.sampler().is_some_and(Sampler::awaits_slow_mask);
+        self.stalled_since = (self.updates.capacity() < UPDATE_RESERVE).then(|| self.stalled_since.unwrap_or(now));
+        if !self.is_finished && self.stalled_since.is_some_and(|since| now - since >= stall_limit) {
+            let message = format!("the answer was dropped because it was not read for {stall_limit:?}");
+            self.fail(Error::new(ErrorKind::Failed, message));
+        }
+    }
+
+    /// Starts, or starts again after a pre-emption, behind the tokens that the prefix cache has supplied.
+    pub fn start(&mut self, cached_tokens: usize) {
+        self.num_computed = cached_tokens;
+        self.num_scheduled = 0;
+        if let Some(prefill) = self.prefill.as_mut().filter(|prefill| prefill.scores.is_none()) {
+            prefill.cached_tokens = cached_tokens;
+        }
+    }
+
+    /// Takes up to `most` more rows of this step, and says how many.
+    pub fn take_rows(&mut self, most: usize) -> usize {
+        let rows = self.num_pending().min(most);
+        self.num_scheduled += rows;
+        rows
+    }
+
+    /// Its rows of this step: the scheduled tokens, and then the draft tokens.
+    pub fn rows(&self) -> impl Iterator<Item = (u32, Want)> {
+        let known = &self.tokens[self.num_computed..][..self.num_scheduled];
+        let tokens = known.iter().copied().chain(self.proposal.rows());
+        tokens.zip(self.num_computed..).map(|(token, position)| (token, self.want(position)))
+    }
+
+    fn num_scored(&self) -> Option<usize> {
+        Some(self.prefill.as_ref()?.scores.as_ref()?.len())
+    }
+
+    fn want(&self, position: usize) -> Want {
+        let logits_if = |is_wanted| if is_wanted { Want::Logits } else { Want::Nothing };
+        match self.sampler() {
+            // A classifier pools its first token.
+            None => logits_if(position == 0),
+            Some(_) if position + 1 < self.tokens.len() => {
+                logits_if(self.num_scored().is_some_and(|scored| position >= scored))
+            }
+            Some(sampler) if sampler.takes_arg_max(position + 1) && self.logprobs.is_none() => Want::ArgMax,
+            Some(_) => Want::Logits,
+        }
+    }
+
+    /// Takes what the model makes of the token at `position`. The rows after a rejected draft token are passed over.
+    pub fn accept(&mut self, position: usize, output: Output<'_>, scratch: &mut SamplerScratch) {
+        if self.is_finished || position >= self.num_computed + self.num_scheduled {
+            return;
+        }
+        match (output, &mut self.goal) {
+            (Output::NotFinite, _) => {
+                self.fail(Error::new(
+                    ErrorKind::Failed,
+                    "the model's logits are not finite; its weights may be damaged",
+                ));
+            }
+            (Output::ArgMax(id), _) => self.append(id, None),
+            (Output::Logits(logits), Goal::Classify { .. }) => {
+                self.is_finished = true;
+                self.send(Update::Classified(logits.into()));
+            }
+            (Output::Logits(logits), _) if position + 1 < self.tokens.len() => self.score_prompt(position + 1, logits),
+            (Output::Logits(logits), Goal::Generate { sampler, .. }) => {
+                match sampler.sample(scratch, logits, &self.tokens) {
+                    Ok(id) => self.append(id, self.logprobs.map(|num_top| Score::new(logits, id, num_top, false))),
+                    Err(error) => self.fail(error),
+                }
+            }
+        }
+    }
+
+    /// Scores the prompt's token at `position`, by the logits of the one before.
+    fn score_prompt(&mut self, position: usize, logits: Logits<'_>) {
+        if let Some(Prefill { scores: Some(scores), .. }) = &mut self.prefill {
+            scores.extend(self.logprobs.map(|num_top| Score::new(logits, self.tokens[position], num_top, true)));
+        }
+    }
+
+    fn append(&mut self, id: u32, score: Option<Score>) {
+        if let Some(Prefill { cached_tokens, scores }) = self.prefill.take() {
+            self.send(Update::Prefilled { cached_tokens, scores: scores.unwrap_or_default() });
+        }
+        // A request for no tokens only scores its prompt.
+        if self.num_left() == 0 {
+            self.is_finished = true;
+            return;
+        }
+        self.tokens.push(id);
+        self.prefixes.extend_to(&self.tokens);
+        let ending = match self.sampler().is_some_and(|sampler| sampler.is_end(id)) {
+            true => Some(Ending::EndToken),
+            false => (self.num_left() == 0).then_some(Ending::Length),
+        };
+        self.is_finished = ending.is_some();
+        let was_drafted = self.proposal.verify(id);
+        self.num_scheduled += usize::from(was_drafted);
+        self.send(Update::Token { id, score, ending, was_drafted });
+    }
+
+    /// Counts this step's rows as computed, and has the next mask of a grammar computed beside the next forward pass.
+    pub fn finish_step(&mut self) {
+        self.num_computed += std::mem::take(&mut self.num_scheduled);
+        self.proposal.clear();
+        if let Some(sampler) = self.sampler().filter(|_| !self.is_finished) {
+            sampler.prefetch_mask();
+        }
+    }
+
+    /// Runs work on what one request has asked for, such as its grammar. A panic in that fails this request alone.
+    pub fn isolated<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        let result = catch_unwind(AssertUnwindSafe(|| work(self))).ok();
+        if result.is_none() {
+            self.fail(Error::bug());
+        }
+        result
+    }
+
+    fn fail(&mut self, error: Error) {
+        self.is_finished = true;
+        self.send(Update::Failed(error));
+    }
+
+    fn send(&self, update: Update) {
+        // The reserve guarantees room, and a client that has left is noticed at the next step.
+        _ = self.updates.try_send(update);
+    }
+}

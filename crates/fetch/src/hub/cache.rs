@@ -1,0 +1,90 @@
+//! One repository's folder in the Hugging Face cache, laid out as `huggingface_hub` lays it out, so
+//! that each finds what the other has fetched.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use crate::shared::lock;
+use tailrace_checkpoint::Error;
+
+const PARTIAL: &str = ".partial";
+
+pub(super) struct Cache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Cache {
+    pub fn new(root: &Path, id: &str) -> Self {
+        let name = format!("models--{}", id.replace('/', "--"));
+        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+    }
+
+    pub fn commit_of(&self, revision: &str) -> Option<String> {
+        Some(fs::read_to_string(self.folder.join("refs").join(revision)).ok()?.trim().to_owned())
+    }
+
+    pub fn set_commit(&self, revision: &str, commit: &str) -> Result<(), Error> {
+        self.replace(&self.folder.join("refs").join(revision), |path| fs::write(path, commit))
+    }
+
+    pub fn snapshot(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit).join(name)
+    }
+
+    pub fn is_known_absent(&self, commit: &str, name: &str) -> bool {
+        self.absence(commit, name).exists()
+    }
+
+    pub fn mark_absent(&self, commit: &str, name: &str) -> Result<(), Error> {
+        self.replace(&self.absence(commit, name), |path| fs::write(path, ""))
+    }
+
+    fn absence(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(name)
+    }
+
+    /// Waits until no other process is fetching this blob. Returns its path, and the lock to hold.
+    pub fn lock_blob(&self, etag: &str) -> Result<(PathBuf, File), Error> {
+        let (blob, lock) = (self.folder.join("blobs").join(etag), self.locks.join(format!("{etag}.lock")));
+        create_parent(&blob)?;
+        create_parent(&lock)?;
+        let file = File::options().create(true).append(true).open(&lock).map_err(Error::io(&lock))?;
+        file.lock().map_err(Error::io(lock))?;
+        Ok((blob, file))
+    }
+
+    pub fn link(&self, commit: &str, name: &str, etag: &str) -> Result<(), Error> {
+        let target = format!("{}blobs/{etag}", "../".repeat(name.matches('/').count() + 2));
+        // Some mounted file systems have no symbolic links.
+        let copy = |path: &Path| fs::copy(self.folder.join("blobs").join(etag), path).map(drop);
+        self.replace(&self.snapshot(commit, name), |path| symlink(&target, path).or_else(|_| copy(path)))
+    }
+
+    /// Makes `path` under another name and moves it into place, so that nobody sees half of it.
+    fn replace(&self, path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), Error> {
+        create_parent(path)?;
+        let (_turn, partial) = (lock(&self.locks)?, self.folder.join(PARTIAL));
+        // What a kill has left may be a link, and a write would go through it.
+        _ = fs::remove_file(&partial);
+        make(&partial).and_then(|()| fs::rename(&partial, path)).map_err(Error::io(path))
+    }
+}
+
+fn create_parent(path: &Path) -> Result<(), Error> {
+    path.parent().map_or(Ok(()), |parent| fs::create_dir_all(parent).map_err(Error::io(parent)))
+}
+
+#[test]
+fn a_link_that_a_kill_has_left_is_neither_followed_nor_kept() {
+    let root = tempfile::tempdir().unwrap();
+    let cache = Cache::new(root.path(), "owner/name");
+    let (blob, _lock) = cache.lock_blob("tag").unwrap();
+    fs::write(&blob, "weights").unwrap();
+    symlink(&blob, cache.folder.join(PARTIAL)).unwrap();
+    cache.link("commit", "inner/file", "tag").unwrap();
+    assert_eq!(fs::read_to_string(cache.snapshot("commit", "inner/file")).unwrap(), "weights");
+    assert_eq!(cache.folder.read_dir().unwrap().count(), ["blobs", "snapshots"].len());
+}

@@ -1,0 +1,98 @@
+//! Brings a model's files to this machine: from the Hugging Face hub, from S3, or out of an archive.
+
+mod archive;
+mod hub;
+mod mirror;
+mod shared;
+
+use std::path::Path;
+
+pub use archive::{SETTINGS_FILES, extract_tar_gz};
+pub use hub::{HubSettings, is_hub_id};
+pub use shared::progress_bar;
+use tailrace_aws::split_s3_uri;
+use tailrace_checkpoint::{Error, Files, Folder, Source, Store, has_ending, stays_inside};
+
+use crate::hub::Repo;
+use crate::mirror::Mirror;
+
+/// Where SageMaker puts a model's artifacts.
+pub const CONTAINER_MODEL: &str = "/opt/ml/model";
+const ARCHIVE_ENDINGS: [&str; 3] = [".tar.gz", ".tgz", ".mar"];
+
+/// Opens a hub id, a folder, a GGUF file, an archive or a prefix in S3. Its files are fetched as they are asked for.
+pub fn open(model: &str, revision: Option<&str>, settings: &HubSettings) -> Result<Source, Error> {
+    let (files, gguf) = unpacked(model, revision, settings)?;
+    Source::new(files, gguf)
+}
+
+/// The files of a folder, an archive or a prefix in S3, where a server's settings may lie beside a model.
+pub fn open_package(model: &str, settings: &HubSettings) -> Result<Option<Files>, Error> {
+    if has_ending(model, ".gguf") || !(split_s3_uri(model).is_some() || Path::new(model).exists()) {
+        return Ok(None);
+    }
+    let (files, _) = unpacked(model, None, settings)?;
+    Ok(Some(match files.store().local_folder() {
+        Some(folder) => Files::new(model, Box::new(Folder(archive::model_folder(folder.to_owned())))),
+        None => files,
+    }))
+}
+
+/// The name less its ending, if it is that of a model in one file.
+pub fn stem_of_model_file(name: &str) -> Option<&str> {
+    let ending = ARCHIVE_ENDINGS.into_iter().chain([".gguf"]).find(|ending| has_ending(name, ending))?;
+    name.get(..name.len().checked_sub(ending.len())?)
+}
+
+fn is_archive(name: &str) -> bool {
+    ARCHIVE_ENDINGS.iter().any(|ending| has_ending(name, ending))
+}
+
+/// Also returns the name of the GGUF file, if `model` names one.
+fn unpacked<'a>(
+    model: &'a str,
+    revision: Option<&str>,
+    settings: &HubSettings,
+) -> Result<(Files, Option<&'a str>), Error> {
+    let (store, file) = locate(model, revision, settings)?;
+    let files = Files::new(model, store);
+    match file.filter(|name| is_archive(name)) {
+        Some(name) => {
+            Ok((Files::new(model, Box::new(Folder(archive::unpack(&files.require(name)?, settings)?))), None))
+        }
+        None => Ok((files, file)),
+    }
+}
+
+/// Also returns the name of the model's one file, if `model` names one. A folder or file wins over a hub id.
+fn locate<'a>(
+    model: &'a str,
+    revision: Option<&str>,
+    settings: &HubSettings,
+) -> Result<(Box<dyn Store>, Option<&'a str>), Error> {
+    let path = Path::new(model);
+    let is_file = has_ending(model, ".gguf") || is_archive(model);
+    // A file on the hub follows its repository's id.
+    let in_repo = model.match_indices('/').nth(1).filter(|_| is_file).map(|(at, _)| (&model[..at], &model[at + 1..]));
+    let (id, first_file) = in_repo.unwrap_or((model, "config.json"));
+    if let Some((bucket, key)) = split_s3_uri(model) {
+        let (prefix, file) = if is_file { key.rsplit_once('/').unwrap_or(("", key)) } else { (key, "") };
+        Ok((Box::new(Mirror::open(bucket, prefix, settings)?), Some(file).filter(|file| !file.is_empty())))
+    } else if path.is_dir() {
+        Ok((Box::new(Folder(path.to_owned())), None))
+    } else if path.exists() && is_file {
+        Ok((Box::new(Folder(path.with_file_name(""))), model.rsplit('/').next()))
+    } else if path.exists() {
+        Err(Error::bad_file(
+            path,
+            "name a .gguf, .tar.gz or .mar file, or the folder that holds config.json and the weights",
+        ))
+    } else if is_hub_id(id) && !(is_file && in_repo.is_none()) && stays_inside(first_file) {
+        let repo = Repo::open(id, revision.unwrap_or("main"), first_file, settings.clone())?;
+        Ok((Box::new(repo), in_repo.map(|(_, file)| file)))
+    } else {
+        Err(Error::Missing(format!(
+            "`{model}` is neither a folder, a file, s3://bucket/prefix nor a hub id such as `owner/name`"
+        )))
+    }
+}

@@ -1,0 +1,78 @@
+//! What a back end tells the engine of its size.
+
+use tailrace_arch::{CacheSpec, ModelSpec, Op, Role};
+use tailrace_backend::{AttentionMask, CacheCapacity, Capacity, ConvSpec};
+
+/// Beside a state for each running sequence, a recurrent group has this much for the prefix cache's snapshots and for
+/// the states after draft tokens.
+const SNAPSHOT_BYTES: usize = 256 << 20;
+/// The fewest and the most snapshots, whatever their size. The fewest let two sequences speculate in full.
+const SNAPSHOTS: [usize; 2] = [32, 4096];
+
+/// How many blocks each paged cache group has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct BlockCounts {
+    pub full: usize,
+    pub window: usize,
+}
+
+/// The sizes that a model and its draft share.
+#[derive(Clone, Copy)]
+pub(super) struct StepLimits {
+    pub context: usize,
+    pub max_batch: usize,
+    pub step_tokens: usize,
+    pub workers: usize,
+}
+
+fn state_slots(conv: ConvSpec, max_batch: usize) -> usize {
+    let [fewest, most] = SNAPSHOTS;
+    max_batch + (SNAPSHOT_BYTES / (conv.state_len() * size_of::<f32>())).clamp(fewest, most)
+}
+
+/// The memory of all recurrent states, snapshots included.
+pub(super) fn state_bytes(spec: &ModelSpec, max_batch: usize) -> usize {
+    let bytes = |cache: &CacheSpec| match *cache {
+        CacheSpec::Conv(conv) => state_slots(conv, max_batch) * conv.state_len() * size_of::<f32>(),
+        CacheSpec::Paged(_) => 0,
+    };
+    spec.caches.iter().map(bytes).sum()
+}
+
+pub(super) fn capacity(spec: &ModelSpec, limits: StepLimits, blocks: BlockCounts, weight_bytes: usize) -> Capacity {
+    let StepLimits { context, max_batch, step_tokens, workers } = limits;
+    let room = |cache: &CacheSpec| match cache {
+        CacheSpec::Paged(cache) => {
+            let window = cache.mask.window();
+            CacheCapacity::Paged { blocks: if window.is_some() { blocks.window } else { blocks.full }, window }
+        }
+        &CacheSpec::Conv(conv) => CacheCapacity::Recurrent { slots: state_slots(conv, max_batch) },
+    };
+    Capacity {
+        vocab_size: spec.vocab_size,
+        context: context.min(spec.context),
+        caches: spec.caches.iter().map(room).collect(),
+        max_batch,
+        step_tokens,
+        is_bidirectional: spec.paged_caches().any(|cache| cache.mask == AttentionMask::Bidirectional),
+        workers,
+        weight_bytes,
+        attention_break_even: attention_break_even(spec),
+    }
+}
+
+/// Sliding windows are left out, since their cost stops growing.
+fn attention_break_even(spec: &ModelSpec) -> usize {
+    let size = |id| spec.matrix(id).out_features() * spec.matrix(id).in_features;
+    let of_layers = spec.matrices().filter(|matrix| matches!(matrix.role, Role::Linear | Role::Gated));
+    let mut products: usize = of_layers.map(|matrix| matrix.out_features() * matrix.in_features).sum();
+    for op in spec.ops() {
+        if let Op::Moe(moe) = op {
+            let idle_experts = &moe.experts[moe.mixture.active..];
+            products -= idle_experts.iter().map(|expert| size(expert.up_proj) + size(expert.down_proj)).sum::<usize>();
+        }
+    }
+    let full_caches = spec.paged_caches().filter(|cache| cache.mask.window().is_none());
+    let per_position: usize = full_caches.map(|cache| 2 * cache.layers * cache.heads.query * cache.heads.dim).sum();
+    products.checked_div(per_position).unwrap_or(usize::MAX).max(1)
+}

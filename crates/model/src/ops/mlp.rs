@@ -1,0 +1,31 @@
+//! The feed-forward network, plain or gated as in SwiGLU (Shazeer, 2020):
+//!
+//! ```text
+//! y = down_proj(act(up_proj(x)))
+//! y = down_proj(act(gate_proj(x)) * up_proj(x))
+//! ```
+
+use tailrace_arch::Mlp;
+use tailrace_backend::{Device, Epilogue, Error};
+
+use super::context::{Buffer, Context};
+use crate::rank::Rank;
+
+pub(super) fn buffers(op: &Mlp, rank: Rank) -> [Buffer; 1] {
+    [Buffer::input("intermediate", rank.intermediate(op.intermediate_size).len())]
+}
+
+/// The activation, and the gate if there is one, are applied as `up_proj` stores its product.
+pub(super) fn epilogue(op: &Mlp) -> Epilogue {
+    if op.is_gated { Epilogue::Gate(op.activation) } else { Epilogue::Activate(op.activation) }
+}
+
+pub(super) fn forward<D: Device>(op: &Mlp, context: Context<'_, D>) -> Result<(), Error> {
+    let Context { rank, device, weights, input, sum, .. } = context;
+    if weights.has(op.up_proj) {
+        let [intermediate] = context.buffers.get(buffers(op, rank));
+        device.project(input, weights.matrix(op.up_proj), epilogue(op), intermediate);
+        device.project(intermediate, weights.matrix(op.down_proj), Epilogue::Add, sum);
+    }
+    Ok(())
+}

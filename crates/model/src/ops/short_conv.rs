@@ -1,0 +1,30 @@
+//! LFM2's gated short convolution:
+//!
+//! ```text
+//! B, C, x = in_proj(x)
+//! y       = out_proj(C * causal_depthwise_conv(B * x))
+//! ```
+//!
+//! Its recurrent state is the last few values of `B * x`. The first shard runs all of it.
+
+use tailrace_arch::{ModelSpec, ShortConv};
+use tailrace_backend::{ConvLayer, Device, Epilogue, Error};
+
+use super::context::{Buffer, Cache, Context};
+
+pub(super) fn buffers(spec: &ModelSpec) -> [Buffer; 2] {
+    [Buffer::output("bcx", 3 * spec.hidden_size), Buffer::input("convolved", spec.hidden_size)]
+}
+
+pub(super) fn forward<D: Device>(op: &ShortConv, context: Context<'_, D>) -> Result<(), Error> {
+    let Context { spec, batch, device, weights, input, sum, .. } = context;
+    let Cache::Conv(states) = &mut context.caches[op.cache.group] else { return Ok(()) };
+    let [bcx, convolved] = context.buffers.get(buffers(spec));
+    let bias = op.bias.map(|bias| weights.vector(bias));
+    let layer = ConvLayer { index: op.cache.index, kernel: weights.vector(op.kernel), bias };
+
+    device.project(input, weights.matrix(op.in_proj), Epilogue::Store, bcx);
+    device.short_conv(states, layer, batch.state_segments(op.cache.group), bcx, convolved)?;
+    device.project(convolved, weights.matrix(op.out_proj), Epilogue::Add, sum);
+    Ok(())
+}
