@@ -5,8 +5,6 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::figures::Figures;
-use crate::folder::Record;
 use crate::report::numbers::{dollars, percent, time};
 
 /// A run keeps a time limit if its 95th percentile does.
@@ -95,51 +93,6 @@ impl FromStr for Budgets {
 impl Budgets {
     pub fn limits_time(&self) -> bool {
         self.ttft_ms.or(self.tpot_ms).or(self.latency_ms).is_some()
-    }
-
-    /// Whether a request that succeeded counts towards goodput.
-    pub(crate) fn admit(&self, record: &Record) -> bool {
-        let keeps = |limit: Option<f64>, value: Option<f64>| {
-            limit.is_none_or(|limit| value.is_some_and(|value| value <= limit))
-        };
-        // An unstreamed reply's first token comes with its last.
-        keeps(self.ttft_ms, record.ttft_ms.or(Some(record.latency_ms)))
-            && keeps(self.latency_ms, Some(record.latency_ms))
-            && (record.output_tokens == Some(1) || keeps(self.tpot_ms, record.tpot_ms))
-    }
-
-    /// How many times its limit the worst figure is.
-    pub(crate) fn excess(&self, run: &Figures) -> f64 {
-        let limits = [
-            (self.latency_ms, run.latency_ms.p95),
-            (self.ttft_ms, run.ttft_ms.p95),
-            (self.tpot_ms, run.tpot_ms.p95),
-            (self.cost_per_10k, run.cost.per_10k_transactions),
-        ];
-        limits
-            .into_iter()
-            .filter_map(|(limit, value)| Some(value? / limit?))
-            .fold(run.error_rate.unwrap_or(0.0), f64::max)
-    }
-
-    /// What a run misses, in words. What was not measured is not kept.
-    pub(crate) fn misses(&self, run: &Figures) -> Vec<String> {
-        if run.requests == run.errors {
-            return vec!["no request succeeded".to_owned()];
-        }
-        let miss = |what: &str, limit: Option<f64>, value: Option<f64>, show: fn(f64) -> String| match (limit?, value) {
-            (_, None) => Some(format!("{what} is unknown")),
-            (limit, Some(value)) => (value > limit).then(|| format!("{what} is {}, over {}", show(value), show(limit))),
-        };
-        let tpot_limit = self.tpot_ms.filter(|_| run.output_tokens.mean != Some(1.0));
-        let misses = [
-            miss("the error rate", Some(self.error_rate), run.error_rate, percent),
-            miss("p95 latency", self.latency_ms, run.latency_ms.p95, time),
-            miss("p95 time to first token", self.ttft_ms, run.ttft_ms.p95.or(run.latency_ms.p95), time),
-            miss("p95 time per token", tpot_limit, run.tpot_ms.p95, time),
-            miss("the cost of 10,000", self.cost_per_10k, run.cost.per_10k_transactions, dollars),
-        ];
-        misses.into_iter().flatten().collect()
     }
 }
 

@@ -1,15 +1,14 @@
 //! What SageMaker itself measured while a run lasted.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use tailrace_aws::{Aws, ENDPOINTS_NAMESPACE, Error, Service};
+use tailrace_aws::{ENDPOINTS_NAMESPACE, Error, Service};
 
-use crate::Subject;
 use crate::folder::Run;
+use crate::{Subject, Watched};
 
 /// CloudWatch has a minute's figures a minute or two after it.
 const DELAY: Duration = Duration::from_secs(150);
@@ -17,13 +16,6 @@ const SUMS: [&str; 4] = ["Invocations", "Invocation4XXErrors", "Invocation5XXErr
 const LATENCIES: [&str; 2] = ["ModelLatency", "OverheadLatency"];
 const SHARES: [&str; 5] =
     ["CPUUtilization", "MemoryUtilization", "DiskUtilization", "GPUUtilization", "GPUMemoryUtilization"];
-
-pub struct Watched {
-    pub aws: Arc<Aws>,
-    pub endpoint: String,
-    /// `None` is the one that answers.
-    pub variant: Option<String>,
-}
 
 /// The whole minutes that a run touches, as CloudWatch has nothing finer.
 fn minutes(run: &Run) -> [u64; 2] {

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
+use crate::counter::CountedBy;
 use crate::distribution::{Distribution, Statistics};
 use crate::folder::Run;
-use crate::plan::CountedBy;
-use crate::report::numbers::{percent, short, time};
+use crate::report::numbers::{dollars, percent, short, time};
 use crate::tally::Tally;
 use crate::{Budgets, Load, Price};
 
@@ -176,12 +176,46 @@ impl Figures {
             misses: Vec::new(),
             warnings: warnings(run, tally),
         };
-        figures.misses = budgets.misses(&figures);
+        figures.misses = figures.missed_limits(budgets);
         figures
             .misses
             .extend((budgets.limits_time() && falls_behind(run, tally)).then(|| "the queue kept growing".to_owned()));
         figures.is_within_budgets = figures.misses.is_empty();
         figures
+    }
+
+    /// How many times its limit the worst figure is.
+    pub fn excess(&self, budgets: &Budgets) -> f64 {
+        let limits = [
+            (budgets.latency_ms, self.latency_ms.p95),
+            (budgets.ttft_ms, self.ttft_ms.p95),
+            (budgets.tpot_ms, self.tpot_ms.p95),
+            (budgets.cost_per_10k, self.cost.per_10k_transactions),
+        ];
+        limits
+            .into_iter()
+            .filter_map(|(limit, value)| Some(value? / limit?))
+            .fold(self.error_rate.unwrap_or(0.0), f64::max)
+    }
+
+    /// What the run misses, in words. What was not measured is not kept.
+    fn missed_limits(&self, budgets: &Budgets) -> Vec<String> {
+        if self.requests == self.errors {
+            return vec!["no request succeeded".to_owned()];
+        }
+        let miss = |what: &str, limit: Option<f64>, value: Option<f64>, show: fn(f64) -> String| match (limit?, value) {
+            (_, None) => Some(format!("{what} is unknown")),
+            (limit, Some(value)) => (value > limit).then(|| format!("{what} is {}, over {}", show(value), show(limit))),
+        };
+        let tpot_limit = budgets.tpot_ms.filter(|_| self.output_tokens.mean != Some(1.0));
+        let misses = [
+            miss("the error rate", Some(budgets.error_rate), self.error_rate, percent),
+            miss("p95 latency", budgets.latency_ms, self.latency_ms.p95, time),
+            miss("p95 time to first token", budgets.ttft_ms, self.ttft_ms.p95.or(self.latency_ms.p95), time),
+            miss("p95 time per token", tpot_limit, self.tpot_ms.p95, time),
+            miss("the cost of 10,000", budgets.cost_per_10k, self.cost.per_10k_transactions, dollars),
+        ];
+        misses.into_iter().flatten().collect()
     }
 }
 

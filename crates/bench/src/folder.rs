@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::atomic::write_text;
-use crate::fmbench::Exports;
-use crate::plan::CountedBy;
+use crate::counter::CountedBy;
+use crate::export_names::Exports;
 use crate::{About, Budgets, Error, Load};
 
 pub(crate) const FORMAT_VERSION: u64 = 1;

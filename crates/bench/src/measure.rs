@@ -7,8 +7,8 @@ use futures_util::StreamExt;
 use tailrace_core::{Error, ErrorKind, Event, Generate, Piece, Request, Token, Usage};
 
 use crate::Subject;
+use crate::counter::CountedBy;
 use crate::folder::Record;
-use crate::plan::CountedBy;
 use crate::prompts::Item;
 
 /// An answer with more than this is taken for one that never ends.

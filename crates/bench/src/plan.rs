@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tailrace_aws::Aws;
 use tailrace_core::Generate;
 use twox_hash::XxHash3_64;
 
-use crate::fmbench::{Envelope, Exports};
-use crate::{Budgets, Error, Price, Watched, Workload};
+use crate::envelope::Envelope;
+use crate::export_names::Exports;
+use crate::{Budgets, Counter, Error, Price, Workload};
 
 /// Requests that may be open at once.
 pub const MAX_OPEN: u32 = 20_000;
@@ -51,6 +53,14 @@ pub struct Subject {
     pub workloads: Vec<Workload>,
     pub loads: Vec<Load>,
     pub length: Length,
+}
+
+/// A SageMaker endpoint whose metrics are read from CloudWatch.
+pub struct Watched {
+    pub aws: Arc<Aws>,
+    pub endpoint: String,
+    /// `None` is the one that answers.
+    pub variant: Option<String>,
 }
 
 /// What is stored of a subject.
@@ -97,36 +107,6 @@ impl About {
             (_, Some(true)) => "a stand-in for SageMaker".to_owned(),
             (Some(name), _) => format!("{} x {name}", self.instances),
             (None, _) => "instances of no known type".to_owned(),
-        }
-    }
-}
-
-/// Counts tokens where the endpoint does not.
-#[derive(Clone)]
-pub enum Counter {
-    None,
-    /// Four for every three words, as FMBench has it.
-    Estimate,
-    Tokenizer(Arc<CountTokens>),
-}
-
-/// The flag says that the text is a prompt, and so gets the special tokens.
-type CountTokens = dyn Fn(&str, bool) -> Option<usize> + Send + Sync;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum CountedBy {
-    Endpoint,
-    Tokenizer,
-    Estimate,
-}
-
-impl Counter {
-    pub(crate) fn count(&self, text: &str, is_prompt: bool) -> Option<(usize, CountedBy)> {
-        match self {
-            Self::None => None,
-            Self::Estimate => Some(((text.split_whitespace().count() * 4).div_ceil(3), CountedBy::Estimate)),
-            Self::Tokenizer(count) => Some((count(text, is_prompt)?, CountedBy::Tokenizer)),
         }
     }
 }

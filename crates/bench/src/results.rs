@@ -4,12 +4,11 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use crate::atomic::write_text;
 use crate::figures::Figures;
 use crate::folder::{FORMAT_VERSION, Manifest, Run};
 use crate::report::numbers::{dollars, figure, short, time};
 use crate::tally::Tally;
-use crate::{Budgets, Error, fmbench, report};
+use crate::{Budgets, Error};
 
 pub struct Results {
     /// The first folder's. Its runs are in `rows`.
@@ -126,7 +125,7 @@ impl Results {
         let Some(best) = self.best() else {
             let nearest = self.of_interest().filter(|row| !row.figures.misses.is_empty());
             let nearest = nearest.min_by_key(|row| {
-                (row.tally.successes() == 0, row.figures.misses.len(), budgets.excess(&row.figures).to_bits())
+                (row.tally.successes() == 0, row.figures.misses.len(), row.figures.excess(budgets).to_bits())
             });
             return match nearest {
                 Some(row) => format!(
@@ -212,15 +211,6 @@ impl Results {
             "traffic_per_second": self.manifest.traffic,
             "runs": Vec::from_iter(self.rows.iter().map(|row| &row.figures)),
         })
-    }
-
-    /// The summaries and the report.
-    pub fn write(&self, folder: &Path) -> Result<(), Error> {
-        std::fs::create_dir_all(folder).map_err(Error::io(folder))?;
-        write_text(&folder.join("summary.json"), &format!("{:#}\n", self.summary()))?;
-        report::write_summary_csv(self, &folder.join("summary.csv"))?;
-        write_text(&folder.join("report.html"), &report::page(self))?;
-        fmbench::export(self, folder)
     }
 }
 

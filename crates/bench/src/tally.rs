@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use crate::Budgets;
+use crate::counter::CountedBy;
 use crate::distribution::Distribution;
 use crate::folder::Record;
-use crate::plan::{CountedBy, MAX_OPEN};
+use crate::plan::MAX_OPEN;
 
 const MAX_SLICES: usize = 64;
 const MAX_ERROR_KINDS: usize = 32;
@@ -67,6 +68,16 @@ impl Group {
             prompt_tokens: self.prompt_tokens + other.prompt_tokens,
         }
     }
+}
+
+/// Whether a request that succeeded counts towards goodput.
+fn is_good(record: &Record, budgets: &Budgets) -> bool {
+    let keeps =
+        |limit: Option<f64>, value: Option<f64>| limit.is_none_or(|limit| value.is_some_and(|value| value <= limit));
+    // An unstreamed reply's first token comes with its last.
+    keeps(budgets.ttft_ms, record.ttft_ms.or(Some(record.latency_ms)))
+        && keeps(budgets.latency_ms, Some(record.latency_ms))
+        && (record.output_tokens == Some(1) || keeps(budgets.tpot_ms, record.tpot_ms))
 }
 
 impl Tally {
@@ -135,7 +146,7 @@ impl Tally {
         ];
         measures.into_iter().filter_map(|(all, value)| Some((all, value?))).for_each(|(all, value)| all.add(value));
         record.gaps_us.iter().for_each(|&gap| self.gaps.add(f64::from(gap) / 1e3));
-        self.good += u64::from(budgets.admit(record));
+        self.good += u64::from(is_good(record, budgets));
         self.cached_tokens += record.cached_tokens as f64;
         self.guessed_tokens += record.guessed_tokens as f64;
         self.last_success_s = self.last_success_s.max(ended_s);

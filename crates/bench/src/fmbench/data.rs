@@ -13,7 +13,8 @@ use unicode_normalization::UnicodeNormalization;
 use super::{Settings, UNKNOWN_ACCOUNT, format};
 use crate::files::{MAX_FILE_BYTES, Node, decode, read_text};
 use crate::prompts::Item;
-use crate::prompts::rows::{self, Row};
+use crate::prompts::row::Row;
+use crate::prompts::rows;
 use crate::{Counter, Dataset, Error, Prompts, Workload};
 
 pub(super) enum Place<'a> {

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value, json};
 use tailrace_aws::is_resource_name;
 
+use crate::envelope::{Envelope, hide_secrets};
 use crate::files::Node;
 use crate::plan::MAX_OPEN;
 use crate::{About, Error, Load, Workload};
@@ -31,73 +32,20 @@ pub struct Experiment {
     pub image_uri: Option<String>,
 }
 
-#[derive(Clone)]
-pub struct Envelope {
-    body: Value,
-    /// These are JSON pointers.
-    prompt_at: &'static str,
-    /// For a reply in none of the dialects.
-    answer_at: Option<&'static str>,
-}
-
-impl Envelope {
-    pub(crate) fn body(&self, prompt: &str) -> String {
-        let mut body = self.body.clone();
-        body.pointer_mut(self.prompt_at).into_iter().for_each(|place| *place = prompt.into());
-        body.to_string()
-    }
-
-    /// Without its credentials, which may be renewed before a benchmark is resumed.
-    pub(crate) fn outline(&self) -> Value {
-        let mut body = self.body.clone();
-        hide_secrets("", &mut body, &mut Vec::new());
-        json!([body, self.answer_at])
-    }
-
-    pub(crate) fn answer_in(&self, reply: &str) -> Option<String> {
-        let pointer = self.answer_at?;
-        let values =
-            Vec::from_iter(serde_json::Deserializer::from_str(reply).into_iter::<Value>().map_while(Result::ok));
-        values
-            .iter()
-            .map(|value| value.pointer(pointer)?.as_str())
-            .collect::<Option<String>>()
-            .filter(|_| !values.is_empty())
-    }
-
-    fn flat(
-        mut body: Value,
-        parameters: &Map<String, Value>,
-        prompt_at: &'static str,
-        answer_at: Option<&'static str>,
-    ) -> Self {
-        parameters.iter().for_each(|(key, value)| body[key] = value.clone());
-        Self { body, prompt_at, answer_at }
-    }
-
-    fn of_messages(parameters: &Map<String, Value>) -> Self {
-        Self::flat(json!({"messages": [{"role": "user", "content": ""}]}), parameters, "/messages/0/content", None)
-    }
-
-    fn of_inputs(parameters: &Map<String, Value>) -> Self {
-        Self { body: json!({"inputs": "", "parameters": parameters}), prompt_at: "/inputs", answer_at: None }
-    }
-
-    fn for_url(container: &Node<'_>, parameters: &Map<String, Value>) -> Result<Self, Error> {
-        Ok(match container.text()?.map(|name| name.to_lowercase()).as_deref() {
-            None | Some("djl") => Self::of_inputs(parameters),
-            Some("vllm" | "vllm_gpu") => Self::flat(json!({"prompt": ""}), parameters, "/prompt", None),
-            Some("llama_server") => Self::flat(json!({"prompt": ""}), parameters, "/prompt", Some("/content")),
-            Some("ollama") => Self::flat(json!({"prompt": ""}), parameters, "/prompt", Some("/response")),
-            Some("triton") => Self::flat(json!({"text_input": ""}), parameters, "/text_input", Some("/text_output")),
-            Some("sglang") => Self::of_messages(parameters),
-            Some(other) => {
-                return Err(container.error(format!(
-                    "is {other}; supported: djl, vllm, vllm_gpu, llama_server, ollama, triton, sglang"
-                )));
-            }
-        })
-    }
+/// The envelope that the kind of container behind a URL expects.
+fn envelope_for_url(container: &Node<'_>, parameters: &Map<String, Value>) -> Result<Envelope, Error> {
+    Ok(match container.text()?.map(|name| name.to_lowercase()).as_deref() {
+        None | Some("djl") => Envelope::of_inputs(parameters),
+        Some("vllm" | "vllm_gpu") => Envelope::flat(json!({"prompt": ""}), parameters, "/prompt", None),
+        Some("llama_server") => Envelope::flat(json!({"prompt": ""}), parameters, "/prompt", Some("/content")),
+        Some("ollama") => Envelope::flat(json!({"prompt": ""}), parameters, "/prompt", Some("/response")),
+        Some("triton") => Envelope::flat(json!({"text_input": ""}), parameters, "/text_input", Some("/text_output")),
+        Some("sglang") => Envelope::of_messages(parameters),
+        Some(other) => {
+            return Err(container
+                .error(format!("is {other}; supported: djl, vllm, vllm_gpu, llama_server, ollama, triton, sglang")));
+        }
+    })
 }
 
 /// The experiment's own, or the named set, or the one flat set of an older config.
@@ -111,19 +59,6 @@ fn parameters(spec: &Node<'_>, root: &Node<'_>) -> Result<Map<String, Value>, Er
         _ => return Err(name.error("must name a set of `inference_parameters`")),
     };
     Ok(chosen.entries()?.into_iter().map(|(key, value)| (key.to_owned(), value.value())).collect())
-}
-
-/// `key` is the one that has `value`.
-fn hide_secrets(key: &str, value: &mut Value, secrets: &mut Vec<String>) {
-    let name = key.to_lowercase();
-    let is_secret = ["key", "secret", "password", "authorization", "token"].iter().any(|end| name.ends_with(end))
-        && !["stop", "start", "eos", "bos", "pad"].iter().any(|word| name.starts_with(word));
-    match value {
-        Value::Object(fields) => fields.iter_mut().for_each(|(key, value)| hide_secrets(key, value, secrets)),
-        Value::Array(items) => items.iter_mut().for_each(|item| hide_secrets(key, item, secrets)),
-        Value::String(text) if is_secret => secrets.push(std::mem::replace(text, "(hidden)".to_owned())),
-        _ => {}
-    }
 }
 
 impl Experiment {
@@ -159,7 +94,7 @@ impl Experiment {
                         .get("split_input_and_parameters")
                         .error(format!("allows only the parameters {fields}; got `{key}`")));
                 }
-                Envelope { body: "".into(), prompt_at: "", answer_at: None }
+                Envelope::bare()
             } else if node.get("use_messages_api_format").flag()? {
                 Envelope::of_messages(&parameters)
             } else if script_name.contains("custom_rest") {
@@ -170,7 +105,7 @@ impl Experiment {
                     Some("/completions/0/text"),
                 )
             } else if is_url {
-                Envelope::for_url(&spec.get("container_type"), &parameters)?
+                envelope_for_url(&spec.get("container_type"), &parameters)?
             } else {
                 Envelope::of_inputs(&parameters)
             };

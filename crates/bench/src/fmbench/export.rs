@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::files::Node;
+use crate::export_names::is_plain_csv;
 use crate::folder::Record;
 use crate::report::sheet;
 use crate::results::Row;
@@ -21,34 +20,6 @@ const ENDPOINT: &str = "instance_type instance_count EndpointName ModelName Imag
 const PROMPT: &str = "endpoint_name prompt question ground_truth base64_img payload_file";
 const ANSWER: &str = "completion prompt_tokens completion_tokens latency time_to_first_token time_per_output_token \
     time_to_last_token uuid experiment_name concurrency";
-
-/// The names of the two files that a config chooses.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Exports {
-    per_request_file: String,
-    all_metrics_file: String,
-}
-
-fn is_plain_csv(name: &str) -> bool {
-    name.to_lowercase().ends_with(".csv") && !name.contains(['/', '\0']) && name != "summary.csv"
-}
-
-impl Exports {
-    pub(super) fn read(report: &Node<'_>) -> Result<Self, Error> {
-        let name = |key, usual: &str| {
-            let name = report.get(key).text()?.unwrap_or_else(|| usual.to_owned());
-            if is_plain_csv(&name) {
-                Ok(name)
-            } else {
-                Err(report.get(key).error("must be a name that ends in .csv, other than summary.csv"))
-            }
-        };
-        Ok(Self {
-            per_request_file: name("per_inference_request_file", "per_inference_request_results.csv")?,
-            all_metrics_file: name("all_metrics_file", "all_metrics.csv")?,
-        })
-    }
-}
 
 fn seconds(milliseconds: Option<f64>) -> Value {
     milliseconds.map(|it| it / 1e3).into()

@@ -8,12 +8,13 @@ mod format;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use experiment::{Envelope, Experiment};
-pub use export::Exports;
+pub use experiment::Experiment;
 pub(crate) use export::export;
 use tailrace_aws::{Aws, account_of_role};
 
 use self::data::{Data, Place};
+pub use crate::envelope::Envelope;
+pub use crate::export_names::Exports;
 use crate::files::{Document, Node, read_text};
 use crate::{Budgets, Counter, Error, Length, Pricing};
 

@@ -5,7 +5,7 @@ use tailrace_core::{Message, Prompt};
 use tailrace_wire::{Body, Context, Route};
 use unicode_normalization::UnicodeNormalization;
 
-use super::rows::{Omissions, Row, unpacked};
+use super::row::{Omissions, Row, unpacked};
 use super::{Item, RowSettings};
 use crate::Error;
 use crate::files::{is_alike, may_be_thousands, plain};

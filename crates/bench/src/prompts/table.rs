@@ -3,7 +3,7 @@
 use csv::StringRecord;
 use serde_json::Value;
 
-use super::rows::{Omissions, Row};
+use super::row::{Omissions, Row};
 use crate::Error;
 use crate::files::{is_alike, plain};
 
