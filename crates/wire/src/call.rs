@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde_json::Value;
 use tailrace_core::{Answer, Error, Event, Request};
 
-use crate::{Dialect, JSON, LmiFormat};
+use crate::{Dialect, JSON};
 
 /// What a reply needs that its request does not say.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,6 +31,14 @@ pub struct Profile {
     pub lmi_format: Option<LmiFormat>,
     /// LMI's `tgi_compat`.
     pub lmi_is_tgi_compatible: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LmiFormat {
+    Json,
+    JsonLines,
+    ServerSentEvents,
 }
 
 /// A request body, understood.

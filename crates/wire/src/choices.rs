@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tailrace_core::{Answer, Constraint, Error, Prompt, Request};
 
-use crate::fields::Fields;
+use crate::fields::{Fields, wrong};
 
 /// To one request.
 pub const MAX_ANSWERS: usize = 128;
@@ -11,6 +11,14 @@ pub const MAX_ANSWERS: usize = 128;
 const MAX_COPIED_BYTES: usize = 64 << 20;
 /// What a parsed JSON value takes, however short its text.
 const VALUE_BYTES: usize = size_of::<Value>();
+
+/// One text, or a list of them.
+pub(crate) fn texts(key: &str, value: &Value) -> Result<Vec<String>, Error> {
+    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    let items = Some(items).filter(|items| (1..=MAX_ANSWERS).contains(&items.len()));
+    let texts = items.and_then(|items| items.iter().map(|item| item.as_str().map(str::to_owned)).collect());
+    texts.ok_or_else(|| wrong(key, &format!("a text, or a list of 1 to {MAX_ANSWERS} of them"), value))
+}
 
 fn parsed_bytes(value: &Value) -> usize {
     VALUE_BYTES

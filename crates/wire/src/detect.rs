@@ -4,7 +4,7 @@ use serde_json::Value;
 use tailrace_core::Error;
 
 use crate::fields::{Fields, body_text, broken_json, malformed};
-use crate::tgi::Wrapping;
+use crate::tokens::Wrapping;
 use crate::{Call, Context, Dialect, jumpstart, known, labels, lmi, openai, ray, text, tgi};
 
 const SHAPES: [&str; 5] = ["inputs", "messages", "prompt", "text_inputs", "instances"];

@@ -3,8 +3,6 @@
 use serde_json::{Map, Value};
 use tailrace_core::{Error, ErrorKind};
 
-use crate::choices::MAX_ANSWERS;
-
 /// How much of a wrong value an error repeats.
 const QUOTED_CHARS: usize = 60;
 
@@ -29,14 +27,6 @@ pub(crate) fn wrong(key: &str, expected: &str, value: &Value) -> Error {
         shown.replace_range(end.., "...");
     }
     Error::invalid(format!("`{key}` must be {expected}; got {shown}"))
-}
-
-/// One text, or a list of them.
-pub(crate) fn texts(key: &str, value: &Value) -> Result<Vec<String>, Error> {
-    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    let items = Some(items).filter(|items| (1..=MAX_ANSWERS).contains(&items.len()));
-    let texts = items.and_then(|items| items.iter().map(|item| item.as_str().map(str::to_owned)).collect());
-    texts.ok_or_else(|| wrong(key, &format!("a text, or a list of 1 to {MAX_ANSWERS} of them"), value))
 }
 
 /// Also takes `5.0`, which is how some clients write 5.

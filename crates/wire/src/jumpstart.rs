@@ -3,9 +3,8 @@
 use serde_json::{Value, json};
 use tailrace_core::{Answer, Error, Prompt, Request};
 
-use crate::choices::{Choices, MAX_ANSWERS, for_each};
-use crate::decode::{Json, Outcome, Progress};
-use crate::fields::{Fields, texts, wrong};
+use crate::choices::{Choices, MAX_ANSWERS, for_each, texts};
+use crate::fields::{Fields, wrong};
 use crate::settings::Settings;
 use crate::{Call, Dialect, controls, document, openai, parameters};
 
@@ -68,11 +67,4 @@ pub(crate) fn write_request(request: &Request, settings: &mut Settings) -> Resul
     settings.rename(&mut parameters, "max_tokens", "max_new_tokens");
     parameters["return_full_text"] = false.into();
     Ok(json!({"inputs": inputs, "parameters": parameters}))
-}
-
-/// What Bedrock says beside each `generation`.
-pub(crate) fn read_counts(record: Json<'_>, outcome: &mut Outcome) -> Progress {
-    let [prompt, generated, reason] = record.pick(["prompt_token_count", "generation_token_count", "stop_reason"]);
-    outcome.note_counts(prompt, generated);
-    if outcome.note_reason(reason) { Progress::MayEnd } else { Progress::Open }
 }

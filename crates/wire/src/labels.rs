@@ -2,10 +2,9 @@
 //! and answered as SageMaker JumpStart's containers answer it.
 
 use serde_json::{Value, json};
-use tailrace_core::{Answer, ClassifyOptions, Error, Label, Prompt, Request, ScoreFunction, Side, Truncation, filled};
+use tailrace_core::{Answer, ClassifyOptions, Error, Prompt, Request, ScoreFunction, Side, Truncation};
 
 use crate::choices::MAX_ANSWERS;
-use crate::decode::Json;
 use crate::fields::{Fields, wrong};
 use crate::settings::Settings;
 use crate::{Call, Dialect, document};
@@ -225,13 +224,4 @@ pub(crate) fn write_request(request: &Request, settings: &mut Settings) -> Optio
         parameters["truncation_side"] = name_of(&SIDES, side).into();
     }
     Some(json!({"inputs": inputs, "parameters": parameters}))
-}
-
-pub(crate) fn read_result(document: Json<'_>) -> Vec<Label> {
-    let [names, probabilities] =
-        document.pick(["labels", "probabilities"]).map(|list| list.into_iter().flat_map(Json::items));
-    let label = |(name, probability): (Json<'_>, Json<'_>)| {
-        Some(filled!(Label { name: name.word()?.into(), probability: probability.number()? }))
-    };
-    names.zip(probabilities).filter_map(label).collect()
 }

@@ -13,6 +13,7 @@ mod decode;
 mod detect;
 mod dialect;
 mod document;
+mod errors;
 mod fields;
 mod jumpstart;
 mod known;
@@ -39,11 +40,10 @@ pub use outgoing::Outgoing;
 // For Tailrace's own server, and no part of the public API.
 #[doc(hidden)]
 pub use self::{
-    call::{Call, Context, Profile, Reply, Writer},
+    call::{Call, Context, LmiFormat, Profile, Reply, Writer},
     choices::MAX_ANSWERS,
     detect::{Body, Route},
-    dialect::kind_of_status,
-    lmi::LmiFormat,
+    errors::kind_of_status,
 };
 
 const JSON: &str = "application/json";

@@ -4,21 +4,14 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 use tailrace_core::{Answer, Error, Event, Prompt, Request};
 
-use crate::choices::for_each;
-use crate::fields::{Fields, texts};
+use crate::choices::{for_each, texts};
+use crate::errors::lmi_error_line;
+use crate::fields::Fields;
 use crate::settings::Settings;
 use crate::tokens::{self, Style};
-use crate::{Call, Context, Dialect, JSON, JSON_LINES, Reply, Writer, controls, parameters, python, tgi};
+use crate::{Call, Context, Dialect, JSON, JSON_LINES, LmiFormat, Reply, Writer, controls, parameters, python, tgi};
 
 const NEW_TOKENS: usize = 30;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum LmiFormat {
-    Json,
-    JsonLines,
-    ServerSentEvents,
-}
 
 fn request(given: Fields<'_>, prompt: Prompt, own: &[&str]) -> Result<Request, Error> {
     let mut request = parameters::read(given, prompt, own)?;
@@ -50,10 +43,6 @@ pub(crate) fn read_batch(body: Fields<'_>, context: Context<'_>) -> Result<Call,
         context.always_stream || asks_to_stream(body)?.unwrap_or(context.profile.dialect == Dialect::LmiOutputs);
     let requests = for_each(body, &shared, prompts.into_iter().map(Prompt::Text).collect())?;
     Ok(Call { requests, stream, writer: Box::new(OutputsWriter { echoes }) })
-}
-
-pub(crate) fn error_line(error: &Error) -> Bytes {
-    [&Dialect::Lmi.error(error).body[..], b"\n"].concat().into()
 }
 
 struct OutputsWriter {
@@ -88,7 +77,7 @@ impl Writer for OutputsWriter {
     }
 
     fn failure(&mut self, error: &Error) -> Option<Vec<Bytes>> {
-        Some(vec![error_line(error)])
+        Some(vec![lmi_error_line(error)])
     }
 }
 

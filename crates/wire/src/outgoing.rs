@@ -2,7 +2,7 @@
 
 use tailrace_core::{Error, Request};
 
-use crate::settings::Settings;
+use crate::settings::{self, Settings};
 use crate::{Dialect, JSON, jumpstart, labels, lmi, openai, text, tgi};
 
 #[derive(Clone, Debug)]
@@ -21,7 +21,7 @@ pub struct Outgoing {
 impl Outgoing {
     /// For a request with no limit, where the far side's own would be 16 or 30.
     #[doc(hidden)]
-    pub const PLENTY_OF_TOKENS: usize = 512;
+    pub const PLENTY_OF_TOKENS: usize = settings::PLENTY_OF_TOKENS;
 
     /// A body that its caller has written.
     pub fn verbatim(body: &str, is_streamed: bool) -> Self {

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 use tailrace_core::{Error, Prompt};
 
-use crate::choices::{MAX_ANSWERS, check_copies, for_each};
-use crate::fields::{Fields, texts};
+use crate::choices::{MAX_ANSWERS, check_copies, for_each, texts};
+use crate::fields::Fields;
 use crate::{Call, Dialect, controls, document, parameters};
 
 const TEMPERATURE: f32 = 0.9;

@@ -3,7 +3,10 @@
 use serde_json::{Value, json};
 use tailrace_core::{Error, NextTurn, Prompt, Request, ToolChoice};
 
-use crate::{Dialect, Outgoing};
+use crate::Dialect;
+
+/// The limit for a request that has none, where the far side's own would be 16 or 30.
+pub(crate) const PLENTY_OF_TOKENS: usize = 512;
 
 /// What the caller's own dialect may have called a setting.
 const OTHER_SPELLINGS: [(&str, &str); 7] = [
@@ -115,7 +118,7 @@ impl Settings {
     }
 
     pub fn max_tokens_or_plenty(&mut self) -> Value {
-        self.take("max_tokens").unwrap_or(Outgoing::PLENTY_OF_TOKENS.into())
+        self.take("max_tokens").unwrap_or(PLENTY_OF_TOKENS.into())
     }
 
     /// The start of `parameters`, for the dialects that refuse a temperature of 0.

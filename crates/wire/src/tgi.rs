@@ -3,19 +3,12 @@
 //! As a server it takes more than TGI does: a temperature of 0 is greedy, and `top_p: 1` or `top_k: 0` is off.
 
 use serde_json::{Value, json};
-use tailrace_core::{Constraint, Error, ErrorKind, Prompt, Request};
+use tailrace_core::{Constraint, Error, Prompt, Request};
 
 use crate::fields::Fields;
 use crate::settings::Settings;
-use crate::tokens::{self, Style};
+use crate::tokens::{self, Style, Wrapping};
 use crate::{Call, Context, controls, parameters};
-
-/// `/generate` answers with an object. `/` and `/invocations` answer with a list, and put the prompt first unasked.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Wrapping {
-    Bare,
-    InArray,
-}
 
 pub(crate) fn inputs(body: Fields<'_>) -> Result<&str, Error> {
     body.string("inputs")?.filter(|inputs| !inputs.is_empty()).ok_or_else(|| Error::invalid("`inputs` cannot be empty"))
@@ -39,20 +32,6 @@ pub(crate) fn read(body: Fields<'_>, wrapping: Wrapping, context: Context<'_>) -
         controls::heed_do_sample(&mut request, given, body.value("parameters").is_none())?;
     }
     tokens::call(Style::Tgi(wrapping), body, request, context.always_stream || is_asked)
-}
-
-pub(crate) fn error_body(error: &Error) -> Value {
-    let (prefix, kind) = match error.kind() {
-        ErrorKind::Invalid => ("Input validation error: ", "validation"),
-        ErrorKind::Malformed | ErrorKind::TooLarge => ("", "validation"),
-        ErrorKind::NotFound => ("", "not_found"),
-        ErrorKind::Overloaded => ("Model is overloaded: ", "overloaded"),
-        ErrorKind::Unavailable => ("", "healthcheck"),
-        ErrorKind::InvalidOutput => ("", "invalid_output"),
-        ErrorKind::Broken => ("Incomplete generation: ", "incomplete_generation"),
-        _ => ("Request failed during generation: ", "generation"),
-    };
-    json!({"error": format!("{prefix}{error}"), "error_type": kind})
 }
 
 pub(crate) fn write_request(request: &Request, settings: &mut Settings, stream: bool) -> Result<Value, Error> {

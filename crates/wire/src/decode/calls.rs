@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use tailrace_core::{ToolCall, filled};
 
 use super::DecodeError;
-use super::choices::keep;
+use super::extra::keep;
 use super::json::Json;
 
 const MAX_CALLS: usize = 4096;

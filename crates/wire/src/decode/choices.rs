@@ -2,14 +2,14 @@
 
 use std::borrow::Cow;
 
-use serde_json::{Map, Value};
 use tailrace_core::{Piece, filled};
 
 use super::calls::Calls;
+use super::extra::keep;
 use super::failure::error_in;
 use super::json::{Json, Kind};
-use super::{DecodeError, Outcome, Progress, unescape};
-use crate::openai::logprobs;
+use super::progress::Progress;
+use super::{DecodeError, Outcome, logprobs};
 
 #[derive(Default)]
 pub(super) struct ChoiceReader {
@@ -174,13 +174,6 @@ fn text_of(value: Json<'_>) -> Result<Cow<'_, str>, DecodeError> {
         _ => value.word(),
     };
     text.ok_or_else(|| DecodeError::Unsupported("content that is not text".into()))
-}
-
-/// Keeps a field that means nothing here, for a gateway's caller.
-pub(super) fn keep(extra: &mut Map<String, Value>, key: &str, value: Json<'_>) -> Result<(), DecodeError> {
-    let value = serde_json::from_str(value.source()).map_err(|_| DecodeError::Malformed)?;
-    extra.insert(unescape(key).into_owned(), value);
-    Ok(())
 }
 
 /// Notes the usage, and returns how many tokens it adds if it is a running count.

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::str::FromStr;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Kind {
+pub(super) enum Kind {
     Object,
     Array,
     Text,
@@ -27,7 +27,7 @@ pub(super) struct Node {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Json<'a> {
+pub(super) struct Json<'a> {
     text: &'a str,
     nodes: &'a [Node],
     index: usize,
@@ -134,7 +134,7 @@ impl<'a> Json<'a> {
 }
 
 /// The scanner has checked the escapes. Half of a surrogate pair becomes U+FFFD.
-pub(crate) fn unescape(mut rest: &str) -> Cow<'_, str> {
+pub(super) fn unescape(mut rest: &str) -> Cow<'_, str> {
     if !rest.contains('\\') {
         return rest.into();
     }

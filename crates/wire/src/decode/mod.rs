@@ -7,21 +7,24 @@
 mod calls;
 mod choices;
 mod error;
+mod extra;
 mod failure;
 mod frames;
 mod framing;
 mod json;
+mod logprobs;
+mod progress;
 mod scan;
 mod shape;
+mod tokens;
 
 pub use error::DecodeError;
-pub(crate) use json::{Json, unescape};
-pub(crate) use shape::Progress;
 use tailrace_core::{End, FinishReason, Label, Piece, Usage, filled, settled_len};
 
 use self::frames::Frames;
 use self::framing::Framing;
-use self::json::Kind;
+use self::json::{Json, Kind};
+use self::progress::Progress;
 use self::shape::{DOCUMENT_KEYS, RecordReader, Shape};
 use crate::Dialect;
 
@@ -51,12 +54,12 @@ pub struct Outcome {
 
 impl Outcome {
     /// Says whether there is one.
-    pub(crate) fn note_reason(&mut self, reason: Option<Json<'_>>) -> bool {
+    fn note_reason(&mut self, reason: Option<Json<'_>>) -> bool {
         let reason = reason.and_then(Json::word).filter(|reason| !reason.is_empty());
         reason.map(|reason| self.finish_reason = Some(reason.into())).is_some()
     }
 
-    pub(crate) fn note_counts(&mut self, prompt: Option<Json<'_>>, completion: Option<Json<'_>>) {
+    fn note_counts(&mut self, prompt: Option<Json<'_>>, completion: Option<Json<'_>>) {
         self.usage.prompt_tokens = prompt.and_then(Json::number).or(self.usage.prompt_tokens);
         self.usage.completion_tokens = completion.and_then(Json::number).or(self.usage.completion_tokens);
     }

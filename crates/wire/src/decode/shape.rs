@@ -1,12 +1,13 @@
 //! What a record means. Each shape occurs in more than one framing.
 
-use tailrace_core::{ErrorKind, Piece, filled};
+use tailrace_core::{ErrorKind, Label, Piece, filled};
 
 use super::choices::ChoiceReader;
 use super::failure::{error_in, may_be_error, vague_error_in};
 use super::json::{Json, Kind};
-use super::{DecodeError, Outcome};
-use crate::{Dialect, jumpstart, labels, tokens};
+use super::progress::Progress;
+use super::{DecodeError, Outcome, tokens};
+use crate::Dialect;
 
 pub(super) const DOCUMENT_KEYS: [&str; 5] =
     ["generated_text", "generation", "generated_texts", "predicted_label", "responses"];
@@ -20,15 +21,6 @@ pub(super) enum Shape {
     Generations,
     Document,
     TextObject,
-}
-
-/// How far a record takes its answer.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub(crate) enum Progress {
-    Open,
-    /// The input may end here, or bring more.
-    MayEnd,
-    Ended,
 }
 
 fn document(record: Json<'_>) -> Option<(Json<'_>, Json<'_>)> {
@@ -110,7 +102,7 @@ impl RecordReader {
             }
             Shape::Generations => {
                 say(record.get("generation"));
-                jumpstart::read_counts(record, outcome)
+                read_bedrock_counts(record, outcome)
             }
             Shape::Document => self.read_document(record, outcome, pieces)?,
         };
@@ -146,10 +138,26 @@ impl RecordReader {
         if let Some(details) = details {
             tokens::read_details(details, outcome);
         }
-        outcome.labels = labels::read_result(object);
+        outcome.labels = read_labels(object);
         outcome.has_other_answers |= lists_several(record) || lists_several(value);
         Ok(Progress::Ended)
     }
+}
+
+/// What Bedrock says beside each `generation`.
+fn read_bedrock_counts(record: Json<'_>, outcome: &mut Outcome) -> Progress {
+    let [prompt, generated, reason] = record.pick(["prompt_token_count", "generation_token_count", "stop_reason"]);
+    outcome.note_counts(prompt, generated);
+    if outcome.note_reason(reason) { Progress::MayEnd } else { Progress::Open }
+}
+
+fn read_labels(document: Json<'_>) -> Vec<Label> {
+    let [names, probabilities] =
+        document.pick(["labels", "probabilities"]).map(|list| list.into_iter().flat_map(Json::items));
+    let label = |(name, probability): (Json<'_>, Json<'_>)| {
+        Some(filled!(Label { name: name.word()?.into(), probability: probability.number()? }))
+    };
+    names.zip(probabilities).filter_map(label).collect()
 }
 
 /// Whether the lists around a value hold more than that one.

@@ -1,8 +1,10 @@
-//! The caller's side: reads token records and their details.
+//! TGI's and LMI's token records, and their details.
 
 use tailrace_core::{Candidate, Piece, Token, filled};
 
-use crate::decode::{Json, Outcome, Progress};
+use super::Outcome;
+use super::json::Json;
+use super::progress::Progress;
 
 fn read_token(token: Json<'_>) -> Token {
     let [id, text, logprob, log_prob, special, special_token] =
@@ -26,7 +28,7 @@ fn read_piece(token: Json<'_>, top: Option<Json<'_>>) -> Piece {
 }
 
 /// A piece for each token that a whole reply's `details` list. Their texts add up to `text`.
-pub(crate) fn read_listed_tokens(details: Json<'_>, text: &str) -> Vec<Piece> {
+pub(super) fn read_listed_tokens(details: Json<'_>, text: &str) -> Vec<Piece> {
     let [tokens, mut tops] = details.pick(["tokens", "top_tokens"]).map(|list| list.into_iter().flat_map(Json::items));
     let mut pieces = Vec::from_iter(tokens.map(|token| read_piece(token, tops.next())));
     // The reply's own text has the last word: it may repeat the prompt, or lack a stop string.
@@ -38,7 +40,7 @@ pub(crate) fn read_listed_tokens(details: Json<'_>, text: &str) -> Vec<Piece> {
     pieces
 }
 
-pub(crate) fn read_record(record: Json<'_>, outcome: &mut Outcome, pieces: &mut Vec<Piece>) -> Progress {
+pub(super) fn read_record(record: Json<'_>, outcome: &mut Outcome, pieces: &mut Vec<Piece>) -> Progress {
     let [token, top, whole_text, details] = record.pick(["token", "top_tokens", "generated_text", "details"]);
     if let Some(token) = token {
         let mut piece = read_piece(token, top);
@@ -49,7 +51,7 @@ pub(crate) fn read_record(record: Json<'_>, outcome: &mut Outcome, pieces: &mut 
     if whole_text.is_some() { Progress::Ended } else { Progress::Open }
 }
 
-pub(crate) fn read_details(details: Json<'_>, outcome: &mut Outcome) {
+pub(super) fn read_details(details: Json<'_>, outcome: &mut Outcome) {
     let [reason, prompt, generated] = details.pick(["finish_reason", "input_length", "generated_tokens"]);
     outcome.note_reason(reason);
     outcome.note_counts(prompt, generated);

@@ -1,23 +1,27 @@
 //! A record for each token, as TGI and LMI stream them, and the documents that those add up to.
 
-mod client;
-
 use bytes::Bytes;
-pub(crate) use client::{read_details, read_listed_tokens, read_record};
 use serde_json::{Value, json};
 use tailrace_core::{
     Answer, Candidate, End, Error, Event, FinishReason, MAX_TOP_LOGPROBS, Piece, Prompt, Request, Token, filled,
 };
 
 use crate::choices::Choices;
+use crate::errors::{lmi_error_line, tgi_error_body};
 use crate::fields::{Fields, wrong};
-use crate::tgi::{self, Wrapping};
-use crate::{Call, Dialect, JSON, JSON_LINES, Reply, SERVER_SENT_EVENTS, Writer, data_record, lmi, python};
+use crate::{Call, Dialect, JSON, JSON_LINES, Reply, SERVER_SENT_EVENTS, Writer, data_record, python};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Style {
     Tgi(Wrapping),
     Lmi { has_events: bool, is_tgi_compatible: bool },
+}
+
+/// `/generate` answers with an object. `/` and `/invocations` answer with a list, and put the prompt first unasked.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Wrapping {
+    Bare,
+    InArray,
 }
 
 /// The fields that these dialects honour, beside those that every dialect does.
@@ -208,8 +212,8 @@ impl Writer for TokenWriter {
 
     fn failure(&mut self, error: &Error) -> Option<Vec<Bytes>> {
         Some(vec![match self.style {
-            Style::Tgi(_) => data_record(tgi::error_body(error)),
-            Style::Lmi { .. } => lmi::error_line(error),
+            Style::Tgi(_) => data_record(tgi_error_body(error)),
+            Style::Lmi { .. } => lmi_error_line(error),
         }])
     }
 }
