@@ -4,6 +4,7 @@
 //! repeated, and a run that was killed needs no record of how far it came.
 
 mod artifacts;
+mod call;
 mod deployment;
 mod endpoint;
 mod hint;
@@ -22,13 +23,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 pub use artifacts::Artifacts;
+pub use call::Call;
 pub use deployment::{Deployed, Deployment, ModelData};
 pub use hint::command_line;
 pub use image::{CudaSource, Executable, IN_CONTAINER_VARIABLE, Image};
 use indicatif::ProgressBar;
 pub use listing::{Fleet, Listed, describe, list};
 pub use order::{Container, Order};
-pub use plan::Call;
 pub use removal::{Removed, delete};
 pub use scaling::Scaling;
 

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 use tailrace_aws::Aws;
 
+use crate::call::Request;
 use crate::endpoint::{Endpoint, look_up, names, variants};
 use crate::order::check_name;
-use crate::plan::{Request, family_of, was_made_for};
+use crate::plan::{family_of, was_made_for};
 use crate::rollout::Poll;
 use crate::scaling::{Scaled, deregister};
 use crate::{Error, Watcher, command_line};

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use tailrace_aws::Aws;
 
+use crate::call::Request;
 use crate::endpoint::Endpoint;
-use crate::plan::Request;
 use crate::{Error, Watcher};
 
 /// More than the longest download, start and rollback together.

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tailrace_aws::{Aws, Service};
 
-use crate::plan::Request;
+use crate::call::Request;
 use crate::{Error, items};
 
 const POLICY: &str = "tailrace-concurrent-requests";

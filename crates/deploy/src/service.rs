@@ -3,8 +3,9 @@
 use serde_json::json;
 use tailrace_aws::{Aws, UNSUPPORTED};
 
+use crate::call::Request;
 use crate::endpoint::{Endpoint, last_log_lines, look_up};
-use crate::plan::{Plan, Request};
+use crate::plan::Plan;
 use crate::removal::{delete, sweep};
 use crate::rollout::{Change, Rollout};
 use crate::scaling::{Scaled, deregister};

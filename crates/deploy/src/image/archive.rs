@@ -10,8 +10,10 @@ use serde_json::json;
 use tar::EntryType;
 use tempfile::NamedTempFile;
 
+use super::Image;
 use super::blob::{digest_of, header};
-use super::{Image, OCI};
+use super::format::OCI;
+use super::registry::open_or_fetch;
 use crate::Error;
 
 const PARTIAL_PREFIX: &str = ".tailrace-partial-image-";
@@ -86,7 +88,7 @@ impl Image {
         texts.iter().try_for_each(|(name, text)| add(name, text.len() as u64, &mut text.as_bytes()))?;
         let mut written = BTreeSet::new();
         for blob in self.blobs().filter(|blob| written.insert(&blob.digest)) {
-            add(&path_of(&blob.digest), blob.size, &mut blob.open(self.base.as_ref()).await?)?;
+            add(&path_of(&blob.digest), blob.size, &mut open_or_fetch(blob, self.base.as_ref()).await?)?;
         }
         tar.into_inner().and_then(|out| out.into_inner()?.sync_all()).map_err(Error::io(path))?;
         partial.persist(target).map(|_| digest).map_err(|error| Error::io(path)(error.error))

@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 use tailrace_aws::{Architecture, Aws};
 
 use super::blob::Blob;
-use super::registry::Repository;
-use super::{DOCKER, OCI, ecr};
+use super::ecr;
+use super::format::{DOCKER, OCI};
+use super::registry::{Repository, open_or_fetch};
 use crate::{Error, items};
 
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
@@ -89,6 +90,6 @@ async fn manifest(repository: &Repository, digest: Option<&str>) -> Result<Value
 async fn config(repository: &Repository, manifest: &Value) -> Result<Value, Error> {
     let damaged = || Error::Failed(format!("{repository} has no config that can be read"));
     let blob = Blob::remote(&manifest["config"]).filter(|blob| blob.size <= MAX_CONFIG_BYTES).ok_or_else(damaged)?;
-    let file = std::io::BufReader::new(blob.open(Some(repository)).await?);
+    let file = std::io::BufReader::new(open_or_fetch(&blob, Some(repository)).await?);
     serde_json::from_reader(file).ok().filter(Value::is_object).ok_or_else(damaged)
 }

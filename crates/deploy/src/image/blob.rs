@@ -11,7 +11,6 @@ use flate2::write::GzEncoder;
 use ring::digest::{Context, Digest, SHA256, digest};
 use tar::{EntryType, Header};
 
-use super::registry::Repository;
 use crate::Error;
 
 pub(super) struct Blob {
@@ -37,7 +36,8 @@ pub(super) fn digest_of(bytes: &[u8]) -> String {
     spelled(digest(&SHA256, bytes))
 }
 
-struct Hashing<W> {
+/// A writer that keeps the digest and the size of what passes through it.
+pub(super) struct Hashing<W> {
     inner: W,
     context: Context,
     size: u64,
@@ -50,7 +50,7 @@ impl<W: Write> Hashing<W> {
 }
 
 impl Hashing<File> {
-    fn temporary() -> Result<Self, Error> {
+    pub fn temporary() -> Result<Self, Error> {
         tempfile::tempfile().map(Self::new).map_err(Error::io(temp_dir()))
     }
 
@@ -126,17 +126,24 @@ impl Blob {
         Ok((plain.inner.finish().map_err(Error::io(temp_dir()))?.into_blob(), spelled(plain.context.finish())))
     }
 
-    pub async fn open(&self, base: Option<&Repository>) -> Result<File, Error> {
-        let file = match (&self.file, base) {
-            (None, Some(repository)) => {
-                let mut out = Hashing::temporary()?;
-                repository.get(self, &mut out).await?;
-                let fetched = out.into_blob();
-                fetched.file.filter(|_| (&fetched.digest, fetched.size) == (&self.digest, self.size)).map(Ok)
-            }
-            (file, _) => file.as_ref().map(File::try_clone),
-        };
-        let file = file.ok_or_else(|| Error::Failed(format!("the registry sent other bytes than {}", self.digest)))?;
-        file.and_then(|mut file| file.rewind().map(|()| file)).map_err(Error::io(temp_dir()))
+    pub fn is_remote(&self) -> bool {
+        self.file.is_none()
+    }
+
+    /// Returns the blob that `download` holds, unless its bytes are not the ones that this blob names.
+    pub fn check(&self, download: Hashing<File>) -> Result<Self, Error> {
+        let fetched = download.into_blob();
+        if (&fetched.digest, fetched.size) != (&self.digest, self.size) {
+            return Err(Error::Failed(format!("the registry sent other bytes than {}", self.digest)));
+        }
+        Ok(fetched)
+    }
+
+    /// Opens the blob's temporary file at its start.
+    pub fn open(&self) -> Result<File, Error> {
+        let file = self.file.as_ref().ok_or_else(|| Error::Failed(format!("{} has not been fetched", self.digest)))?;
+        let mut file = file.try_clone().map_err(Error::io(temp_dir()))?;
+        file.rewind().map_err(Error::io(temp_dir()))?;
+        Ok(file)
     }
 }

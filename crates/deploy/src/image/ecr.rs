@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tailrace_aws::{Aws, Service};
 
 use super::blob::Blob;
-use super::registry::MANIFEST_TYPES;
+use super::format::MANIFEST_TYPES;
 use crate::Error;
 
 /// ECR takes parts of 5 to 20 MiB.

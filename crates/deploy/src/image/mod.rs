@@ -5,6 +5,7 @@ mod base;
 mod blob;
 mod ecr;
 mod executable;
+mod format;
 mod registry;
 
 use std::collections::BTreeMap;
@@ -20,7 +21,8 @@ pub(crate) use self::base::architectures_of;
 use self::blob::{Blob, Entry, digest_of};
 pub(crate) use self::ecr::uri as ecr_uri;
 pub use self::executable::Executable;
-use self::registry::Repository;
+use self::format::{DOCKER, Format, OCI};
+use self::registry::{Repository, open_or_fetch};
 use crate::{Call, Error, Watcher};
 
 /// Tells `tailrace serve` that it is in a container, under any runtime.
@@ -39,22 +41,6 @@ const CERTIFICATES: [&str; 4] = [
     "/etc/ssl/ca-bundle.pem",
     "/etc/ssl/cert.pem",
 ];
-
-/// The media types of a manifest, a config and a compressed layer.
-#[derive(Clone, Copy, PartialEq)]
-struct Format([&'static str; 3]);
-
-const OCI: Format = Format([
-    "application/vnd.oci.image.manifest.v1+json",
-    "application/vnd.oci.image.config.v1+json",
-    "application/vnd.oci.image.layer.v1.tar+gzip",
-]);
-/// SageMaker refuses the other.
-const DOCKER: Format = Format([
-    "application/vnd.docker.distribution.manifest.v2+json",
-    "application/vnd.docker.container.image.v1+json",
-    "application/vnd.docker.image.rootfs.diff.tar.gzip",
-]);
 
 /// Gives the files of the CUDA libraries. It may take a download, so it is called only when they are packed.
 pub type CudaSource = fn(Architecture) -> Result<Vec<PathBuf>, Error>;
@@ -132,7 +118,7 @@ impl Image {
             let bar = (watcher.bar)(&format!("Pushing {reference}"), self.bytes());
             for blob in self.blobs() {
                 if !repository.has(blob).await? {
-                    repository.put(blob, blob.open(self.base.as_ref()).await?).await?;
+                    repository.put(blob, open_or_fetch(blob, self.base.as_ref()).await?).await?;
                 }
                 bar.inc(blob.size);
             }

@@ -11,19 +11,16 @@ use docker_credential::{DockerCredential, get_credential, get_podman_credential}
 use futures_util::TryStreamExt;
 use oci_client::client::{ClientConfig, ClientProtocol};
 use oci_client::errors::{OciDistributionError, OciErrorCode};
-use oci_client::manifest::{IMAGE_MANIFEST_LIST_MEDIA_TYPE, OCI_IMAGE_INDEX_MEDIA_TYPE};
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, RegistryOperation};
 use tailrace_aws::{Aws, install_tls, root_cause};
 use tokio_util::io::ReaderStream;
 
-use super::blob::Blob;
+use super::blob::{Blob, Hashing};
 use super::ecr::Ecr;
-use super::{DOCKER, Format, OCI};
+use super::format::{Format, MANIFEST_TYPES};
 use crate::Error;
 
-pub(super) const MANIFEST_TYPES: [&str; 4] =
-    [OCI.0[0], DOCKER.0[0], OCI_IMAGE_INDEX_MEDIA_TYPE, IMAGE_MANIFEST_LIST_MEDIA_TYPE];
 const CHUNK_BYTES: usize = 1 << 20;
 
 pub(super) enum Repository {
@@ -170,6 +167,14 @@ impl Repository {
             }
         }
     }
+}
+
+/// Opens a blob's bytes. A blob of the base image is first downloaded from `base`.
+pub(super) async fn open_or_fetch(blob: &Blob, base: Option<&Repository>) -> Result<File, Error> {
+    let Some(repository) = base.filter(|_| blob.is_remote()) else { return blob.open() };
+    let mut download = Hashing::temporary()?;
+    repository.get(blob, &mut download).await?;
+    blob.check(download)?.open()
 }
 
 impl fmt::Display for Repository {
