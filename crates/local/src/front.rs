@@ -5,28 +5,19 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, HOST, ORIGIN};
+use axum::http::header::{AUTHORIZATION, ORIGIN};
 use axum::http::{HeaderMap, Method};
 use axum::response::Response;
 use serde_json::{Value, json};
 use tailrace_aws::Service;
 use tailrace_wire::sagemaker::request_id;
 
+use crate::headers::{header, host};
 use crate::input::Input;
 use crate::protocol::{Fault, json_reply, query_reply, read_body, read_form};
 use crate::{Cloud, blocking, control, identity, logs, metrics, runtime, s3};
 
 const MAX_CALL_BYTES: usize = 1 << 20;
-
-pub(crate) fn header(headers: &HeaderMap, name: impl AsRef<str>) -> Option<&str> {
-    headers.get(name.as_ref())?.to_str().ok()
-}
-
-/// Without its port.
-pub(crate) fn host(headers: &HeaderMap) -> &str {
-    let host = header(headers, HOST).unwrap_or("localhost");
-    host.rsplit_once(':').filter(|_| !host.ends_with(']')).map_or(host, |(host, _)| host).trim_matches(['[', ']'])
-}
 
 /// The region and the service.
 fn scope(headers: &HeaderMap) -> Option<(&str, &str)> {

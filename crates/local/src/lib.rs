@@ -4,6 +4,7 @@
 
 mod control;
 mod front;
+mod headers;
 mod hosting;
 mod identity;
 mod input;

@@ -17,7 +17,7 @@ use tailrace_wire::sagemaker::{self, EVENT_STREAM, RuntimeError};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use crate::Cloud;
-use crate::front::header;
+use crate::headers::header;
 use crate::hosting::{Lease, Pool};
 use crate::protocol::{Fault, read_body};
 

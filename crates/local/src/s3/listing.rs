@@ -1,46 +1,17 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Mutex;
 
 use axum::response::Response;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use tailrace_wire::sagemaker::ACCOUNT;
 
 use super::Call;
-use super::store::Stored;
+use super::stored::Stored;
 use super::walk::Walk;
-use crate::locked;
 use crate::protocol::{Fault, element, iso_time, xml_reply};
 
 const PAGE: usize = 1000;
-const MAX_PAUSED: usize = 8;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'/');
-
-/// The walks of the latest listings that have pages to come, so that a large folder is not read again for each.
-#[derive(Default)]
-pub(super) struct Paused(Mutex<Vec<(Place, Walk)>>);
-
-/// A listing's bucket, prefix and delimiter, and the last that it has listed.
-type Place = [String; 4];
-
-impl Paused {
-    fn keep(&self, place: Place, walk: Walk) {
-        let mut paused = locked(&self.0);
-        paused.insert(0, (place, walk));
-        paused.truncate(MAX_PAUSED);
-    }
-
-    fn take(&self, place: &Place) -> Option<Walk> {
-        let mut paused = locked(&self.0);
-        let index = paused.iter().position(|(its, _)| its == place)?;
-        Some(paused.remove(index).1)
-    }
-
-    /// A walk notices that an object has gone, but not that one has come.
-    pub fn forget_all(&self) {
-        locked(&self.0).clear();
-    }
-}
 
 pub(super) fn buckets(call: &Call) -> Result<Response, Fault> {
     let bucket = |entry: fs::DirEntry| {

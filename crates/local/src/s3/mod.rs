@@ -3,8 +3,10 @@
 mod listing;
 mod multipart;
 mod objects;
+mod paused;
 mod receive;
 mod store;
+mod stored;
 mod walk;
 
 use std::collections::BTreeMap;
@@ -18,7 +20,7 @@ use percent_encoding::percent_decode_str;
 use roxmltree::{Document, Node};
 pub(crate) use store::Store;
 
-use crate::front::host;
+use crate::headers::host;
 use crate::protocol::{Fault, read_body, xml_reply};
 use crate::{Cloud, S3, blocking};
 

@@ -11,7 +11,7 @@ use axum::response::{IntoResponse, Response};
 
 use super::listing::described;
 use super::receive::receive;
-use super::store::Stored;
+use super::stored::Stored;
 use super::{Call, no_content, read_list};
 use crate::protocol::{Fault, element, iso_time, xml_reply};
 

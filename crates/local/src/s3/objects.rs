@@ -9,9 +9,9 @@ use tokio::io::{AsyncReadExt, AsyncSeekExt};
 use tokio_util::io::ReaderStream;
 
 use super::receive::receive;
-use super::store::Stored;
+use super::stored::Stored;
 use super::{Call, read_list};
-use crate::front::header;
+use crate::headers::header;
 use crate::protocol::{Fault, element, xml_reply};
 
 pub(super) async fn put(call: Call, body: Body) -> Result<Response, Fault> {

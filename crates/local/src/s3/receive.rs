@@ -11,7 +11,7 @@ use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufW
 use tokio_util::io::StreamReader;
 
 use super::Call;
-use crate::front::header;
+use crate::headers::header;
 use crate::protocol::Fault;
 
 /// S3's own, for one object or part.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use super::store::{Stored, part_of};
+use super::stored::{Stored, part_of};
 
 pub(super) struct Walk {
     prefix: String,
