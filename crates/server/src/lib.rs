@@ -5,6 +5,7 @@ mod exchange;
 mod gate;
 mod metrics;
 mod models;
+mod prometheus;
 mod routes;
 mod socket;
 mod tally;

@@ -9,7 +9,7 @@ use tailrace_wire::{Dialect, Reply, Route};
 
 use super::{answer, describe, named_in, receive, refuse};
 use crate::models::Models;
-use crate::{Server, body, metrics};
+use crate::{Server, body, prometheus};
 
 pub(super) async fn ping(State(server): State<Server>) -> Response {
     describe(Dialect::Tgi, server.health().map(|_| json!({"status": "Healthy"})))
@@ -28,7 +28,8 @@ pub(super) async fn health(State(server): State<Server>) -> Response {
 }
 
 pub(super) async fn metrics(State(server): State<Server>) -> Response {
-    body::whole(Reply::new(200, metrics::CONTENT_TYPE, metrics::write(server.models().map_or(&[], Models::all))))
+    let text = prometheus::write(server.models().map_or(&[], Models::all));
+    body::whole(Reply::new(200, prometheus::CONTENT_TYPE, text))
 }
 
 pub(super) async fn invocations(State(server): State<Server>, head: Parts, bytes: Bytes) -> Response {
