@@ -29,7 +29,7 @@ pub struct Request {
     pub classify: ClassifyOptions,
     pub sampling: Sampling,
     pub constraint: Option<Constraint>,
-    /// The answer ends at the first of these. They are not looked for in reasoning.
+    /// The answer ends at the first of these. They are not looked for in reasoning or in tool calls.
     pub stop: Vec<String>,
     /// Whether the stop string that matched stays in the text.
     pub keep_stop: bool,
@@ -152,9 +152,11 @@ impl ChatOptions {
             ToolChoice::Named(named) => named == name,
             _ => self.allowed_tools.as_ref().is_none_or(|allowed| allowed.iter().any(|it| it == name)),
         };
-        let functions = self.tools.iter().map(|tool| &tool["function"]).filter_map(|function| {
-            let name = function["name"].as_str()?;
-            Some(Function { name, parameters: &function["parameters"], is_strict: function["strict"] == true })
+        let functions = self.tools.iter().filter_map(|tool| {
+            let function = &tool["function"];
+            // The Responses API has `strict` on the tool itself, and clients carry that over.
+            let is_strict = function["strict"] == true || tool["strict"] == true;
+            Some(Function { name: function["name"].as_str()?, parameters: &function["parameters"], is_strict })
         });
         functions.filter(|function| is_chosen(function.name)).collect()
     }

@@ -222,7 +222,7 @@ fn damaged_kernels_are_caught_at_start_up() {
 
 #[test]
 fn a_model_takes_as_many_gpus_as_it_needs_and_their_free_memory() {
-    // Just under 26 MiB of weights, beside 1,120 MiB that are held back.
+    // Just under 26 MiB of weights, beside 1,116 MiB that are held back.
     let sizes =
         json!({"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 15, "tie_word_embeddings": true});
     let (model, as_needed) = (random_llama(sizes), Options::default);
@@ -234,7 +234,7 @@ fn a_model_takes_as_many_gpus_as_it_needs_and_their_free_memory() {
     // A block has keys and values of 16 tokens in 15 layers, for 2 heads that are padded to 32.
     let added_bytes = (more - few) * 2 * 16 * 15 * 2 * 32 * size_of::<u16>();
     assert!(alone == 1 && added_bytes.abs_diff(90 << 20) < 1 << 20, "{added_bytes}");
-    assert_eq!(placed(&[1142; 3], as_needed()).0, 2);
+    assert_eq!(placed(&[1138; 3], as_needed()).0, 2);
     assert_eq!(
         placed(&[AMPLE_MIB; 2], Options { shards: Shards::AtMost(NonZero::new(12).unwrap()), ..as_needed() }).0,
         2
@@ -243,9 +243,9 @@ fn a_model_takes_as_many_gpus_as_it_needs_and_their_free_memory() {
     let little_cache = Options { kv_cache_bytes: Some(1 << 17), ..as_needed() };
     assert_eq!(placed(&[AMPLE_MIB; 2], little_cache).0, 1);
     // The first holds part of a context, and the second is busy.
-    assert!(matches!(placed(&[1146, 100], as_needed()), (1, 1..19)));
+    assert!(matches!(placed(&[1142, 100], as_needed()), (1, 1..19)));
 
-    let small = Machine::new(&[1142]);
+    let small = Machine::new(&[1138]);
     let refusal = small.refusal(model.path(), as_needed());
     assert!(refusal.contains("of GPU memory") && refusal.contains("use --weights int8"), "{refusal}");
     assert!(small.refusal(model.path(), options(2, Precision::Exact)).contains("needs as many GPUs, and there are 1"));

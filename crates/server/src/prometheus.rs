@@ -9,18 +9,21 @@ use crate::metrics::{BUCKETS, Counts, Histogram, OUTCOMES};
 
 pub(crate) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-type Reading = fn(&Stats, &Counts) -> usize;
+type Reading = fn(&Stats, &Counts) -> f64;
 
 #[rustfmt::skip]
-const NUMBERS: [(&str, &str, Reading); 8] = [
-    ("requests_waiting", "Requests in the queue", |stats, _| stats.waiting),
-    ("requests_running", "Requests in the batch", |stats, _| stats.running),
-    ("kv_blocks_used", "KV blocks that running requests hold", |stats, _| stats.kv_blocks_used),
-    ("kv_blocks", "KV blocks in all", |stats, _| stats.kv_blocks_total),
-    ("prompt_tokens_total", "Prompt tokens of completed requests", |_, counts| counts.prompt_tokens),
-    ("cached_tokens_total", "Prompt tokens that the prefix cache supplied", |_, counts| counts.cached_tokens),
-    ("generated_tokens_total", "Tokens of completed answers", |_, counts| counts.generated_tokens),
-    ("guessed_tokens_total", "Generated tokens that speculation guessed", |_, counts| counts.guessed_tokens),
+const NUMBERS: [(&str, &str, Reading); 11] = [
+    ("requests_waiting", "Requests in the queue", |stats, _| stats.waiting as f64),
+    ("requests_running", "Requests in the batch", |stats, _| stats.running as f64),
+    ("kv_blocks_used", "KV blocks that running requests hold", |stats, _| stats.kv_blocks_used as f64),
+    ("kv_blocks", "KV blocks in all", |stats, _| stats.kv_blocks_total as f64),
+    ("prompt_tokens_total", "Prompt tokens of completed requests", |_, counts| counts.prompt_tokens as f64),
+    ("cached_tokens_total", "Prompt tokens that the prefix cache supplied", |_, counts| counts.cached_tokens as f64),
+    ("generated_tokens_total", "Tokens of completed answers", |_, counts| counts.generated_tokens as f64),
+    ("guessed_tokens_total", "Generated tokens that speculation drafted", |_, counts| counts.guessed_tokens as f64),
+    ("steps_total", "Steps of the engine", |stats, _| stats.steps.count as f64),
+    ("step_seconds_total", "Time in steps", |stats, _| stats.steps.time.as_secs_f64()),
+    ("step_serial_seconds_total", "Time in steps, outside the forward pass", |stats, _| stats.steps.serial_time.as_secs_f64()),
 ];
 
 pub(crate) fn write(models: &[Served]) -> String {

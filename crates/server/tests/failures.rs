@@ -7,11 +7,9 @@ use axum::http::Request as HttpRequest;
 use futures_util::future::join;
 use futures_util::{FutureExt, StreamExt, stream};
 use tailrace_core::{
-    BoxFuture, End, Error, ErrorKind, Event, EventStream, Generate, ModelInfo, Piece, Prompt, Request, Start, Stats,
-    filled,
+    BoxFuture, End, Error, ErrorKind, Event, EventStream, Generate, ModelInfo, Piece, Request, Start, Stats, filled,
 };
 use tailrace_server::{Options, Served, Server};
-use tokio::sync::Semaphore;
 use tower::ServiceExt;
 
 struct BreaksOff(ModelInfo);
@@ -122,18 +120,18 @@ async fn a_response_timeout_ends_the_wait() {
     }
 }
 
-/// Prepares four requests at a time, first come, first served, as the engine does. It notes each one's prompt.
-struct Busy(ModelInfo, Semaphore, Mutex<Vec<Prompt>>);
+/// Notes how many requests it is given at a time.
+struct Counting(ModelInfo, Mutex<Vec<usize>>);
 
-impl Generate for Busy {
-    fn generate(&self, request: Request) -> BoxFuture<'_, Result<EventStream, Error>> {
-        let prepare = async move {
-            let _turn = self.1.acquire().await;
-            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
-            self.2.lock().unwrap().push(request.prompt);
-            Ok(stream::iter([Ok(Event::End(End::default()))]).boxed())
-        };
-        prepare.boxed()
+impl Generate for Counting {
+    fn generate(&self, _: Request) -> BoxFuture<'_, Result<EventStream, Error>> {
+        unreachable!("the server gives a call's requests together")
+    }
+
+    fn generate_all(&self, requests: Vec<Request>) -> BoxFuture<'_, Result<Vec<EventStream>, Error>> {
+        self.1.lock().unwrap().push(requests.len());
+        let answers = requests.iter().map(|_| stream::iter([Ok(Event::End(End::default()))]).boxed()).collect();
+        async { Ok(answers) }.boxed()
     }
 
     fn model(&self) -> &ModelInfo {
@@ -146,13 +144,12 @@ impl Generate for Busy {
 }
 
 #[tokio::test]
-async fn a_call_for_many_answers_does_not_hold_up_the_next() {
-    let model = Arc::new(Busy(filled!(ModelInfo { max_batch: Some(64) }), Semaphore::new(4), Mutex::default()));
+async fn a_call_for_many_answers_is_one_request_to_the_model() {
+    let model = Arc::new(Counting(filled!(ModelInfo { max_batch: Some(64) }), Mutex::default()));
     let server = loading();
     server.set_models(vec![Served::new(model.clone())]).unwrap();
     let [many, one] = [r#"{"prompt": "many", "n": 100}"#, r#"{"prompt": "one"}"#];
     let replies = join(send(&server, "POST", "/v1/completions", many), send(&server, "POST", "/v1/completions", one));
     assert!(matches!(replies.await, ((200, _), (200, _))));
-    let prepared = model.2.lock().unwrap();
-    assert!(prepared.len() == 101 && prepared[..8].contains(&Prompt::Text("one".to_owned())));
+    assert_eq!(*model.1.lock().unwrap(), [100, 1]);
 }

@@ -12,7 +12,7 @@ pub(crate) fn read(given: Fields<'_>, prompt: Prompt, limit_names: &[&'static st
     request.sampling = sampling(given)?;
     request.constraint = constraint::read(given)?;
     request.cache_salt = given.string("cache_salt")?.map(str::to_owned);
-    request.priority = given.typed("priority", "a whole number", |value| integer(value)?.try_into().ok())?.unwrap_or(0);
+    request.priority = priority(given)?;
 
     request.max_tokens = match given.spelling(limit_names) {
         key if given.value(key).and_then(integer).is_some_and(|count| is_unlimited(key, count)) => None,
@@ -38,6 +38,10 @@ pub(crate) fn read(given: Fields<'_>, prompt: Prompt, limit_names: &[&'static st
     request.add_special_tokens = given.flag("add_special_tokens")?;
     request.show_special_tokens = given.flag("skip_special_tokens")? == Some(false);
     Ok(request)
+}
+
+pub(crate) fn priority(given: Fields<'_>) -> Result<i64, Error> {
+    Ok(given.typed("priority", "a whole number", |value| integer(value)?.try_into().ok())?.unwrap_or(0))
 }
 
 /// llama.cpp's ways to ask for all the room that the context has.

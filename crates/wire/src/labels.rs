@@ -37,6 +37,9 @@ const UNSUPPORTED: [&str; 9] = [
     "prompt_name",
 ];
 
+/// What other servers' rerankers call their texts. Passing over one would score the query alone.
+const OTHER_TEXTS: [&str; 6] = ["documents", "texts", "query", "text_1", "text_2", "sentences"];
+
 /// The places where a parameter may stand, nearest first: beside its text, in `parameters`, and in the body.
 #[derive(Clone)]
 struct Parameters<'a>(Vec<Fields<'a>>);
@@ -68,6 +71,11 @@ impl<'a> Parameters<'a> {
 
     fn refuse_unsupported(&self) -> Result<(), Error> {
         let is_set = |key: &&str| self.value(key).is_some_and(|value| value != false);
+        if let Some(key) = OTHER_TEXTS.into_iter().find(is_set) {
+            return Err(Error::invalid(format!(
+                "a classifier takes no `{key}`; send `inputs`, and `text_pair` beside it"
+            )));
+        }
         let drops_types = self.flag("return_token_type_ids")? == Some(false);
         match UNSUPPORTED.into_iter().find(is_set).or(drops_types.then_some("return_token_type_ids")) {
             Some(key) => Err(Error::invalid(format!("`{key}` is not supported by a classifier; leave it out"))),
@@ -104,6 +112,7 @@ impl<'a> Parameters<'a> {
         self.refuse_unsupported()?;
         let mut request = Request::new(prompt);
         request.implied.temperature = true;
+        request.priority = self.place("priority").map_or(Ok(0), crate::controls::priority)?;
         request.add_special_tokens = self.flag("add_special_tokens")?;
         request.classify.function = self.function()?;
         if let Some((strategy, kept)) = self.truncation()? {

@@ -119,11 +119,7 @@ fn check(file: &str, syntax: Syntax, record: &Record<'_>, width: usize) -> Resul
         "a quote opens here, and does not close at the end of its cell; put the whole cell in quotes, and double those in it"
     } else if record.cells.iter().skip(width).any(|cell| !cell.trim().is_empty()) {
         "the row has more cells than the header; put quotes around text that has a delimiter"
-    } else if syntax.delimiter == b'\t'
-        && width > 1
-        && record.source.contains('\n')
-        && record.source.lines().all(is_a_row)
-    {
+    } else if syntax.delimiter == b'\t' && record.source.contains('\n') && record.source.lines().all(is_a_row) {
         "a quote opens here and closes in another row, so this may be one row or several; save the file as CSV or JSON lines"
     } else {
         return Ok(());

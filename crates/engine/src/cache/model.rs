@@ -9,8 +9,21 @@ use super::recurrent::RecurrentGroup;
 
 pub(crate) struct ModelCaches {
     groups: Vec<Box<dyn CacheGroup>>,
-    /// By sequence: the tokens that have been put into a batch, draft tokens included.
-    num_read: Vec<usize>,
+    /// By sequence.
+    progress: Vec<Progress>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    num_committed: usize,
+    /// The tokens that have been put into a batch or found cached, draft tokens included.
+    num_read: usize,
+}
+
+impl Progress {
+    fn at(num_tokens: usize) -> Self {
+        Self { num_committed: num_tokens, num_read: num_tokens }
+    }
 }
 
 impl ModelCaches {
@@ -21,12 +34,15 @@ impl ModelCaches {
                 CacheCapacity::Recurrent { slots } => Box::new(RecurrentGroup::new(slots, capacity)),
             }
         };
-        Self { groups: capacity.caches.iter().map(group).collect(), num_read: vec![0; capacity.max_batch] }
+        Self {
+            groups: capacity.caches.iter().map(group).collect(),
+            progress: vec![Progress::default(); capacity.max_batch],
+        }
     }
 
     /// The tokens that the model has read of a sequence, or found cached.
     pub fn num_read(&self, id: SequenceId) -> usize {
-        self.num_read[id.0]
+        self.progress[id.0].num_read
     }
 
     /// The most blocks after which every group can resume. One group's answer may be a length at which another has no
@@ -50,7 +66,7 @@ impl ModelCaches {
             prompt_end: chain.reusable().len(),
         });
         self.groups.iter_mut().for_each(|group| group.start(id, &prefixes[..hit], resume_points));
-        self.num_read[id.0] = hit * BLOCK_TOKENS;
+        self.progress[id.0] = Progress::at(hit * BLOCK_TOKENS);
     }
 
     /// See [`CacheGroup::reserve`]. After a failure, some groups keep more room than the sequence needs.
@@ -60,19 +76,21 @@ impl ModelCaches {
 
     /// Puts the sequence's next `rows` into the batch, with its table in each group.
     pub fn push_segment(&mut self, id: SequenceId, rows: impl Iterator<Item = (u32, Want)>, batch: &mut Batch) {
-        let start = self.num_read[id.0];
+        let start = self.progress[id.0].num_read;
         let rows_before = batch.tokens().len();
         batch.push_segment(start, rows);
         let end = start + batch.tokens().len() - rows_before;
         self.groups.iter_mut().for_each(|group| group.push_table(id, start..end, batch));
-        self.num_read[id.0] = end;
+        self.progress[id.0].num_read = end;
     }
 
     /// Keeps the state of the first `accepted` tokens, as far as this model has read them.
     pub fn commit(&mut self, id: SequenceId, accepted: usize, chain: &PrefixChain) {
-        let kept = accepted.min(self.num_read[id.0]);
+        // A draft model may be ahead of its target, by what its own prefix cache supplied.
+        let Progress { num_committed, num_read } = self.progress[id.0];
+        let kept = accepted.clamp(num_committed, num_read);
         self.groups.iter_mut().for_each(|group| group.commit(id, kept, chain.within(kept)));
-        self.num_read[id.0] = kept;
+        self.progress[id.0] = Progress::at(kept);
     }
 
     pub(super) fn release(&mut self, id: SequenceId) {

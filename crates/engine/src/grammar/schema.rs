@@ -195,10 +195,10 @@ impl Rewriter<'_> {
             let allowed =
                 Map::from_iter(listed.iter().filter_map(|name| Some((name.as_str()?.to_owned(), true.into()))));
             json!({"properties": allowed, "additionalProperties": false})
-        } else if let Some(pattern) = names["pattern"].as_str()
+        } else if let Some(pattern) = pattern_of_names(names)
             // llguidance cannot join two sets of patterns that overlap.
             && !keywords.contains_key("patternProperties")
-            && pattern::approximate(pattern).is_none()
+            && pattern::approximate(&pattern).is_none()
         {
             json!({"patternProperties": {pattern: true}, "additionalProperties": false})
         } else {
@@ -236,6 +236,27 @@ impl Rewriter<'_> {
             }
         }
     }
+}
+
+/// The pattern that a schema of property names has, or that its format or its lengths amount to.
+fn pattern_of_names(names: &Value) -> Option<String> {
+    let hex = |count: usize| format!("[0-9a-fA-F]{{{count}}}");
+    let uuid = |version: &str, variant: &str| {
+        format!("^{}-{}-{version}{}-{variant}{}-{}$", hex(8), hex(4), hex(3), hex(3), hex(12))
+    };
+    let [least, most] = ["minLength", "maxLength"].map(|keyword| names[keyword].as_u64());
+    Some(match (names["pattern"].as_str(), names["format"].as_str()) {
+        (Some(pattern), _) => pattern.to_owned(),
+        (_, Some("uuid")) => uuid(&hex(1), &hex(1)),
+        (_, Some(format @ ("uuid1" | "uuid3" | "uuid4" | "uuid5" | "uuid6" | "uuid7" | "uuid8"))) => {
+            uuid(&format["uuid".len()..], "[89abAB]")
+        }
+        (_, Some("date")) => "^[0-9]{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12][0-9]|3[01])$".to_owned(),
+        _ if least.or(most).is_some() => {
+            format!(r"^[\s\S]{{{},{}}}$", least.unwrap_or(0), most.map_or(String::new(), |most| most.to_string()))
+        }
+        _ => return None,
+    })
 }
 
 fn require(schema: &mut Value, property: &str) {

@@ -222,12 +222,15 @@ fn a_schema_is_enforced_as_far_as_a_grammar_can_and_then_checked() {
     let set = |items| json!({"type": "array", "uniqueItems": true, "items": items});
     let uuid = |version| format!("\"01234567-89ab-{version}def-8123-456789abcdef\"");
     type Answers<'a> = &'a [&'a str];
-    let rows: [(Value, Answers<'_>, Answers<'_>, Answers<'_>); 13] = [
+    let rows: [(Value, Answers<'_>, Answers<'_>, Answers<'_>); 16] = [
         (set(json!({"type": "integer"})), &["[1, 2]"], &["[true]"], &["[1, 1]"]),
         (set(json!({"enum": ["a", "b"]})), &["[]", r#"["b", "a"]"#], &[r#"["a", "a"]"#], &[]),
         (by_enum, &["{}", r#"{"a": 1, "b": 2}"#], &[r#"{"c": 1}"#, r#"{"a": true}"#], &[]),
         (keyed(json!({"pattern": "^x"})), &[r#"{"xy": 1}"#], &[r#"{"y": 1}"#, r#"{"x": true}"#], &[]),
-        (keyed(json!({"maxLength": 1})), &[r#"{"x": 1}"#], &[], &[r#"{"xy": 1}"#]),
+        (keyed(json!({"maxLength": 1})), &[r#"{"x": 1}"#], &[r#"{"xy": 1}"#], &[]),
+        (keyed(json!({"format": "uuid"})), &[&format!("{{{}: 1}}", uuid(4))], &[r#"{"user": 1}"#], &[]),
+        (keyed(json!({"format": "date"})), &[r#"{"2027-01-31": 1}"#], &[r#"{"2027-13-01": 1}"#], &[]),
+        (keyed(json!({"not": {"const": "y"}})), &[r#"{"x": 1}"#], &[], &[r#"{"y": 1}"#]),
         (string("format", "uuid4"), &[&uuid(4)], &[&uuid(1), "\"a\""], &[]),
         (string("format", "path"), &["\"a/b\""], &["1"], &[]),
         (string("format", "base64"), &["\"aGk=\""], &["\"aGk\""], &[]),

@@ -1,4 +1,4 @@
-//! Takes a chat answer apart, as it comes: first its reasoning, then stop strings, then text and tool calls.
+//! Takes a chat answer apart, as it comes: first its reasoning, then its tool calls, then the stop strings in its text.
 //!
 //! The parts, joined, are the same wherever the answer was cut.
 
@@ -49,11 +49,15 @@ impl ReplyParser {
     /// Adds what `text` makes certain to `out`. Returns the stop string that ends the answer, if it `may_stop` here.
     pub fn push(&mut self, text: &str, may_stop: bool, is_last: bool, out: &mut Piece) -> Option<String> {
         let answer = self.reasoning.push(text, is_last, &mut out.reasoning);
-        let (answer, stop) = match may_stop {
-            true => self.stops.push(&answer, is_last),
-            false => (self.stops.pass_over(&answer, is_last), None),
+        // A stop string must not cut a call short, which would then pass for a finished one.
+        let earlier_len = out.text.len();
+        self.calls.push(&answer, is_last, out);
+        let text = out.text.split_off(earlier_len);
+        let (text, stop) = match may_stop {
+            true => self.stops.push(&text, is_last),
+            false => (self.stops.pass_over(&text, is_last), None),
         };
-        self.calls.push(&answer, is_last || stop.is_some(), out);
+        out.text += &text;
         stop
     }
 }

@@ -115,3 +115,12 @@ fn stop_strings_apply_to_the_answer_alone() {
     let stop = tokens.iter().find_map(|token| parser.push(token, true, false, &mut piece));
     assert_eq!((stop.as_deref(), piece.reasoning.as_str(), piece.text.as_str()), (Some("two"), "two\ntwo", "Four or "));
 }
+
+#[test]
+fn a_stop_string_does_not_cut_a_call() {
+    let mut parser = parser(Reasoning::Never, CallForm::Hermes, &["Os", "}", "\n"]);
+    let mut piece = Piece::default();
+    let tokens = ["<tool_call>", "\n{\"name\": \"f\", ", "\"arguments\": {\"city\": \"Os", "lo\"}}\n", "</tool_call>"];
+    assert_eq!(tokens.iter().find_map(|token| parser.push(token, true, false, &mut piece)), None);
+    assert_eq!(String::from_iter(piece.tool_calls.iter().map(|call| &*call.arguments)), r#"{"city": "Oslo"}"#);
+}
