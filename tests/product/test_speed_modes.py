@@ -1,11 +1,13 @@
 """Quantised weights, compiled models, the prefix cache and speculation, through the real binary."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from fake_hub import write_tiny
-from harness import MODEL, Server, assert_fails, reference, tailrace
+from harness import MODEL, ROOT, Server, assert_fails, reference, tailrace, wait_for
 
 TEXT = "The mill stands on the east bank, below the weir, where the river is narrow and quick. "
 REQUESTS = [
@@ -62,3 +64,36 @@ def test_what_does_not_go_together_is_named(tmp_path):
     assert_fails(tailrace("run", MODEL, "a", "--speculate", "./of"), "--speculate takes lookup, off or a draft")
     assert_fails(tailrace("run", MODEL, "a", "--weights", "int3"), "exact, bf16, int8 or int4", "`int3`")
     assert_fails(tailrace("compile", MODEL, "-o", tmp_path), "choose a new or empty folder")
+
+
+def test_recurrent_state_changes_no_bit_under_the_prefix_cache_speculation_and_preemption(tmp_path):
+    model = write_tiny(tmp_path)
+    for name in "config.json", "model.safetensors":
+        shutil.copy(ROOT / "crates/model/tests/tiny/lfm2" / name, model)
+    prompts = ["abcdefgh" * 9 + ending for ending in ["", "A", "BC" * 20, "D" * 30, ""]]
+
+    def answer(server, prompt):
+        body = {"prompt": prompt, "max_tokens": 150, "temperature": 0, "logprobs": 1, "ignore_eos": True}
+        reply = json.loads(server.call("POST", "/v1/completions", body)[1])
+        return reply["choices"], reply["usage"]
+
+    with Server(model, "--speculate", "off", "--prefix-cache", "off") as plain:
+        expected = [answer(plain, prompt)[0] for prompt in prompts]
+    for drafter in "lookup", model:
+        with Server(model, "--speculate", drafter) as server:
+            answers, usages = zip(*(answer(server, prompt) for prompt in prompts), strict=True)
+        assert list(answers) == expected
+        assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 64, 64, 64, 64]
+        assert any(usage["completion_tokens_details"]["accepted_prediction_tokens"] for usage in usages)
+    with Server(model, "--kv-cache", "200KiB") as small, ThreadPoolExecutor(5) as pool:
+        # The five answers together need 80 blocks or so.
+        assert 20 < json.loads(small.call("GET", "/info")[1])["max_total_tokens"] // 16 < 40
+        assert [choices for choices, _ in pool.map(lambda prompt: answer(small, prompt), prompts)] == expected
+
+
+def test_a_request_for_many_answers_holds_nobody_up(tiny):
+    endless = {"prompt": "abc" * 40, "n": 128, "max_tokens": 90_000, "ignore_eos": True}
+    with Server(tiny) as server, closing(server.send("POST", "/v1/completions", endless)):
+        wait_for(lambda: server.health()["running"] == 64)
+        assert server.call("POST", "/v1/completions", {"prompt": "a", "max_tokens": 2})[0] == 200
+        assert sum(server.health()[state] for state in ["running", "waiting"]) >= 128
