@@ -36,6 +36,7 @@ GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
 }
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 1.5}
 HYBRID = {"hidden_size": 72, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 LABELS = {"id2label": {0: "low", 1: "middle", 2: "high"}}
 
@@ -51,6 +52,7 @@ MODELS: dict[str, Settings] = {
     "qwen3": GROUPED | {"head_dim": 16, "tie_word_embeddings": True},
     "qwen3_moe": GROUPED | EXPERTS | {"head_dim": 8, "moe_intermediate_size": 16, "mlp_only_layers": [0]},
     "phi3": GROUPED | TRAINED | LONG | {"sliding_window": 270},
+    "granite": GROUPED | GRANITE | {"attention_bias": True, "mlp_bias": True},
     "olmo2": GROUPED | {"attention_bias": True},
     "lfm2": GROUPED | HYBRID | {"intermediate_size": 50, "block_multiple_of": 8, "conv_bias": True},
     "gemma2": GEMMA | {"query_pre_attn_scalar": 7, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},

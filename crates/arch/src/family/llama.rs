@@ -130,3 +130,15 @@ pub(super) fn phi3(config: Config) -> Result<ModelSpec, Error> {
     llama.mlp.names = MlpNames::Stacked { gate_up: "gate_up_proj", down: "down_proj" };
     Ok(llama.stack())
 }
+
+pub(super) fn granite(config: Config) -> Result<ModelSpec, Error> {
+    let config = config.with_defaults(json!({"max_position_embeddings": 2048}));
+    let mut llama = Llama::read(&config)?;
+    llama.attention.read_bias(&config)?;
+    llama.mlp.has_bias = config.flag("mlp_bias")?;
+    llama.attention.score_scale = config.positive("attention_multiplier")?.unwrap_or(1.0);
+    llama.model.embedding_scale = config.positive("embedding_multiplier")?.unwrap_or(1.0);
+    llama.model.residual_scale = config.positive("residual_multiplier")?.unwrap_or(1.0);
+    llama.model.logit_scale = config.positive("logits_scaling")?.unwrap_or(1.0).recip();
+    Ok(llama.stack())
+}

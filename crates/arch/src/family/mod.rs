@@ -24,6 +24,7 @@ const FAMILIES: &[(&str, &str, Family)] = &[
     ("qwen3", GENERATES, llama::qwen3),
     ("qwen3_moe", GENERATES, llama::qwen3_moe),
     ("phi3", GENERATES, llama::phi3),
+    ("granite", GENERATES, llama::granite),
     ("olmo2", GENERATES, olmo::olmo2),
     ("lfm2", GENERATES, lfm::lfm2),
     ("gemma2", GENERATES, gemma::gemma2),

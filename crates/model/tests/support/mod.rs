@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 pub const MODELS: [&str; 3] = ["bf16-tied", "f16-sharded", "f32-biased"];
 
-pub const FAMILIES: [&str; 14] = [
+pub const FAMILIES: [&str; 15] = [
     "bf16-yarn",
     "mistral",
     "mixtral",
@@ -21,6 +21,7 @@ pub const FAMILIES: [&str; 14] = [
     "qwen3",
     "qwen3_moe",
     "phi3",
+    "granite",
     "olmo2",
     "lfm2",
     "gemma2",
