@@ -1,4 +1,4 @@
-"""Measures what one greedy caller does to the others, and the serial share of a step. It fails if a target is missed."""
+"""Measures what a greedy caller does to others, and the serial share of a step. It fails if a target is missed."""
 
 import http.client
 import json
@@ -54,8 +54,9 @@ def completion(prompt_tokens: int, **fields: Any) -> Call:
 
 def large_schema(tag: int) -> Call:
     """It has as many optional properties as each object may."""
-    objects = [{"properties": {f"p{tag}_{part}_{index}": {} for index in range(2000)}} for part in range(4)]
-    return completion(4, json_schema={"type": "array", "prefixItems": [{"type": "object"} | it for it in objects]})
+    parts = [{f"p{tag}_{part}_{index}": {"type": "integer"} for index in range(2000)} for part in range(4)]
+    objects = [{"type": "object", "properties": properties} for properties in parts]
+    return completion(4, json_schema={"type": "array", "prefixItems": objects, "minItems": 4})
 
 
 def greedy_callers(url: str) -> Iterator[bool]:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 import subprocess
 from urllib.request import urlopen
 
@@ -74,8 +75,14 @@ def test_a_client_that_does_not_read_is_paused_and_holds_nobody_up(tmp_path):
     with Server(write_tiny(tmp_path, max_position_embeddings=10**6), "--max-batch", 1) as server:
         deaf = server.send("POST", "/v1/completions", ENDLESS | {"max_tokens": 999_000, "stream": True, "logprobs": 20})
         wait_for(lambda: load(server) == (1, 0))
-        assert server.call("POST", "/v1/completions", ENDLESS | {"max_tokens": 50})[0] == 200
-        wait_for(lambda: load(server) == (0, 1))
+
+        # Until the sockets' buffers are full, the paused answer comes back as soon as the other has ended.
+        def stays_paused():
+            assert server.call("POST", "/v1/completions", ENDLESS | {"max_tokens": 50})[0] == 200
+            time.sleep(0.2)
+            return load(server) == (0, 1)
+
+        wait_for(stays_paused)
         deaf.close()
         wait_until_empty(server)
 

@@ -159,6 +159,7 @@ def test_every_shape_of_pair_gives_the_same_scores_also_compiled_and_through_a_g
         ({"inputs": {"text": "a", "is_split_into_words": True}}, "`is_split_into_words`"),
         ({"parameters": {"return_token_type_ids": False}}, "`return_token_type_ids`"),
         ({"parameters": {"function_to_apply": "tanh"}}, "`function_to_apply`"),
+        ({"documents": ["b"]}, "`documents`"),
         ({"text_pair": 5}, "`text_pair`"),
         ({"inputs": ["a", "b"], "text_pair": ["c"]}, "`text_pair`"),
         ({"inputs": [["a", "b"]], "text_pair": "c"}, "`text_pair`"),
