@@ -6,9 +6,9 @@ use tailrace_backend::{
 };
 use tailrace_model::Error;
 
-use crate::device::{GpuRows, GpuVector};
 use crate::driver::{Address, Buffer, Op};
 use crate::kernels::{self, Attend, Bytes, HEAD_WARPS, Kernel, MOST_VALUES, Merge, Rotate, Struct, Task, Token};
+use crate::rows::{GpuRows, GpuVector};
 use crate::tape::Tape;
 
 /// A head is padded to the first of these that holds it.

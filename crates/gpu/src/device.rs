@@ -16,6 +16,7 @@ use crate::driver::{Address, Buffer, Op, Stream};
 use crate::kernels::{self, Embed, FindPeak, MoveRows, Normalise};
 use crate::matrix::GpuMatrix;
 use crate::product::{Multiplier, grow};
+use crate::rows::{GpuRows, GpuVector, row_threads};
 use crate::tape::Tape;
 
 pub struct Gpu {
@@ -33,15 +34,6 @@ pub struct Gpu {
     tape: Tape,
 }
 
-/// `[row, width]`, in f32.
-pub struct GpuRows {
-    buffer: Buffer,
-    pub(crate) count: usize,
-    pub(crate) width: usize,
-}
-
-pub struct GpuVector(pub(crate) Buffer);
-
 /// The host routes, so that each expert's products are ordinary ones.
 pub struct GpuRouting {
     routing: Routing,
@@ -49,26 +41,6 @@ pub struct GpuRouting {
     /// Of all picks.
     rows: Buffer,
     weights: Buffer,
-}
-
-impl GpuRows {
-    pub(crate) fn address(&self) -> Address {
-        self.buffer.address
-    }
-
-    fn row(&self, row: usize) -> Address {
-        self.address().plus::<f32>(row * self.width)
-    }
-
-    fn reset(&mut self, count: usize) {
-        assert!(count * self.width * size_of::<f32>() <= self.buffer.bytes, "more rows than there is room for");
-        self.count = count;
-    }
-}
-
-/// For a block that works on one row.
-pub(crate) fn row_threads(width: usize) -> usize {
-    width.div_ceil(4).next_multiple_of(32).min(1024)
 }
 
 impl Gpu {
@@ -122,7 +94,7 @@ impl Device for Gpu {
             self.multiplier.reserve_input(width, &mut self.tape)?;
             grow::<f32>(&mut self.retained, capacity * width, &mut self.tape)?;
         }
-        Ok(GpuRows { buffer: self.tape.stream.context.allocate::<f32>(capacity * width)?, count: 0, width })
+        Ok(GpuRows::new(self.tape.stream.context.allocate::<f32>(capacity * width)?, width))
     }
 
     fn new_kv_cache(&mut self, spec: AttentionSpec<'_>, room: CacheRoom) -> Result<GpuAttention, backend::Error> {

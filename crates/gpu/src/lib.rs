@@ -12,6 +12,7 @@ mod graphs;
 mod kernels;
 mod matrix;
 mod product;
+mod rows;
 mod tape;
 
 use std::cell::Cell;

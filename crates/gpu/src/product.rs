@@ -5,10 +5,10 @@ use tailrace_backend::Epilogue;
 use tailrace_model::Error;
 use tailrace_model::hardware::StepSize;
 
-use crate::device::{GpuRows, row_threads};
 use crate::driver::{Address, Buffer, Gemm, Op};
 use crate::kernels::{self, Convert, Expand, GROUP, PRODUCT_WARPS, Product};
 use crate::matrix::{Coding, GpuMatrix};
+use crate::rows::{GpuRows, row_threads};
 use crate::tape::Tape;
 
 /// The most rows for our own kernels. Integers would have to be expanded for cuBLAS, which pays only later.

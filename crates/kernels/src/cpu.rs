@@ -1,9 +1,11 @@
-use crate::matmul::BAND_ROWS;
 use crate::memory::Arena;
 use crate::pool::Pool;
 use crate::quantized::QuantizedLine;
 use crate::rows::{Line, WIDTH};
-use crate::{Error, Isa, self_check};
+use crate::{Error, Isa};
+
+/// Rows in one task: enough to pay for widening each slab, few enough to stay in the L2 cache.
+pub(crate) const BAND_ROWS: usize = 96;
 
 /// An instruction set and a pool of threads. The kernels are its methods.
 pub struct Cpu {
@@ -19,12 +21,7 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// Starts the threads, after checking the kernels of `isa` against the portable ones.
-    pub fn new(isa: Isa, threads: usize) -> Result<Self, Error> {
-        self_check::run(isa)?;
-        Self::unchecked(isa, threads)
-    }
-
+    /// Starts the threads. Other crates use [`Cpu::new`], which checks the kernels first.
     pub(crate) fn unchecked(isa: Isa, threads: usize) -> Result<Self, Error> {
         Ok(Self::on(isa, Pool::new(threads).map_err(Error::Thread)?))
     }

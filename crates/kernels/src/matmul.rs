@@ -2,22 +2,19 @@
 
 use std::ops::Range;
 
-use crate::Cpu;
+use crate::cpu::{BAND_ROWS, Cpu};
 use crate::matrix::pairs::{self, Apart};
 use crate::matrix::planes::Runs;
 use crate::matrix::{Format, Matrix, coded, plain};
 use crate::pool::{Disjoint, Pool};
 use crate::quantized::{self, Int4, Int8, QuantizedLine};
 use crate::rows::{Line, Rows, WIDTH};
-use crate::simd::dot::dispatch_dot;
-use crate::simd::{Isa, dispatch};
+use crate::simd::{Isa, dispatch, dispatch_dot};
 use crate::tile::{self, Multiplier, Slab, Sums};
 #[cfg(target_arch = "x86_64")]
 use crate::{matrix::pairs::Together, simd::Detected, tile::compile};
 use tailrace_backend::Epilogue;
 
-/// Rows in one task: enough to pay for widening each slab, few enough to stay in the L2 cache.
-pub(crate) const BAND_ROWS: usize = 96;
 const LINES_PER_TASK: usize = 64;
 
 impl Cpu {

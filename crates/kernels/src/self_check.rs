@@ -18,7 +18,15 @@ type Outcome = (&'static str, Vec<u32>);
 /// Fills a slice with the values that start at this row or column.
 type Sample = fn(usize, &mut [f32]);
 
-pub(crate) fn run(isa: Isa) -> Result<(), Error> {
+impl Cpu {
+    /// Starts the threads, after checking the kernels of `isa` against the portable ones.
+    pub fn new(isa: Isa, threads: usize) -> Result<Self, Error> {
+        check(isa)?;
+        Self::unchecked(isa, threads)
+    }
+}
+
+fn check(isa: Isa) -> Result<(), Error> {
     if isa == Isa::PORTABLE {
         return Ok(());
     }

@@ -37,29 +37,6 @@ pub(crate) trait Dot: Copy + Send + Sync {
 
 pub(crate) type Bits<D> = <<D as Dot>::Simd as Simd>::Bits;
 
-/// Evaluates `$kernel` with `$dot` bound to the best [`Dot`] value that goes with `$isa`.
-macro_rules! dispatch_dot {
-    ($isa:expr, |$dot:ident| $kernel:expr) => {
-        match $isa.0 {
-            #[cfg(target_arch = "x86_64")]
-            $crate::simd::Detected::Avx512(simd) | $crate::simd::Detected::Avx512Bf16($crate::simd::Bf16Dot(simd)) => {
-                match simd.vnni() {
-                    Ok($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
-                    Err($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
-                }
-            }
-            #[cfg(target_arch = "x86_64")]
-            $crate::simd::Detected::Avx2($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
-            #[cfg(target_arch = "aarch64")]
-            $crate::simd::Detected::Neon(simd) => match simd.dot_product() {
-                Ok($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
-                Err($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
-            },
-            $crate::simd::Detected::Portable($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
-        }
-    };
-}
-
 /// Evaluates `$kernel` in a function of its own, compiled for the instructions of `$dot`.
 macro_rules! enter_dot {
     ($dot:ident, $kernel:expr) => {
@@ -70,14 +47,14 @@ macro_rules! enter_dot {
         )
     };
 }
-pub(crate) use {dispatch_dot, enter_dot};
+pub(crate) use enter_dot;
 
 #[cfg(test)]
 mod tests {
     use std::array::from_fn;
 
     use super::*;
-    use crate::simd::Isa;
+    use crate::simd::{Isa, dispatch_dot};
 
     fn check<D: Dot>(dot: D) {
         let (simd, mut rng) = (dot.simd(), fastrand::Rng::with_seed(1));

@@ -161,6 +161,29 @@ macro_rules! dispatch {
     };
 }
 
+/// Evaluates `$kernel` with `$dot` bound to the best [`dot::Dot`] value that goes with `$isa`.
+macro_rules! dispatch_dot {
+    ($isa:expr, |$dot:ident| $kernel:expr) => {
+        match $isa.0 {
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Detected::Avx512(simd) | $crate::simd::Detected::Avx512Bf16($crate::simd::Bf16Dot(simd)) => {
+                match simd.vnni() {
+                    Ok($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
+                    Err($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
+                }
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Detected::Avx2($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Detected::Neon(simd) => match simd.dot_product() {
+                Ok($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
+                Err($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
+            },
+            $crate::simd::Detected::Portable($dot) => $crate::simd::dot::enter_dot!($dot, $kernel),
+        }
+    };
+}
+
 /// Evaluates `$kernel` in a function of its own, compiled for the instruction set of `$simd`.
 macro_rules! enter {
     ($simd:ident, $kernel:expr) => {
@@ -171,7 +194,7 @@ macro_rules! enter {
         )
     };
 }
-pub(crate) use {dispatch, enter};
+pub(crate) use {dispatch, dispatch_dot, enter};
 
 impl Isa {
     pub const PORTABLE: Self = Self(Detected::Portable(portable::Portable));

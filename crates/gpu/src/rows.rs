@@ -1,0 +1,37 @@
+//! Activations and vectors of weights in a GPU's memory.
+
+use crate::driver::{Address, Buffer};
+
+/// `[row, width]`, in f32.
+pub struct GpuRows {
+    buffer: Buffer,
+    pub(crate) count: usize,
+    pub(crate) width: usize,
+}
+
+pub struct GpuVector(pub(crate) Buffer);
+
+impl GpuRows {
+    /// Takes a buffer for its rows, of which none is in use yet.
+    pub(crate) fn new(buffer: Buffer, width: usize) -> Self {
+        Self { buffer, count: 0, width }
+    }
+
+    pub(crate) fn address(&self) -> Address {
+        self.buffer.address
+    }
+
+    pub(crate) fn row(&self, row: usize) -> Address {
+        self.address().plus::<f32>(row * self.width)
+    }
+
+    pub(crate) fn reset(&mut self, count: usize) {
+        assert!(count * self.width * size_of::<f32>() <= self.buffer.bytes, "more rows than there is room for");
+        self.count = count;
+    }
+}
+
+/// For a block that works on one row.
+pub(crate) fn row_threads(width: usize) -> usize {
+    width.div_ceil(4).next_multiple_of(32).min(1024)
+}
