@@ -31,10 +31,10 @@ KERNEL(rotate_heads, Rotate, 32 * HEAD_WARPS, 1) {
 
     for (int i = lane(); i < a.dim; i += 32) {
         f32 value = i < a.head_dim ? normed(i) : 0.0f;
-        if (i < 2 * a.turned_pairs) {
+        if (i < 2 * a.rope_pairs) {
             f32 sine, cosine;
-            sincosf(token.position * a.frequencies[i % a.turned_pairs], &sine, &cosine);
-            const f32 partner = i < a.turned_pairs ? -normed(i + a.turned_pairs) : normed(i - a.turned_pairs);
+            sincosf(token.position * a.frequencies[i % a.rope_pairs], &sine, &cosine);
+            const f32 partner = i < a.rope_pairs ? -normed(i + a.rope_pairs) : normed(i - a.rope_pairs);
             value = a.rotary_scale * (value * cosine + partner * sine);
         }
         const f16 half = saturate(value + taint(value) + spoiled);
@@ -52,7 +52,7 @@ KERNEL(rotate_heads, Rotate, 32 * HEAD_WARPS, 1) {
 // each: `VALUES` of its weighted values, then its highest score and its weights' total. A prompt has many tasks because it
 // has many queries, and a decode step because its positions are split.
 template <int DIM, int VALUES> FUNCTION void attend(const Attend& a) {
-    const Task task = a.tasks[blockIdx.x * HEAD_WARPS + warp()];
+    const AttentionTask task = a.tasks[blockIdx.x * HEAD_WARPS + warp()];
     if (task.first_query == task.end_query) return;
     const int kv_head = blockIdx.y, line = lane() / 4, quarter = lane() % 4;
 

@@ -48,17 +48,17 @@ template <class T, class Join> FUNCTION T across_block(T value, Join join) {
 }
 
 // Multiplies 64 values, of which neighbouring lanes hold N each, by the orthonormal Hadamard matrix.
-template <int N> FUNCTION void turn(f32 (&values)[N]) {
+template <int N> FUNCTION void hadamard_rotate(f32 (&values)[N]) {
 #pragma unroll
     for (int stride = 1; stride < GROUP; stride *= 2) {
-        f32 turned[N];
+        f32 rotated[N];
 #pragma unroll
         for (int i = 0; i < N; i++) {
             f32 partner = stride < N ? values[(i ^ stride) % N] : __shfl_xor_sync(ALL_LANES, values[i], stride / N);
-            turned[i] = (lane() * N + i) & stride ? partner - values[i] : partner + values[i];
+            rotated[i] = (lane() * N + i) & stride ? partner - values[i] : partner + values[i];
         }
 #pragma unroll
-        for (int i = 0; i < N; i++) values[i] = stride == 1 ? turned[i] / 8 : turned[i];
+        for (int i = 0; i < N; i++) values[i] = stride == 1 ? rotated[i] / 8 : rotated[i];
     }
 }
 

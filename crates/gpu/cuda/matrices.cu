@@ -173,11 +173,11 @@ template <int BITS> FUNCTION void embed(const Embed& a) {
     f32 values[16];
 #pragma unroll
     for (int i = 0; i < 16; i++) values[i] = scale * widen_at(octets[i / 8], i % 8);
-    if (BITS != 16) turn(values);
+    if (BITS != 16) hadamard_rotate(values);
 #pragma unroll
     for (int i = 0; i < 16; i++) {
         const int depth = index / 4 * GROUP + 8 * octet_index<BITS>(quarter, i / 8) + i % 8;
-        if (depth < a.width) a.out.row(blockIdx.x, a.width)[depth] = BITS == 16 ? values[i] : values[i] * a.factors[depth];
+        if (depth < a.hidden_size) a.out.row(blockIdx.x, a.hidden_size)[depth] = BITS == 16 ? values[i] : values[i] * a.factors[depth];
     }
 }
 

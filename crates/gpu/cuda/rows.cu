@@ -16,7 +16,7 @@ FUNCTION void convert_row(In<f32> x, int width, f32 peak, In<f32> factors, Out<u
             const int column = 2 * pair + i;
             values[i] = column < width ? x[column] * (factors ? factors[column] : 1.0f) * inverse : 0.0f;
         }
-        if (factors) turn(values);
+        if (factors) hadamard_rotate(values);
         halves.row(blockIdx.x, pairs)[pair] = narrow_pair(values[0], values[1]);
     }
 }

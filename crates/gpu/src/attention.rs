@@ -6,10 +6,12 @@ use tailrace_backend::{
 };
 use tailrace_model::Error;
 
+use crate::command_buffer::CommandBuffer;
 use crate::driver::{Address, Buffer, Op};
-use crate::kernels::{self, Attend, Bytes, HEAD_WARPS, Kernel, MOST_VALUES, Merge, Rotate, Struct, Task, Token};
+use crate::kernels::{
+    self, Attend, AttentionTask, Bytes, HEAD_WARPS, Kernel, MOST_VALUES, Merge, Rotate, Struct, Token,
+};
 use crate::rows::{GpuRows, GpuVector};
-use crate::tape::Tape;
 
 /// A head is padded to the first of these that holds it.
 pub(crate) const KERNELS: [(usize, Kernel<Attend>); 5] = [
@@ -46,7 +48,7 @@ pub(crate) fn working_bytes(tokens: usize, heads: Heads) -> usize {
     queries * dim * size_of::<f16>() + queries.max(AMPLE_WARPS * TASK_QUERIES) * (dim + 2) * size_of::<f32>()
 }
 
-pub struct GpuAttention {
+pub struct GpuKvCache {
     heads: Heads,
     dim: usize,
     kernel: Kernel<Attend>,
@@ -55,24 +57,24 @@ pub struct GpuAttention {
     rotary_scale: f32,
     frequencies: Buffer,
     /// One for each layer.
-    caches: Vec<Buffer>,
+    layers: Vec<Buffer>,
     queries: Buffer,
     parts: Buffer,
     /// The batch's tokens, tasks and tables, one list after the other.
     plan: Buffer,
     tokens: Vec<Token>,
-    tasks: Vec<Task>,
+    tasks: Vec<AttentionTask>,
     tables: Vec<u32>,
 }
 
-impl GpuAttention {
-    pub(crate) fn new(spec: AttentionSpec<'_>, room: CacheRoom, tape: &mut Tape) -> Result<Self, Error> {
-        let (heads, (dim, kernel), stream) = (spec.heads, kernel_for(spec.heads)?, tape.stream.clone());
+impl GpuKvCache {
+    pub(crate) fn new(spec: AttentionSpec<'_>, room: CacheRoom, commands: &mut CommandBuffer) -> Result<Self, Error> {
+        let (heads, (dim, kernel), stream) = (spec.heads, kernel_for(spec.heads)?, commands.stream.clone());
         let cache = |_| {
             let cache = stream.context.allocate::<u8>(room.num_blocks * block_bytes(heads, 1)?)?;
             // Unused positions are read too, and must be finite.
-            tape.push(Op::Zero { words: cache.address, count: cache.bytes / 4 });
-            tape.run().map(|()| cache)
+            commands.push(Op::Zero { words: cache.address, count: cache.bytes / 4 });
+            commands.run().map(|()| cache)
         };
         let (queries, split_tasks) = (room.max_rows * heads.query / heads.kv, AMPLE_WARPS / heads.kv);
         let tasks = padded_tasks(split_tasks.max(queries / TASK_QUERIES + room.max_rows));
@@ -84,7 +86,7 @@ impl GpuAttention {
             score_cap: spec.score_cap.unwrap_or(0.0),
             rotary_scale: spec.rotary_scale,
             frequencies: stream.upload(spec.frequencies)?,
-            caches: (0..spec.layers).map(cache).collect::<Result<_, _>>()?,
+            layers: (0..spec.layers).map(cache).collect::<Result<_, _>>()?,
             queries: stream.context.allocate::<f16>(queries * heads.kv * dim)?,
             parts: stream.context.allocate::<f32>(queries.max(split_tasks * TASK_QUERIES) * heads.kv * (dim + 2))?,
             plan: stream.context.allocate::<u32>(RECORD_WORDS * (room.max_rows + tasks) + room.max_table_entries)?,
@@ -98,7 +100,11 @@ impl GpuAttention {
         self.heads.query / self.heads.kv
     }
 
-    pub(crate) fn begin<'a>(&mut self, segments: impl Iterator<Item = AttentionSegment<'a>>, tape: &mut Tape) {
+    pub(crate) fn begin<'a>(
+        &mut self,
+        segments: impl Iterator<Item = AttentionSegment<'a>>,
+        commands: &mut CommandBuffer,
+    ) {
         let segments = Vec::from_iter(segments);
         let tiles: usize =
             segments.iter().map(|segment| (segment.num_tokens * self.group()).div_ceil(TASK_QUERIES)).sum();
@@ -107,10 +113,10 @@ impl GpuAttention {
         self.tasks.clear();
         self.tables.clear();
         segments.into_iter().filter(|segment| segment.num_tokens > 0).for_each(|segment| self.add(segment, most_spans));
-        self.tasks.resize(padded_tasks(self.tasks.len()), Task::default());
+        self.tasks.resize(padded_tasks(self.tasks.len()), AttentionTask::default());
 
         let records = self.tokens.iter().map(Struct::bytes).chain(self.tasks.iter().map(Struct::bytes));
-        tape.upload(&self.plan, records.flat_map(Bytes::words).chain(self.tables.iter().copied()));
+        commands.upload(&self.plan, records.flat_map(Bytes::words).chain(self.tables.iter().copied()));
     }
 
     fn add(&mut self, AttentionSegment { num_tokens, position, blocks }: AttentionSegment<'_>, most_spans: usize) {
@@ -133,7 +139,7 @@ impl GpuAttention {
             let end = (first + TASK_QUERIES).min(num_tokens * group);
             let seen = blocks_seen(first / group, (end - 1) / group);
             let edge = |span: usize| seen.start + seen.len() * span / spans;
-            self.tasks.extend((0..spans).map(|span| Task {
+            self.tasks.extend((0..spans).map(|span| AttentionTask {
                 first_query: first_query + first,
                 end_query: first_query + end,
                 table,
@@ -144,10 +150,16 @@ impl GpuAttention {
         }
     }
 
-    pub(crate) fn attend(&self, layer: AttentionLayer<'_, GpuVector>, qkv: &GpuRows, out: &GpuRows, tape: &mut Tape) {
+    pub(crate) fn attend(
+        &self,
+        layer: AttentionLayer<'_, GpuVector>,
+        qkv: &GpuRows,
+        out: &GpuRows,
+        commands: &mut CommandBuffer,
+    ) {
         let Self { heads: Heads { query: query_heads, kv: kv_heads, dim: head_dim }, dim, score_cap, .. } = *self;
         let (rows, group, threads) = (self.tokens.len(), self.group(), 32 * HEAD_WARPS);
-        let (cache, queries, parts) = (self.caches[layer.index].address, self.queries.address, self.parts.address);
+        let (cache, queries, parts) = (self.layers[layer.index].address, self.queries.address, self.parts.address);
         let tokens = self.plan.address;
         let tasks = tokens.plus::<u32>(RECORD_WORDS * rows);
         let tables = tasks.plus::<u32>(RECORD_WORDS * self.tasks.len());
@@ -165,16 +177,26 @@ impl GpuAttention {
             kv_heads,
             head_dim,
             dim,
-            turned_pairs: self.frequencies.bytes / size_of::<f32>(),
+            rope_pairs: self.frequencies.bytes / size_of::<f32>(),
             rotary_scale: self.rotary_scale,
             epsilon: layer.qk_norm.map_or(0.0, |[query_norm, _]| query_norm.epsilon),
         };
-        tape.launch(kernels::rotate_heads, [rows, (query_heads + kv_heads).div_ceil(HEAD_WARPS), 1], threads, rotate);
+        commands.launch(
+            kernels::rotate_heads,
+            [rows, (query_heads + kv_heads).div_ceil(HEAD_WARPS), 1],
+            threads,
+            rotate,
+        );
         let score_scale = layer.score_scale;
         let attend = Attend { tokens, tasks, tables, queries, cache, parts, kv_heads, group, score_scale, score_cap };
-        tape.launch(self.kernel, [self.tasks.len() / HEAD_WARPS, kv_heads, dim.div_ceil(MOST_VALUES)], threads, attend);
+        commands.launch(
+            self.kernel,
+            [self.tasks.len() / HEAD_WARPS, kv_heads, dim.div_ceil(MOST_VALUES)],
+            threads,
+            attend,
+        );
         let merge = Merge { tokens, parts, out: out.address(), kv_heads, group, head_dim, dim };
-        tape.launch(kernels::merge_parts, [rows, query_heads.div_ceil(HEAD_WARPS), 1], threads, merge);
+        commands.launch(kernels::merge_parts, [rows, query_heads.div_ceil(HEAD_WARPS), 1], threads, merge);
     }
 }
 

@@ -11,27 +11,27 @@ use tailrace_kernels::{Cpu, Matrix, Piece, Routing, Rows};
 use tailrace_model::Error;
 use tailrace_model::hardware::Load;
 
-use crate::attention::GpuAttention;
+use crate::attention::GpuKvCache;
+use crate::command_buffer::CommandBuffer;
 use crate::driver::{Address, Buffer, Op, Stream};
 use crate::kernels::{self, Embed, FindPeak, MoveRows, Normalise};
 use crate::matrix::GpuMatrix;
-use crate::product::{Multiplier, grow};
+use crate::product::{MatmulWorkspace, grow};
 use crate::rows::{GpuRows, GpuVector, row_threads};
-use crate::tape::Tape;
 
 pub struct Gpu {
     name: String,
     cpu: Cpu,
     /// The index of each of the CPU's threads, which do the sampling.
     workers: Vec<usize>,
-    multiplier: Multiplier,
+    workspace: MatmulWorkspace,
     /// For rows on their way up their own buffer.
     retained: Buffer,
     /// For each row of logits, its arg-max and the bits of its log-sum-exp.
     peaks: Buffer,
     downloaded: Vec<f32>,
     has_experts: bool,
-    tape: Tape,
+    commands: CommandBuffer,
 }
 
 /// The host routes, so that each expert's products are ordinary ones.
@@ -47,22 +47,32 @@ impl Gpu {
     pub(crate) fn new(name: String, stream: Arc<Stream>, step_tokens: usize, cpu: &Cpu) -> Result<Self, Error> {
         let (retained, peaks) =
             (stream.context.allocate::<f32>(0)?, stream.context.allocate::<u32>(2 * Self::LOGIT_ROWS)?);
-        let tape = Tape::new(stream, step_tokens)?;
-        let (cpu, multiplier) = (cpu.with_same_threads(), Multiplier::new(&tape, step_tokens)?);
+        let commands = CommandBuffer::new(stream, step_tokens)?;
+        let (cpu, workspace) = (cpu.with_same_threads(), MatmulWorkspace::new(&commands, step_tokens)?);
         let workers = (0..cpu.threads()).collect();
-        Ok(Self { name, cpu, workers, multiplier, retained, peaks, downloaded: Vec::new(), has_experts: false, tape })
+        Ok(Self {
+            name,
+            cpu,
+            workers,
+            workspace,
+            retained,
+            peaks,
+            downloaded: Vec::new(),
+            has_experts: false,
+            commands,
+        })
     }
 
     fn move_rows(&mut self, rows: usize, arguments: MoveRows) {
         let threads = arguments.width.next_multiple_of(32).min(256);
-        self.tape.launch(kernels::move_rows, [rows, arguments.width.div_ceil(threads), 1], threads, arguments);
+        self.commands.launch(kernels::move_rows, [rows, arguments.width.div_ceil(threads), 1], threads, arguments);
     }
 
     /// Leaves those rows in `downloaded`, one after the other.
     fn download(&mut self, x: &GpuRows, runs: impl Iterator<Item = Range<usize>> + Clone) -> Result<(), Error> {
         let len = runs.clone().map(|rows| rows.len() * x.width).sum();
         self.downloaded.resize(self.downloaded.len().max(len), 0.0);
-        let (mut spare, stream) = (&mut self.downloaded[..], &self.tape.stream);
+        let (mut spare, stream) = (&mut self.downloaded[..], &self.commands.stream);
         let copies = runs.filter_map(|rows| Some((x.row(rows.start), spare.split_off_mut(..rows.len() * x.width)?)));
         stream.context.failure.note(stream.download(copies.filter(|(_, values)| !values.is_empty())))
     }
@@ -76,7 +86,7 @@ impl Device for Gpu {
     type Rows = GpuRows;
     type Matrix = GpuMatrix;
     type Vector = GpuVector;
-    type KvCache = GpuAttention;
+    type KvCache = GpuKvCache;
     type ConvStates = std::convert::Infallible;
     type Routing = GpuRouting;
 
@@ -91,19 +101,19 @@ impl Device for Gpu {
 
     fn new_rows(&mut self, capacity: usize, width: usize, is_input: bool) -> Result<GpuRows, backend::Error> {
         if is_input {
-            self.multiplier.reserve_input(width, &mut self.tape)?;
-            grow::<f32>(&mut self.retained, capacity * width, &mut self.tape)?;
+            self.workspace.reserve_input(width, &mut self.commands)?;
+            grow::<f32>(&mut self.retained, capacity * width, &mut self.commands)?;
         }
-        Ok(GpuRows::new(self.tape.stream.context.allocate::<f32>(capacity * width)?, width))
+        Ok(GpuRows::new(self.commands.stream.context.allocate::<f32>(capacity * width)?, width))
     }
 
-    fn new_kv_cache(&mut self, spec: AttentionSpec<'_>, room: CacheRoom) -> Result<GpuAttention, backend::Error> {
-        Ok(GpuAttention::new(spec, room, &mut self.tape)?)
+    fn new_kv_cache(&mut self, spec: AttentionSpec<'_>, room: CacheRoom) -> Result<GpuKvCache, backend::Error> {
+        Ok(GpuKvCache::new(spec, room, &mut self.commands)?)
     }
 
     fn new_routing(&mut self, max_rows: usize, mixture: Mixture) -> Result<GpuRouting, backend::Error> {
         self.has_experts = true;
-        let picks = || self.tape.stream.context.allocate::<u32>(max_rows * mixture.active);
+        let picks = || self.commands.stream.context.allocate::<u32>(max_rows * mixture.active);
         Ok(GpuRouting {
             routing: Routing::new(max_rows, mixture.experts, mixture.active, mixture.renormalises),
             scores: Rows::new(max_rows, mixture.experts),
@@ -115,22 +125,22 @@ impl Device for Gpu {
     fn embed(&mut self, table: &GpuMatrix, ids: &[u32], out: &mut GpuRows) {
         out.reset(ids.len());
         let embed = Embed {
-            ids: self.tape.list(ids.iter().copied()),
+            ids: self.commands.list(ids.iter().copied()),
             codes: table.codes.address,
             group_scales: table.group_scales.address,
             column_scales: table.column_scales.address,
             factors: table.factors.address,
             out: out.address(),
             groups: table.groups,
-            width: out.width,
+            hidden_size: out.width,
         };
         let kernel = table.coding.pick([kernels::embed_f16, kernels::embed_int8, kernels::embed_int4]);
-        self.tape.launch(kernel, [ids.len(), table.groups.div_ceil(8), 1], 32, embed);
+        self.commands.launch(kernel, [ids.len(), table.groups.div_ceil(8), 1], 32, embed);
     }
 
     fn project(&mut self, x: &GpuRows, matrix: &GpuMatrix, epilogue: Epilogue, out: &mut GpuRows) {
         out.reset(x.count);
-        self.multiplier.multiply(x, matrix, epilogue, out, &mut self.tape);
+        self.workspace.multiply(x, matrix, epilogue, out, &mut self.commands);
     }
 
     fn norm(&mut self, x: &GpuRows, rows: Range<usize>, norm: Norm<'_, GpuVector>, out: &mut GpuRows) {
@@ -140,20 +150,20 @@ impl Device for Gpu {
             weight: norm.weight.0.address,
             bias: norm.bias.map_or(Address(0), |bias| bias.0.address),
             out: out.address(),
-            halves: self.multiplier.halves.address,
-            scales: self.multiplier.row_scales.address,
+            halves: self.workspace.halves.address,
+            scales: self.workspace.row_scales.address,
             width: x.width,
             epsilon: norm.epsilon,
         };
-        self.tape.launch(kernels::normalise, [rows.len(), 1, 1], row_threads(x.width), normalise);
-        self.multiplier.converted = Some((out.address(), self.tape.recorded));
+        self.commands.launch(kernels::normalise, [rows.len(), 1, 1], row_threads(x.width), normalise);
+        self.workspace.converted = Some((out.address(), self.commands.recorded));
     }
 
     fn clear(&mut self, x: &mut GpuRows, rows: usize) {
         x.reset(rows);
         // Every shard's step begins so.
-        self.tape.rows = self.tape.rows.max(rows);
-        self.tape.push(Op::Zero { words: x.address(), count: rows * x.width });
+        self.commands.rows = self.commands.rows.max(rows);
+        self.commands.push(Op::Zero { words: x.address(), count: rows * x.width });
     }
 
     fn add(&mut self, x: &GpuRows, factor: f32, out: &mut GpuRows) {
@@ -162,30 +172,26 @@ impl Device for Gpu {
 
     fn retain(&mut self, x: &mut GpuRows, rows: &[usize]) {
         if rows.len() < x.count {
-            let (from, aside) = (self.tape.list(rows.iter().map(|&row| row as u32)), self.retained.address);
+            let (from, aside) = (self.commands.list(rows.iter().map(|&row| row as u32)), self.retained.address);
             self.move_rows(rows.len(), MoveRows { from, ..copy(x.address(), aside, x.width) });
             self.move_rows(rows.len(), copy(aside, x.address(), x.width));
             x.reset(rows.len());
         }
     }
 
-    fn begin_attention<'a>(
-        &mut self,
-        attention: &mut GpuAttention,
-        segments: impl Iterator<Item = AttentionSegment<'a>>,
-    ) {
-        attention.begin(segments, &mut self.tape);
+    fn begin_attention<'a>(&mut self, cache: &mut GpuKvCache, segments: impl Iterator<Item = AttentionSegment<'a>>) {
+        cache.begin(segments, &mut self.commands);
     }
 
     fn attend(
         &mut self,
-        attention: &mut GpuAttention,
+        cache: &mut GpuKvCache,
         layer: AttentionLayer<'_, GpuVector>,
         qkv: &GpuRows,
         out: &mut GpuRows,
     ) {
         out.reset(qkv.count);
-        attention.attend(layer, qkv, out, &mut self.tape);
+        cache.attend(layer, qkv, out, &mut self.commands);
     }
 
     fn route(
@@ -193,15 +199,15 @@ impl Device for Gpu {
         GpuRouting { routing, scores, rows, weights }: &mut GpuRouting,
         logits: &GpuRows,
     ) -> Result<(), backend::Error> {
-        self.tape.run()?;
+        self.commands.run()?;
         self.download(logits, std::iter::once(0..logits.count))?;
         scores.reset(logits.count);
         (0..logits.count)
             .zip(self.downloaded.chunks(logits.width))
             .for_each(|(row, values)| scores.write(row, 0, values));
         routing.route(scores);
-        self.tape.upload(rows, routing.picks().iter().map(|&(_, row, _)| row as u32));
-        self.tape.upload(weights, routing.picks().iter().map(|&(.., weight)| weight.to_bits()));
+        self.commands.upload(rows, routing.picks().iter().map(|&(_, row, _)| row as u32));
+        self.commands.upload(weights, routing.picks().iter().map(|&(.., weight)| weight.to_bits()));
         Ok(())
     }
 
@@ -225,7 +231,7 @@ impl Device for Gpu {
     fn all_reduce<S>(shards: &mut [S], rows_of: impl Fn(&mut S) -> (&mut Self, &mut GpuRows)) {
         if shards.len() > 1 {
             for (gpu, rows) in shards.iter_mut().map(rows_of) {
-                gpu.tape.push(Op::Sum { values: rows.address(), count: rows.count * rows.width });
+                gpu.commands.push(Op::AllReduce { values: rows.address(), count: rows.count * rows.width });
             }
         }
     }
@@ -234,7 +240,7 @@ impl Device for Gpu {
         let gpus = Vec::from_iter(shards.iter_mut().map(device_of));
         // Which experts run changes with every step.
         let may_recur = !gpus[0].has_experts;
-        Tape::run_together(gpus.into_iter().map(|gpu| &mut gpu.tape).collect(), may_recur);
+        CommandBuffer::run_together(gpus.into_iter().map(|gpu| &mut gpu.commands).collect(), may_recur);
     }
 
     fn outputs(
@@ -246,9 +252,9 @@ impl Device for Gpu {
     ) -> Result<(), backend::Error> {
         let (width, mut peaks) = (logits.width, [0; 2 * Self::LOGIT_ROWS]);
         let find = FindPeak { x: logits.address(), peaks: self.peaks.address, width };
-        self.tape.launch(kernels::find_peak, [wants.len(), 1, 1], row_threads(width), find);
-        self.tape.run()?;
-        let stream = &self.tape.stream;
+        self.commands.launch(kernels::find_peak, [wants.len(), 1, 1], row_threads(width), find);
+        self.commands.run()?;
+        let stream = &self.commands.stream;
         stream
             .context
             .failure
@@ -281,7 +287,7 @@ impl Device for Gpu {
     }
 
     fn finish(&mut self) -> Result<(), backend::Error> {
-        Ok(self.tape.run()?)
+        Ok(self.commands.run()?)
     }
 }
 
@@ -289,13 +295,13 @@ impl Load for Gpu {
     fn load_matrix(&mut self, whole: &Matrix, piece: &Piece) -> Result<GpuMatrix, Error> {
         // In memory of its own, which is freed with it.
         let cut = self.cpu.with_same_threads().cut(whole, piece)?;
-        let matrix = GpuMatrix::upload(&cut, &mut self.cpu, &self.tape.stream)?;
-        self.multiplier.reserve_for(&matrix, &mut self.tape).map(|()| matrix)
+        let matrix = GpuMatrix::upload(&cut, &mut self.cpu, &self.commands.stream)?;
+        self.workspace.reserve_for(&matrix, &mut self.commands).map(|()| matrix)
     }
 
     fn load_vector(&mut self, vector: &Rows) -> Result<GpuVector, Error> {
         let mut values = vec![0.0; vector.width()];
         vector.read(0, 0, &mut values);
-        self.tape.stream.upload(&values).map(GpuVector)
+        self.commands.stream.upload(&values).map(GpuVector)
     }
 }

@@ -15,7 +15,7 @@ const OP_BYTES: usize = 64 << 10;
 /// Left free, for the kernels that cuBLAS has yet to load.
 const MARGIN_BYTES: usize = 384 << 20;
 
-enum Step {
+enum GraphState {
     SeenOnce,
     Captured(Graph),
     /// There was no room. A graph only saves time, so that is no error.
@@ -24,7 +24,7 @@ enum Step {
 
 /// By a hash of their operations.
 #[derive(Default)]
-pub(crate) struct Graphs(HashMap<u64, Step>);
+pub(crate) struct Graphs(HashMap<u64, GraphState>);
 
 impl Graphs {
     pub fn queue(&mut self, stream: &Arc<Stream>, ops: &[Op]) -> Result<(), Error> {
@@ -32,14 +32,17 @@ impl Graphs {
         if self.0.len() == MOST_REMEMBERED && !self.0.contains_key(&key) {
             self.0.clear();
         }
-        let step = self.0.entry(key).and_modify(|step| {
-            if let Step::SeenOnce = step {
+        let state = self.0.entry(key).and_modify(|state| {
+            if let GraphState::SeenOnce = state {
                 let has_room = stream.context.free_bytes().is_ok_and(|free| free > MARGIN_BYTES + ops.len() * OP_BYTES);
-                *step = has_room.then(|| stream.capture(ops).ok()).flatten().map_or(Step::Uncaptured, Step::Captured);
+                *state = has_room
+                    .then(|| stream.capture(ops).ok())
+                    .flatten()
+                    .map_or(GraphState::Uncaptured, GraphState::Captured);
             }
         });
-        match step.or_insert(Step::SeenOnce) {
-            Step::Captured(graph) => graph.queue(),
+        match state.or_insert(GraphState::SeenOnce) {
+            GraphState::Captured(graph) => graph.queue(),
             _ => stream.queue(ops),
         }
     }

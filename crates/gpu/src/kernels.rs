@@ -177,7 +177,7 @@ declare! {
         factors: In<f32>,
         out: Out<f32>,
         groups: i32,
-        width: i32,
+        hidden_size: i32,
     }
 
     /// One row of a batch.
@@ -194,7 +194,7 @@ declare! {
     }
 
     /// One warp's work, for each KV head. Queries are counted by row, and then within the KV head's group.
-    struct Task {
+    struct AttentionTask {
         first_query: i32,
         end_query: i32,
         /// Where the sequence's blocks are listed.
@@ -216,14 +216,14 @@ declare! {
         kv_heads: i32,
         head_dim: i32,
         dim: i32,
-        turned_pairs: i32,
+        rope_pairs: i32,
         rotary_scale: f32,
         epsilon: f32,
     }
 
     struct Attend for attend_32, attend_64, attend_96, attend_128, attend_256 {
         tokens: In<Token>,
-        tasks: In<Task>,
+        tasks: In<AttentionTask>,
         tables: In<i32>,
         queries: In<Octet>,
         cache: In<Octet>,

@@ -4,6 +4,7 @@
 #![deny(unsafe_code)]
 
 mod attention;
+mod command_buffer;
 mod cubins;
 mod device;
 #[allow(unsafe_code, reason = "it calls C")]
@@ -13,7 +14,6 @@ mod kernels;
 mod matrix;
 mod product;
 mod rows;
-mod tape;
 
 use std::cell::Cell;
 use std::path::PathBuf;
@@ -25,8 +25,8 @@ use tailrace_model::{Error, check_against_cpu};
 
 use crate::cubins::Cubins;
 use crate::device::Gpu;
+use crate::driver::{Communicator, Context, Driver, Failure, Stream};
 pub use crate::driver::{Compiled, Compiler, Search, companions};
-use crate::driver::{Context, Driver, Failure, Ring, Stream};
 
 /// For cuBLAS, NCCL and graphs, and for what the driver rounds the caches up by.
 const RESERVED_BYTES: usize = 1 << 30;
@@ -73,7 +73,7 @@ impl Hardware for Gpus {
 
     fn working_bytes(step: &StepSize) -> usize {
         // With the copy that `retain` makes.
-        let rows = (step.values + step.tokens * step.deepest) * size_of::<f32>();
+        let rows = (step.values + step.tokens * step.max_in_features) * size_of::<f32>();
         let attention: usize = step.caches.iter().map(|&heads| attention::working_bytes(step.tokens, heads)).sum();
         RESERVED_BYTES + rows + product::working_bytes(step) + attention
     }
@@ -83,10 +83,10 @@ impl Hardware for Gpus {
         cards.iter().try_for_each(|card| card.check_capability())?;
         let compiler = driver.compiler()?;
         let contexts = (0..shards).map(|card| Context::open(driver, card, &failure)).collect::<Result<Vec<_>, _>>()?;
-        let ring = (shards > 1).then(|| Ring::new(driver, &contexts)).transpose()?;
+        let communicator = (shards > 1).then(|| Communicator::new(driver, &contexts)).transpose()?;
         let open = |rank: usize| {
             let cubin = self.cubins.get(&compiler, cards[rank].capability)?;
-            Stream::open(driver, &contexts[rank], &cubin, ring.clone().map(|ring| (ring, rank)))
+            Stream::open(driver, &contexts[rank], &cubin, communicator.clone().map(|communicator| (communicator, rank)))
         };
         let streams = (0..shards).map(open).collect::<Result<Vec<_>, _>>()?;
         let gpus = || {

@@ -53,7 +53,7 @@ impl Coding {
 pub struct GpuMatrix {
     pub(crate) coding: Coding,
     /// Padded.
-    pub(crate) columns: usize,
+    pub(crate) out_features: usize,
     pub(crate) groups: usize,
     pub(crate) codes: Buffer,
     pub(crate) group_scales: Buffer,
@@ -70,22 +70,25 @@ struct Column<'a> {
     scale: &'a mut f32,
 }
 
-pub(crate) fn bytes(Shape { format, columns, depth, .. }: Shape) -> usize {
-    let ([codes, scales], columns) =
-        (Coding::of(format).column_sizes(depth.div_ceil(GROUP)), columns.next_multiple_of(GROUP));
+pub(crate) fn bytes(Shape { format, out_features, in_features, .. }: Shape) -> usize {
+    let ([codes, scales], out_features) =
+        (Coding::of(format).column_sizes(in_features.div_ceil(GROUP)), out_features.next_multiple_of(GROUP));
     let allocated = |bytes: usize| if bytes > PAGE_BYTES / 2 { bytes.next_multiple_of(PAGE_BYTES) } else { bytes };
-    allocated(columns * codes) + allocated(2 * columns * scales) + size_of::<f32>() * (2 * columns + depth)
+    allocated(out_features * codes)
+        + allocated(2 * out_features * scales)
+        + size_of::<f32>() * (2 * out_features + in_features)
 }
 
 impl GpuMatrix {
     pub(crate) fn upload(matrix: &Matrix, cpu: &mut Cpu, stream: &Stream) -> Result<Self, Error> {
         let shape = matrix.shape();
-        let (coding, columns, groups) =
-            (Coding::of(shape.format), shape.columns.next_multiple_of(GROUP), shape.depth.div_ceil(GROUP));
+        let (coding, out_features, groups) =
+            (Coding::of(shape.format), shape.out_features.next_multiple_of(GROUP), shape.in_features.div_ceil(GROUP));
         let [code_bytes, scales] = coding.column_sizes(groups);
-        let (mut codes, mut group_scales) = (vec![0; columns * code_bytes], vec![f16::ZERO; columns * scales]);
-        let (mut column_scales, mut spare) = (vec![0.0; columns], &mut group_scales[..]);
-        let parts = codes.chunks_exact_mut(code_bytes).zip(&mut column_scales).take(shape.columns).enumerate();
+        let (mut codes, mut group_scales) =
+            (vec![0; out_features * code_bytes], vec![f16::ZERO; out_features * scales]);
+        let (mut column_scales, mut spare) = (vec![0.0; out_features], &mut group_scales[..]);
+        let parts = codes.chunks_exact_mut(code_bytes).zip(&mut column_scales).take(shape.out_features).enumerate();
         let mut parts = Vec::from_iter(parts.map(|(index, (codes, scale))| Column {
             index,
             codes,
@@ -103,7 +106,7 @@ impl GpuMatrix {
         });
         Ok(Self {
             coding,
-            columns,
+            out_features,
             groups,
             codes: stream.upload(&codes)?,
             group_scales: stream.upload(&group_scales)?,
@@ -125,8 +128,9 @@ fn narrow(values: &mut [f32], exponent: i32, out: &mut [f16]) -> f32 {
 
 impl Column<'_> {
     fn fill_with_halves(&mut self, matrix: &Matrix) {
-        let depth = matrix.shape().depth;
-        let (mut row, mut values, mut halves) = (Rows::new(1, depth), vec![0.0; depth], vec![f16::ZERO; depth]);
+        let in_features = matrix.shape().in_features;
+        let (mut row, mut values, mut halves) =
+            (Rows::new(1, in_features), vec![0.0; in_features], vec![f16::ZERO; in_features]);
         matrix.read_column(self.index, &mut row, 0);
         row.read(0, 0, &mut values);
         *self.scale = narrow(&mut values, WEIGHT_EXPONENT, &mut halves);

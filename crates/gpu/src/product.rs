@@ -5,11 +5,11 @@ use tailrace_backend::Epilogue;
 use tailrace_model::Error;
 use tailrace_model::hardware::StepSize;
 
+use crate::command_buffer::CommandBuffer;
 use crate::driver::{Address, Buffer, Gemm, Op};
 use crate::kernels::{self, Convert, Expand, GROUP, PRODUCT_WARPS, Product};
 use crate::matrix::{Coding, GpuMatrix};
 use crate::rows::{GpuRows, row_threads};
-use crate::tape::Tape;
 
 /// The most rows for our own kernels. Integers would have to be expanded for cuBLAS, which pays only later.
 const FEW_ROWS: [usize; 3] = [16, 64, 64];
@@ -17,7 +17,7 @@ const FEW_ROWS: [usize; 3] = [16, 64, 64];
 const CHUNK_COLUMNS: usize = 8192;
 
 /// The working memory of products. It grows while a model loads.
-pub(crate) struct Multiplier {
+pub(crate) struct MatmulWorkspace {
     /// The input as f16, and what each row was divided by.
     pub halves: Buffer,
     pub row_scales: Buffer,
@@ -28,43 +28,50 @@ pub(crate) struct Multiplier {
     step_tokens: usize,
 }
 
-pub(crate) fn working_bytes(&StepSize { tokens, deepest, has_integers, .. }: &StepSize) -> usize {
-    let halves = (tokens + if has_integers { CHUNK_COLUMNS } else { 0 }) * deepest;
+pub(crate) fn working_bytes(&StepSize { tokens, max_in_features, has_integers, .. }: &StepSize) -> usize {
+    let halves = (tokens + if has_integers { CHUNK_COLUMNS } else { 0 }) * max_in_features;
     halves * size_of::<f16>() + tokens * CHUNK_COLUMNS * size_of::<f32>()
 }
 
 /// What is on the tape may use the old one.
-pub(crate) fn grow<T>(buffer: &mut Buffer, items: usize, tape: &mut Tape) -> Result<(), Error> {
+pub(crate) fn grow<T>(buffer: &mut Buffer, items: usize, commands: &mut CommandBuffer) -> Result<(), Error> {
     if buffer.bytes < items * size_of::<T>() {
-        tape.run()?;
-        *buffer = tape.stream.context.allocate::<T>(items)?;
+        commands.run()?;
+        *buffer = commands.stream.context.allocate::<T>(items)?;
     }
     Ok(())
 }
 
-impl Multiplier {
-    pub fn new(tape: &Tape, step_tokens: usize) -> Result<Self, Error> {
-        let floats = |count| tape.stream.context.allocate::<f32>(count);
+impl MatmulWorkspace {
+    pub fn new(commands: &CommandBuffer, step_tokens: usize) -> Result<Self, Error> {
+        let floats = |count| commands.stream.context.allocate::<f32>(count);
         let (halves, sums, expanded) = (floats(0)?, floats(0)?, floats(0)?);
         Ok(Self { halves, row_scales: floats(step_tokens)?, converted: None, sums, expanded, step_tokens })
     }
 
-    pub fn reserve_input(&mut self, width: usize, tape: &mut Tape) -> Result<(), Error> {
-        grow::<f16>(&mut self.halves, self.step_tokens * width.next_multiple_of(GROUP), tape)
+    pub fn reserve_input(&mut self, width: usize, commands: &mut CommandBuffer) -> Result<(), Error> {
+        grow::<f16>(&mut self.halves, self.step_tokens * width.next_multiple_of(GROUP), commands)
     }
 
-    pub fn reserve_for(&mut self, matrix: &GpuMatrix, tape: &mut Tape) -> Result<(), Error> {
-        let columns = matrix.columns.min(CHUNK_COLUMNS);
-        grow::<f32>(&mut self.sums, self.step_tokens * columns, tape)?;
-        grow::<f16>(&mut self.expanded, matrix.coding.pick([0, 1, 1]) * columns * matrix.groups * GROUP, tape)
+    pub fn reserve_for(&mut self, matrix: &GpuMatrix, commands: &mut CommandBuffer) -> Result<(), Error> {
+        let columns = matrix.out_features.min(CHUNK_COLUMNS);
+        grow::<f32>(&mut self.sums, self.step_tokens * columns, commands)?;
+        grow::<f16>(&mut self.expanded, matrix.coding.pick([0, 1, 1]) * columns * matrix.groups * GROUP, commands)
     }
 
-    pub fn multiply(&mut self, x: &GpuRows, matrix: &GpuMatrix, epilogue: Epilogue, out: &GpuRows, tape: &mut Tape) {
+    pub fn multiply(
+        &mut self,
+        x: &GpuRows,
+        matrix: &GpuMatrix,
+        epilogue: Epilogue,
+        out: &GpuRows,
+        commands: &mut CommandBuffer,
+    ) {
         let (rows, halves, row_scales) = (x.count, self.halves.address, self.row_scales.address);
-        if self.converted.take() != Some((x.address(), tape.recorded)) || matrix.coding != Coding::F16 {
+        if self.converted.take() != Some((x.address(), commands.recorded)) || matrix.coding != Coding::F16 {
             let convert =
                 Convert { x: x.address(), factors: matrix.factors.address, halves, scales: row_scales, width: x.width };
-            tape.launch(kernels::convert, [rows, 1, 1], row_threads(x.width), convert);
+            commands.launch(kernels::convert, [rows, 1, 1], row_threads(x.width), convert);
         }
         let (activation, cap) = match epilogue {
             Epilogue::Store | Epilogue::Add => (0, 0.0),
@@ -88,35 +95,35 @@ impl Multiplier {
             ..Product::default()
         };
         if rows > matrix.coding.pick(FEW_ROWS) {
-            return self.multiply_many(matrix, product, tape);
+            return self.multiply_many(matrix, product, commands);
         }
         let kernel = matrix.coding.pick([kernels::multiply_f16, kernels::multiply_int8, kernels::multiply_int4]);
-        tape.launch(kernel, [rows.div_ceil(16), matrix.columns / 16, 1], 32 * PRODUCT_WARPS, product);
+        commands.launch(kernel, [rows.div_ceil(16), matrix.out_features / 16, 1], 32 * PRODUCT_WARPS, product);
     }
 
-    fn multiply_many(&self, matrix: &GpuMatrix, product: Product, tape: &mut Tape) {
+    fn multiply_many(&self, matrix: &GpuMatrix, product: Product, commands: &mut CommandBuffer) {
         let Product { x, rows, codes, group_scales, groups, .. } = product;
-        let (sums, depth) = (self.sums.address, groups * GROUP);
+        let (sums, in_features) = (self.sums.address, groups * GROUP);
         let expand = matrix.coding.pick([None, Some(kernels::expand_int8), Some(kernels::expand_int4)]);
         let most = CHUNK_COLUMNS * if expand.is_some() { 1 } else { self.step_tokens / rows };
         // Even chunks, of whole tiles of cuBLAS's.
-        let chunk = matrix.columns.div_ceil(matrix.columns.div_ceil(most)).next_multiple_of(256);
-        for first_column in (0..matrix.columns).step_by(chunk) {
+        let chunk = matrix.out_features.div_ceil(matrix.out_features.div_ceil(most)).next_multiple_of(256);
+        for first_column in (0..matrix.out_features).step_by(chunk) {
             let (columns, mut weights) =
-                (chunk.min(matrix.columns - first_column), codes.plus::<f16>(first_column * depth));
+                (chunk.min(matrix.out_features - first_column), codes.plus::<f16>(first_column * in_features));
             if let Some(kernel) = expand {
                 weights = self.expanded.address;
-                tape.launch(
+                commands.launch(
                     kernel,
                     [columns, 1, 1],
                     128,
                     Expand { codes, group_scales, out: weights, first_column, groups },
                 );
             }
-            tape.push(Op::Gemm(Gemm { x, weights, sums, rows, columns, depth }));
+            commands.push(Op::Gemm(Gemm { x, weights, sums, rows, out_features: columns, in_features }));
             let threads = (columns / 2).min(256);
             let grid = [rows, (columns / 2).div_ceil(threads), 1];
-            tape.launch(kernels::store_sums, grid, threads, Product { sums, first_column, columns, ..product });
+            commands.launch(kernels::store_sums, grid, threads, Product { sums, first_column, columns, ..product });
         }
     }
 }

@@ -62,15 +62,15 @@ fn multiply_rates() -> [f64; 3] {
         ($features:literal, $products:literal, $zero:expr, |$sum:ident, $other:ident| $step:expr) => {{
             #[target_feature(enable = $features)]
             fn chains() -> usize {
-                const TURNS: usize = 5_000_000;
+                const ITERATIONS: usize = 5_000_000;
                 let (mut sums, $other) = (black_box([$zero; 12]), black_box($zero));
-                for _ in 0..TURNS {
+                for _ in 0..ITERATIONS {
                     for slot in &mut sums {
                         let $sum = *slot;
                         *slot = $step;
                     }
                 }
-                2 * $products * black_box(sums).len() * TURNS
+                2 * $products * black_box(sums).len() * ITERATIONS
             }
             // SAFETY: each use is behind a check for its features.
             best_rate(|| (), |()| unsafe { chains() })

@@ -8,7 +8,7 @@
 use std::time::Instant;
 
 use tailrace_backend::{AttentionLayer, AttentionSegment, AttentionSpec, BLOCK_TOKENS, CacheRoom, Epilogue, Heads};
-use tailrace_kernels::{Attention, Cpu, Format, Fusion, Isa, Part, Rows};
+use tailrace_kernels::{Cpu, Format, Fusion, Isa, KvCache, Part, Rows};
 
 const LAYERS: usize = 32;
 const HEADS: Heads = Heads { query: 15, kv: 5, dim: 64 };
@@ -49,14 +49,19 @@ fn matrices(cpu: &mut Cpu, format: Format) {
         fill(column, values);
         Ok(())
     };
-    let mut pack = |&(columns, depth): &(usize, usize)| {
-        cpu.pack(Fusion::Stacked(&[Part { columns, read: &read, bias: None }]), depth, format, None).unwrap()
+    let mut pack = |&(out_features, in_features): &(usize, usize)| {
+        cpu.pack(Fusion::Stacked(&[Part { out_features, read: &read, bias: None }]), in_features, format, None).unwrap()
     };
     let matrices: Vec<_> = SHAPES.iter().cycle().take(4 * LAYERS).map(&mut pack).collect();
-    let bytes = LAYERS * SHAPES.iter().map(|&(columns, depth)| format.matrix_bytes(columns, depth)).sum::<usize>();
-    let weights = LAYERS * SHAPES.iter().map(|(columns, depth)| columns * depth).sum::<usize>();
+    let bytes = LAYERS
+        * SHAPES
+            .iter()
+            .map(|&(out_features, in_features)| format.matrix_bytes(out_features, in_features))
+            .sum::<usize>();
+    let weights = LAYERS * SHAPES.iter().map(|(out_features, in_features)| out_features * in_features).sum::<usize>();
     for count in [1, 2, 3, 4, 6, 8, 16, 192] {
-        let mut buffers = SHAPES.map(|(columns, depth)| (random_rows(count, depth), Rows::new(count, columns)));
+        let mut buffers =
+            SHAPES.map(|(out_features, in_features)| (random_rows(count, in_features), Rows::new(count, out_features)));
         let seconds = best_seconds(|| {
             for (index, matrix) in matrices.iter().enumerate() {
                 let (x, out) = &mut buffers[index % 4];
@@ -71,13 +76,13 @@ fn attention(cpu: &mut Cpu) {
     const CONTEXT: usize = 4096;
     let blocks: Vec<u32> = (0..(CONTEXT / BLOCK_TOKENS) as u32).collect();
     let room = CacheRoom { num_blocks: blocks.len(), max_rows: 256, max_table_entries: blocks.len() };
-    let mut attention = Attention::new(cpu, AttentionSpec::causal(HEADS, LAYERS, &[0.1; 32]), room).unwrap();
+    let mut kv_cache = KvCache::new(cpu, AttentionSpec::causal(HEADS, LAYERS, &[0.1; 32]), room).unwrap();
     let mut out = Rows::new(256, 960);
     let mut step = |qkv: &Rows, sequences: usize, position: usize| {
         let share = |index| &blocks[index * blocks.len() / sequences..];
         let num_tokens = qkv.count() / sequences;
-        attention.begin((0..sequences).map(|index| AttentionSegment { num_tokens, position, blocks: share(index) }));
-        (0..LAYERS).for_each(|layer| cpu.attend(&mut attention, AttentionLayer::plain(layer, HEADS), qkv, &mut out));
+        kv_cache.begin((0..sequences).map(|index| AttentionSegment { num_tokens, position, blocks: share(index) }));
+        (0..LAYERS).for_each(|layer| cpu.attend(&mut kv_cache, AttentionLayer::plain(layer, HEADS), qkv, &mut out));
     };
     // Fills the cache: untouched pages would all be the one zero page.
     (0..CONTEXT / 256).for_each(|_| step(&random_rows(256, 1600), 256, 0));
@@ -86,7 +91,7 @@ fn attention(cpu: &mut Cpu) {
         let seconds = best_seconds(|| step(&qkv, sequences, position));
         let bytes = sequences * (position + tokens) * tailrace_kernels::kv_block_bytes(HEADS, LAYERS) / BLOCK_TOKENS;
         let products = LAYERS * sequences * tokens * (position + tokens / 2) * 2 * 960;
-        report(&format!("attention, {sequences} x {tokens} at {position}"), seconds, bytes, products);
+        report(&format!("kv_cache, {sequences} x {tokens} at {position}"), seconds, bytes, products);
     }
 }
 

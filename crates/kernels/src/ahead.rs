@@ -10,7 +10,7 @@ const CACHE_LINE: usize = 64;
 pub(crate) struct Ahead {
     runs: [*const u8; 4],
     len: usize,
-    per_turn: usize,
+    per_iteration: usize,
     /// Bytes of each run that should have been asked for by now, and that have.
     due: usize,
     done: usize,
@@ -21,18 +21,18 @@ impl Ahead {
 
     #[inline(always)]
     pub const fn new(runs: [*const u8; 4], len: usize) -> Self {
-        Self { runs, len, per_turn: len, due: 0, done: 0 }
+        Self { runs, len, per_iteration: len, due: 0, done: 0 }
     }
 
     /// Paces the requests evenly over `turns` calls of `advance`.
     #[inline(always)]
-    pub fn spread_over(&mut self, turns: usize) {
-        self.per_turn = (self.len as u32).div_ceil(turns as u32) as usize;
+    pub fn spread_over(&mut self, iterations: usize) {
+        self.per_iteration = (self.len as u32).div_ceil(iterations as u32) as usize;
     }
 
     #[inline(always)]
     pub fn advance(&mut self) {
-        self.due = self.len.min(self.due + self.per_turn);
+        self.due = self.len.min(self.due + self.per_iteration);
         while self.done < self.due {
             for run in self.runs {
                 prefetch(run.wrapping_add(self.done));

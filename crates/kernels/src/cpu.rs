@@ -37,11 +37,11 @@ impl Cpu {
     }
 
     /// Makes room to multiply this many rows by any matrix, so that doing so will not allocate.
-    pub fn reserve(&mut self, rows: usize, depth: usize) {
-        let lines = rows * depth.div_ceil(WIDTH);
+    pub fn reserve(&mut self, rows: usize, in_features: usize) {
+        let lines = rows * in_features.div_ceil(WIDTH);
         self.quantized.resize(lines.max(self.quantized.len()), QuantizedLine::ZERO);
         if self.isa.rounds_to_bf16() {
-            self.rounded.resize((rows * depth.div_ceil(2 * WIDTH)).max(self.rounded.len()), Line::ZERO);
+            self.rounded.resize((rows * in_features.div_ceil(2 * WIDTH)).max(self.rounded.len()), Line::ZERO);
         }
     }
 

@@ -23,7 +23,7 @@ mod short_conv;
 mod simd;
 mod tile;
 
-pub use attention::{Attention, kv_block_bytes};
+pub use attention::{KvCache, kv_block_bytes};
 pub use cpu::Cpu;
 pub use experts::Routing;
 pub use heap::keep_heap_lean;

@@ -31,12 +31,14 @@ impl Cpu {
 
     fn matmul_on(&mut self, isa: Isa, x: &Rows, matrix: &Matrix, epilogue: Epilogue, out: &mut Rows) {
         let (rows, panels) = (x.count(), matrix.panels());
-        assert!(x.width() == matrix.depth && out.width().div_ceil(crate::epilogue::panel_columns(epilogue)) == panels);
+        assert!(
+            x.width() == matrix.in_features && out.width().div_ceil(crate::epilogue::panel_columns(epilogue)) == panels
+        );
         match epilogue {
             Epilogue::Add => assert_eq!(out.count(), rows),
             _ => out.reset(rows),
         }
-        self.reserve(rows, matrix.depth);
+        self.reserve(rows, matrix.in_features);
         if matrix.format.is_integer() {
             let quantized = &mut self.quantized[..x.strips() * rows];
             convert(

@@ -114,7 +114,7 @@ pub(crate) struct Pool(Arc<Threads>);
 struct Threads {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
-    turn: Mutex<()>,
+    job_lock: Mutex<()>,
 }
 
 impl Pool {
@@ -122,7 +122,7 @@ impl Pool {
     pub fn new(threads: usize) -> io::Result<Self> {
         let shares = (0..threads.max(1)).map(|_| OwnCacheLine::default()).collect();
         let shared = Arc::new(Shared { shares, ..Shared::default() });
-        let mut pool = Threads { shared, workers: Vec::new(), turn: Mutex::default() };
+        let mut pool = Threads { shared, workers: Vec::new(), job_lock: Mutex::default() };
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
             pool.workers
@@ -174,7 +174,7 @@ impl Pool {
             return (0..tasks).for_each(|index| job(0, index));
         }
         assert!(u32::try_from(tasks).is_ok());
-        let _turn = self.0.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _guard = self.0.job_lock.lock().unwrap_or_else(PoisonError::into_inner);
         shared.job.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
         shared.unfinished.0.store(tasks, Relaxed);
         for (thread, share) in shared.shares.iter().enumerate() {

@@ -1,12 +1,12 @@
 //! Checks that an instruction set's kernels give the very bits of the portable ones, before they are trusted.
 //! Hypervisors have been known to advertise features that they break.
 
-use crate::{Attention, Cpu, Error, Format, Fusion, Isa, Matrix, Norm, Part, Rows};
+use crate::{Cpu, Error, Format, Fusion, Isa, KvCache, Matrix, Norm, Part, Rows};
 use tailrace_backend::{Activation, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, Epilogue, Heads};
 
 const HEADS: Heads = Heads { query: 2, kv: 1, dim: 32 };
-const DEPTH: usize = (HEADS.query + 2 * HEADS.kv) * HEADS.dim;
-const OUTPUTS: usize = HEADS.query * HEADS.dim;
+const IN_FEATURES: usize = (HEADS.query + 2 * HEADS.kv) * HEADS.dim;
+const OUT_FEATURES: usize = HEADS.query * HEADS.dim;
 /// One row takes a product's direct path, and seven its widened one.
 const ROW_COUNTS: [usize; 2] = [1, 7];
 /// Enough positions that a softmax uses every lane.
@@ -40,7 +40,7 @@ fn check(isa: Isa) -> Result<(), Error> {
 /// Multiples of 1/256. They fit bf16 and their products add up exactly, so even a kernel that rounds must match.
 fn coarse(first: usize, values: &mut [f32]) {
     for (index, value) in values.iter_mut().enumerate() {
-        *value = ((first * DEPTH + index) * 7919 % 257) as f32 / 256.0 - 0.5;
+        *value = ((first * IN_FEATURES + index) * 7919 % 257) as f32 / 256.0 - 0.5;
     }
 }
 
@@ -51,7 +51,7 @@ fn fine(first: usize, values: &mut [f32]) {
 }
 
 fn sample_rows(count: usize, sample: Sample) -> Rows {
-    let (mut rows, mut values) = (Rows::new(count, DEPTH), [0.0; DEPTH]);
+    let (mut rows, mut values) = (Rows::new(count, IN_FEATURES), [0.0; IN_FEATURES]);
     for row in 0..count {
         sample(row, &mut values);
         rows.write(row, 0, &values);
@@ -64,7 +64,12 @@ fn sample_matrix(cpu: &mut Cpu, format: Format, sample: Sample) -> Result<Matrix
         sample(column, values);
         Ok(())
     };
-    cpu.pack(Fusion::Stacked(&[Part { columns: OUTPUTS, read: &read, bias: None }]), DEPTH, format, None)
+    cpu.pack(
+        Fusion::Stacked(&[Part { out_features: OUT_FEATURES, read: &read, bias: None }]),
+        IN_FEATURES,
+        format,
+        None,
+    )
 }
 
 fn last_row(rows: &Rows) -> Vec<f32> {
@@ -77,7 +82,7 @@ fn outcomes(isa: Isa) -> Result<Vec<Outcome>, Error> {
     let mut cpu = Cpu::unchecked(isa, 1)?;
     let mut outcomes = Vec::new();
     let mut record = |kernel, values: &[f32]| outcomes.push((kernel, values.iter().map(|it| it.to_bits()).collect()));
-    let mut out = Rows::new(POSITIONS, OUTPUTS);
+    let mut out = Rows::new(POSITIONS, OUT_FEATURES);
 
     for format in Format::ALL {
         let matrix = sample_matrix(&mut cpu, format, fine)?;
@@ -96,12 +101,12 @@ fn outcomes(isa: Isa) -> Result<Vec<Outcome>, Error> {
 
     let (x, blocks) = (sample_rows(POSITIONS, fine), [0, 1]);
     let room = CacheRoom { num_blocks: blocks.len(), max_rows: POSITIONS, max_table_entries: blocks.len() };
-    let mut attention = Attention::new(&cpu, AttentionSpec::causal(HEADS, 1, &[0.5; HEADS.dim / 2]), room)?;
-    attention.begin([AttentionSegment { num_tokens: POSITIONS, position: 0, blocks: &blocks }].into_iter());
-    cpu.attend(&mut attention, AttentionLayer::plain(0, HEADS), &x, &mut out);
+    let mut kv_cache = KvCache::new(&cpu, AttentionSpec::causal(HEADS, 1, &[0.5; HEADS.dim / 2]), room)?;
+    kv_cache.begin([AttentionSegment { num_tokens: POSITIONS, position: 0, blocks: &blocks }].into_iter());
+    cpu.attend(&mut kv_cache, AttentionLayer::plain(0, HEADS), &x, &mut out);
     record("attention", &last_row(&out));
 
-    let (weight, mut normed) = (sample_rows(1, fine), Rows::new(POSITIONS, DEPTH));
+    let (weight, mut normed) = (sample_rows(1, fine), Rows::new(POSITIONS, IN_FEATURES));
     cpu.norm(&x, 0..POSITIONS, Norm { weight: &weight, bias: Some(&weight), epsilon: 1e-5 }, &mut normed);
     let normed = last_row(&normed);
     record("norm", &normed);

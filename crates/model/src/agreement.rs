@@ -15,8 +15,8 @@ use crate::hardware::Load;
 
 const MAX_ROWS: usize = 80;
 /// Neither is a whole number of slabs, and the depth has more of them than a GPU's block has warps.
-const DEPTH: usize = 600;
-const COLUMNS: usize = 72;
+const IN_FEATURES: usize = 600;
+const OUT_FEATURES: usize = 72;
 /// Of the largest value. The CPU rounds the input of an integer product to 8 bits, and a GPU rounds any input to 11.
 const INTEGER_TOLERANCE: f32 = 0.03;
 const TOLERANCE: f32 = 0.004;
@@ -56,8 +56,8 @@ fn steps<D: Load>(devices: &mut [D], cpu: &Cpu) -> Result<Vec<Finding>, Error> {
     let mut shards = Vec::new();
     for (seed, device) in devices.iter_mut().enumerate() {
         let mut probe = Probe::new(device, cpu, seed as u64);
-        let inputs = (probe.rows(MAX_ROWS, 8)?, probe.matrix(Format::F16, COLUMNS, 8)?);
-        let mut total = probe.room(COLUMNS)?;
+        let inputs = (probe.rows(MAX_ROWS, 8)?, probe.matrix(Format::F16, OUT_FEATURES, 8)?);
+        let mut total = probe.room(OUT_FEATURES)?;
         probe.device.clear(&mut total, MAX_ROWS);
         probe.device.finish()?;
         shards.push((probe, inputs, total));
@@ -107,15 +107,16 @@ impl<'a, D: Load> Probe<'a, D> {
         self.device.load_vector(&Rows::single(&values))
     }
 
-    fn matrix(&mut self, format: Format, columns: usize, depth: usize) -> Result<D::Matrix, Error> {
-        let (weights, bias, inputs) = (self.values(columns * depth), self.values(columns), self.values(depth));
+    fn matrix(&mut self, format: Format, out_features: usize, in_features: usize) -> Result<D::Matrix, Error> {
+        let (weights, bias, inputs) =
+            (self.values(out_features * in_features), self.values(out_features), self.values(in_features));
         let read = |column: usize, out: &mut [f32]| {
-            out.copy_from_slice(&weights[column * depth..][..out.len()]);
+            out.copy_from_slice(&weights[column * in_features..][..out.len()]);
             Ok(())
         };
         let squares = Vec::from_iter(inputs.iter().map(|input| input * input));
-        let part = Part { columns, read: &read, bias: Some(&bias) };
-        let packed = self.cpu.pack(Fusion::Stacked(slice::from_ref(&part)), depth, format, Some(&squares))?;
+        let part = Part { out_features, read: &read, bias: Some(&bias) };
+        let packed = self.cpu.pack(Fusion::Stacked(slice::from_ref(&part)), in_features, format, Some(&squares))?;
         self.device.load_matrix(&packed, &Piece::Whole)
     }
 
@@ -150,11 +151,11 @@ impl<'a, D: Load> Probe<'a, D> {
     }
 
     fn products(&mut self, format: Format) -> Result<(), Error> {
-        let (matrix, mut column) = (self.matrix(format, COLUMNS, DEPTH)?, self.room(DEPTH)?);
-        self.device.embed(&matrix, &[COLUMNS as u32 - 1, 5], &mut column);
+        let (matrix, mut column) = (self.matrix(format, OUT_FEATURES, IN_FEATURES)?, self.room(IN_FEATURES)?);
+        self.device.embed(&matrix, &[OUT_FEATURES as u32 - 1, 5], &mut column);
         self.note(&format!("{format:?} embedding"), TOLERANCE, &column, 2)?;
         for count in [1, 13, MAX_ROWS] {
-            let (x, mut out) = (self.rows(count, DEPTH)?, self.room(COLUMNS)?);
+            let (x, mut out) = (self.rows(count, IN_FEATURES)?, self.room(OUT_FEATURES)?);
             self.device.project(&x, &matrix, Epilogue::Store, &mut out);
             let tolerance = if format.is_integer() { INTEGER_TOLERANCE } else { TOLERANCE };
             self.note(&format!("{format:?} product of {count} rows"), tolerance, &out, count)?;
@@ -175,12 +176,12 @@ impl<'a, D: Load> Probe<'a, D> {
     }
 
     fn norms(&mut self) -> Result<(), Error> {
-        let (mut x, matrix) = (self.rows(5, DEPTH)?, self.matrix(Format::F16, COLUMNS, DEPTH)?);
+        let (mut x, matrix) = (self.rows(5, IN_FEATURES)?, self.matrix(Format::F16, OUT_FEATURES, IN_FEATURES)?);
         self.device.retain(&mut x, &[0, 2, 3, 4]);
-        for (name, bias) in [("RMS norm", None), ("layer norm", Some(self.vector(DEPTH)?))] {
-            let weight = self.vector(DEPTH)?;
-            let mut normed = self.rows(3, DEPTH)?;
-            let mut out = self.room(COLUMNS)?;
+        for (name, bias) in [("RMS norm", None), ("layer norm", Some(self.vector(IN_FEATURES)?))] {
+            let weight = self.vector(IN_FEATURES)?;
+            let mut normed = self.rows(3, IN_FEATURES)?;
+            let mut out = self.room(OUT_FEATURES)?;
             self.device.norm(&x, 1..4, Norm { weight: &weight, bias: bias.as_ref(), epsilon: 0.1 }, &mut normed);
             self.device.project(&normed, &matrix, Epilogue::Store, &mut out);
             self.note(name, TOLERANCE, &normed, 3)?;
@@ -192,7 +193,8 @@ impl<'a, D: Load> Probe<'a, D> {
     fn experts(&mut self) -> Result<(), Error> {
         let mixture = Mixture { experts: 4, active: 2, renormalises: true };
         let (mut routing, scores) = (self.device.new_routing(MAX_ROWS, mixture)?, self.rows(6, mixture.experts)?);
-        let (x, mut picked, mut out) = (self.rows(6, COLUMNS)?, self.room(COLUMNS)?, self.room(COLUMNS)?);
+        let (x, mut picked, mut out) =
+            (self.rows(6, OUT_FEATURES)?, self.room(OUT_FEATURES)?, self.room(OUT_FEATURES)?);
         self.device.clear(&mut out, 6);
         self.device.add(&x, 0.5, &mut out);
         self.device.route(&mut routing, &scores)?;
@@ -207,7 +209,7 @@ impl<'a, D: Load> Probe<'a, D> {
         let (heads, frequencies) = (Heads { query: 4, kv: 2, dim }, self.values(dim / 4));
         let score_cap = (mask != AttentionMask::Causal).then_some(2.0);
         let spec = AttentionSpec { heads, layers: 2, frequencies: &frequencies, rotary_scale: 1.1, mask, score_cap };
-        let mut attention =
+        let mut kv_cache =
             self.device.new_kv_cache(spec, CacheRoom { num_blocks: 6, max_rows: MAX_ROWS, max_table_entries: 6 })?;
         let norm_weights = [self.vector(dim)?, self.vector(dim)?];
         let norms = norm_weights.each_ref().map(|weight| Norm { weight, bias: None, epsilon: 0.1 });
@@ -221,8 +223,8 @@ impl<'a, D: Load> Probe<'a, D> {
             let (qkv, mut out) = (self.rows(count, 8 * dim)?, self.room(4 * dim)?);
             let layer =
                 AttentionLayer { index: 1, score_scale: 4.0 / (dim as f32).sqrt(), qk_norm: score_cap.map(|_| norms) };
-            self.device.begin_attention(&mut attention, segments.iter().copied());
-            self.device.attend(&mut attention, layer, &qkv, &mut out);
+            self.device.begin_attention(&mut kv_cache, segments.iter().copied());
+            self.device.attend(&mut kv_cache, layer, &qkv, &mut out);
             self.note(&format!("attention of {count} rows with heads of {dim}"), TOLERANCE, &out, count)?;
         }
         Ok(())

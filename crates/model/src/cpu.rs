@@ -7,7 +7,7 @@ use tailrace_backend::{
     self as backend, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, ConvLayer, ConvSpec, Device, Epilogue,
     Heads, Logits, Mixture, OptionalOp, Output, Sink, StateSegment, Want,
 };
-use tailrace_kernels::{Attention, ConvStates, Cpu, Format, Matrix, Norm, Piece, Routing, Rows, Shape};
+use tailrace_kernels::{ConvStates, Cpu, Format, KvCache, Matrix, Norm, Piece, Routing, Rows, Shape};
 
 use crate::hardware::{Hardware, Load, Memory, StepSize};
 use crate::{Error, memory};
@@ -30,7 +30,7 @@ impl Hardware for Processor {
     }
 
     fn matrix_bytes(shape: Shape) -> usize {
-        shape.format.matrix_bytes(shape.columns, shape.depth)
+        shape.format.matrix_bytes(shape.out_features, shape.in_features)
     }
 
     fn block_bytes(heads: Heads, layers: usize) -> Result<usize, Error> {
@@ -96,7 +96,7 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
     type Rows = Rows;
     type Matrix = M;
     type Vector = Rows;
-    type KvCache = Attention;
+    type KvCache = KvCache;
     type ConvStates = ConvStates;
     type Routing = Routing;
 
@@ -123,8 +123,8 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         Ok(Rows::new(capacity, width))
     }
 
-    fn new_kv_cache(&mut self, spec: AttentionSpec<'_>, room: CacheRoom) -> Result<Attention, backend::Error> {
-        Attention::new(&self.cpu, spec, room).map_err(|error| backend::Error(error.to_string()))
+    fn new_kv_cache(&mut self, spec: AttentionSpec<'_>, room: CacheRoom) -> Result<KvCache, backend::Error> {
+        KvCache::new(&self.cpu, spec, room).map_err(|error| backend::Error(error.to_string()))
     }
 
     fn new_routing(&mut self, max_rows: usize, mixture: Mixture) -> Result<Routing, backend::Error> {
@@ -169,11 +169,11 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         x.retain(rows);
     }
 
-    fn begin_attention<'a>(&mut self, attention: &mut Attention, segments: impl Iterator<Item = AttentionSegment<'a>>) {
-        attention.begin(segments);
+    fn begin_attention<'a>(&mut self, kv_cache: &mut KvCache, segments: impl Iterator<Item = AttentionSegment<'a>>) {
+        kv_cache.begin(segments);
     }
 
-    fn attend(&mut self, cache: &mut Attention, layer: AttentionLayer<'_, Rows>, qkv: &Rows, out: &mut Rows) {
+    fn attend(&mut self, cache: &mut KvCache, layer: AttentionLayer<'_, Rows>, qkv: &Rows, out: &mut Rows) {
         self.cpu.attend(cache, layer, qkv, out);
     }
 

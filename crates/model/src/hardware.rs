@@ -25,7 +25,7 @@ pub struct StepSize {
     /// The values in all of its rows.
     pub values: usize,
     /// The most input features that any of its matrices has.
-    pub deepest: usize,
+    pub max_in_features: usize,
     pub has_integers: bool,
     /// Its heads in each paged cache group.
     pub caches: Vec<Heads>,

@@ -53,24 +53,24 @@ impl Rank {
                     features(heads, heads.query, &kv),
                     features(heads, heads.query + heads.kv, &kv),
                 ];
-                unless_none_or_all(queries.len(), heads.query, Piece::Columns(ranges))
+                unless_none_or_all(queries.len(), heads.query, Piece::OutFeatures(ranges))
             }
             Sharding::InputsByHeads(heads) => {
                 let [queries, _] = heads_part(heads, self.index, self.count);
-                unless_none_or_all(queries.len(), heads.query, Piece::Depth(features(heads, 0, &queries)))
+                unless_none_or_all(queries.len(), heads.query, Piece::InFeatures(features(heads, 0, &queries)))
             }
             Sharding::OutputsOfMlp => {
                 let size = matrix.parts[0].out_features();
                 let own = self.intermediate(size);
                 let columns = match matrix.role {
-                    Role::Gated => Fusion::gated_columns(own.start)..Fusion::gated_columns(own.end),
+                    Role::Gated => Fusion::gated_out_features(own.start)..Fusion::gated_out_features(own.end),
                     _ => own.clone(),
                 };
-                unless_none_or_all(own.len(), size, Piece::Columns(vec![columns]))
+                unless_none_or_all(own.len(), size, Piece::OutFeatures(vec![columns]))
             }
             Sharding::InputsOfMlp => {
                 let own = self.intermediate(matrix.in_features);
-                unless_none_or_all(own.len(), matrix.in_features, Piece::Depth(own))
+                unless_none_or_all(own.len(), matrix.in_features, Piece::InFeatures(own))
             }
         }
     }

@@ -40,13 +40,18 @@ impl<M, V> ShardWeights<M, V> {
 }
 
 /// The columns of the packed matrix. A gate and what it gates are interleaved, and padded to whole panels.
-pub(crate) fn packed_columns(matrix: &MatrixSpec) -> usize {
+pub(crate) fn packed_out_features(matrix: &MatrixSpec) -> usize {
     match matrix.role {
-        Role::Gated => Fusion::gated_columns(matrix.parts[0].out_features()),
+        Role::Gated => Fusion::gated_out_features(matrix.parts[0].out_features()),
         _ => matrix.out_features(),
     }
 }
 
 pub(crate) fn packed_shape(matrix: &MatrixSpec, format: Format) -> Shape {
-    Shape { format, columns: packed_columns(matrix), depth: matrix.in_features, has_bias: matrix.has_bias }
+    Shape {
+        format,
+        out_features: packed_out_features(matrix),
+        in_features: matrix.in_features,
+        has_bias: matrix.has_bias,
+    }
 }

@@ -105,19 +105,24 @@ fn widen_f16(bits: u16) -> f64 {
 }
 
 /// The integer layouts, spelled out apart from the kernels.
-fn integer_weight(bytes: &[u8], Shape { format, columns, depth, .. }: Shape, column: usize, at: usize) -> f64 {
-    let (strips, codes_per_byte) = (depth.div_ceil(64), if format == Format::Int4 { 2 } else { 1 });
+fn integer_weight(
+    bytes: &[u8],
+    Shape { format, out_features, in_features, .. }: Shape,
+    column: usize,
+    at: usize,
+) -> f64 {
+    let (strips, codes_per_byte) = (in_features.div_ceil(64), if format == Format::Int4 { 2 } else { 1 });
     let (slab, piece) = (column / 64 * strips + at / 64, 1024 / codes_per_byte);
-    let plane = columns.div_ceil(64) * strips * piece;
-    let term = |turned: usize| {
-        let (run, in_run) = (turned % 16, column % 64 * 4 + turned / 16);
+    let plane = out_features.div_ceil(64) * strips * piece;
+    let term = |rotated: usize| {
+        let (run, in_run) = (rotated % 16, column % 64 * 4 + rotated / 16);
         let byte = bytes[in_run / 64 * plane + slab * piece + run / codes_per_byte * 64 + in_run % 64];
         let level = match format {
             Format::Int4 => f64::from(INT4_LEVELS[usize::from((byte >> (run % 2 * 4)) & 15)]),
             _ => f64::from(byte) - 128.0,
         };
         // An entry of the Hadamard matrix.
-        if (turned & at).count_ones().is_multiple_of(2) { level / 8.0 } else { -level / 8.0 }
+        if (rotated & at).count_ones().is_multiple_of(2) { level / 8.0 } else { -level / 8.0 }
     };
     let scale = u16::from_le_bytes(bytes[4 * plane..].as_chunks().0[slab * 64 + column % 64]);
     let factor = f32::from_le_bytes(bytes[bytes.len() - strips * 256..].as_chunks().0[at]);
@@ -133,12 +138,14 @@ fn stored_integers_mean_the_weights_that_they_did() {
         [("lm_head", Format::Int8, false), ("model.layers.0.mlp.down_proj", Format::Int4, true)]
     {
         let entry = &manifest["tensors"][name];
-        let [offset, len, columns, depth] = [&entry["offset"], &entry["bytes"], &entry["shape"][0], &entry["shape"][1]]
-            .map(|size| size.as_u64().unwrap() as usize);
-        let (shape, bytes) = (Shape { format, columns, depth, has_bias }, file.slice(offset..offset + len).unwrap());
+        let [offset, len, out_features, in_features] =
+            [&entry["offset"], &entry["bytes"], &entry["shape"][0], &entry["shape"][1]]
+                .map(|size| size.as_u64().unwrap() as usize);
+        let (shape, bytes) =
+            (Shape { format, out_features, in_features, has_bias }, file.slice(offset..offset + len).unwrap());
         let (matrix, mut row, mut weights) =
-            (Matrix::map(shape, &bytes).unwrap(), Rows::new(1, depth), vec![0.0; depth]);
-        for column in 0..columns {
+            (Matrix::map(shape, &bytes).unwrap(), Rows::new(1, in_features), vec![0.0; in_features]);
+        for column in 0..out_features {
             matrix.read_column(column, &mut row, 0);
             row.read(0, 0, &mut weights);
             for (at, &weight) in weights.iter().enumerate() {

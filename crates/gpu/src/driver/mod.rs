@@ -3,9 +3,9 @@
 //! The libraries are loaded at run time. The emulator stands in for them, so tests run all of this too.
 
 mod api;
+mod communicator;
 mod compiler;
 mod context;
-mod ring;
 mod search;
 mod stream;
 
@@ -18,9 +18,9 @@ use self::api::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY, CUDA_ERROR_NO_DEVICE, CUDA_ERROR_STUB_LIBRARY, Cublas, Cuda, Explain, Nccl,
     call,
 };
+pub(crate) use self::communicator::Communicator;
 pub use self::compiler::{Compiled, Compiler};
 pub(crate) use self::context::{Address, Buffer, Context, Failure};
-pub(crate) use self::ring::Ring;
 pub use self::search::{Search, companions};
 pub(crate) use self::stream::{Gemm, Graph, Op, Stream};
 

@@ -11,7 +11,7 @@ use super::api::{
     CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, CU_STREAM_NON_BLOCKING, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT, CUBLAS_OP_N,
     CUBLAS_OP_T, CUDA_ERROR_NOT_READY, CUDA_R_16F, CUDA_R_32F, Cublas, Cuda, Explain, Handle, call,
 };
-use super::{Address, Buffer, Context, Driver, Ring};
+use super::{Address, Buffer, Communicator, Context, Driver};
 use crate::kernels::{Bytes, NAMES};
 
 /// What NVIDIA advises for Hopper. Without one, cuBLAS would allocate inside graphs.
@@ -38,7 +38,7 @@ pub(crate) enum Op {
     },
     Gemm(Gemm),
     /// Of f32, over all of the model's GPUs.
-    Sum {
+    AllReduce {
         values: Address,
         count: usize,
     },
@@ -51,8 +51,8 @@ pub(crate) struct Gemm {
     pub weights: Address,
     pub sums: Address,
     pub rows: usize,
-    pub columns: usize,
-    pub depth: usize,
+    pub out_features: usize,
+    pub in_features: usize,
 }
 
 pub(crate) struct Stream {
@@ -63,7 +63,7 @@ pub(crate) struct Stream {
     blas: Handle,
     workspace: Buffer,
     /// With its rank there.
-    ring: Option<(Arc<Ring>, usize)>,
+    communicator: Option<(Arc<Communicator>, usize)>,
     pub context: Arc<Context>,
 }
 
@@ -72,7 +72,7 @@ impl Stream {
         driver: &Driver,
         context: &Arc<Context>,
         cubin: &[u8],
-        ring: Option<(Arc<Ring>, usize)>,
+        communicator: Option<(Arc<Communicator>, usize)>,
     ) -> Result<Arc<Self>, Error> {
         let mut stream = Self {
             handle: Handle::NULL,
@@ -81,7 +81,7 @@ impl Stream {
             cublas: driver.cublas()?,
             blas: Handle::NULL,
             workspace: context.allocate::<u8>(WORKSPACE_BYTES)?,
-            ring,
+            communicator,
             context: Arc::clone(context),
         };
         let Self { handle, module, functions, cublas, blas, workspace, .. } = &mut stream;
@@ -121,7 +121,7 @@ impl Stream {
     ) -> Result<(), Error> {
         self.context.enter(|cuda| {
             let queued = uploads.try_for_each(|(to, items)| self.begin_upload(cuda, to, items)).and_then(|()| work());
-            match (&self.ring, queued) {
+            match (&self.communicator, queued) {
                 (None, queued) => queued.and(self.synchronise(cuda)),
                 (Some(_), queued) => self.context.failure.note(queued).and_then(|()| self.poll(cuda)),
             }
@@ -189,22 +189,23 @@ impl Stream {
             // SAFETY: it touches no host memory.
             Op::Zero { words, count } => unsafe { call!(cuda, cuMemsetD32Async(words.0, 0, count, stream)) },
             Op::Gemm(ref gemm) => self.gemm(gemm),
-            Op::Sum { values, count } => {
-                self.ring.iter().try_for_each(|(ring, rank)| ring.sum(*rank, values, count, stream))
-            }
+            Op::AllReduce { values, count } => self
+                .communicator
+                .iter()
+                .try_for_each(|(communicator, rank)| communicator.all_reduce(*rank, values, count, stream)),
         }
     }
 
     /// cuBLAS reads matrices by columns, so to it this is the weights' transpose times `x`.
     #[rustfmt::skip]
-    fn gemm(&self, &Gemm { x, weights, sums, rows, columns, depth }: &Gemm) -> Result<(), Error> {
-        let [rows, columns, depth] = [rows, columns, depth].map(|size| size as c_int);
+    fn gemm(&self, &Gemm { x, weights, sums, rows, out_features, in_features }: &Gemm) -> Result<(), Error> {
+        let [rows, out_features, in_features] = [rows, out_features, in_features].map(|size| size as c_int);
         // SAFETY: of host memory it reads only the two factors, during the call.
         unsafe {
             call!(self.cublas, cublasGemmEx(
-                self.blas, CUBLAS_OP_T, CUBLAS_OP_N, columns, rows, depth,
-                &1.0, weights.0, CUDA_R_16F, depth, x.0, CUDA_R_16F, depth,
-                &0.0, sums.0, CUDA_R_32F, columns,
+                self.blas, CUBLAS_OP_T, CUBLAS_OP_N, out_features, rows, in_features,
+                &1.0, weights.0, CUDA_R_16F, in_features, x.0, CUDA_R_16F, in_features,
+                &0.0, sums.0, CUDA_R_32F, out_features,
                 CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT,
             ))
         }

@@ -3,27 +3,27 @@
 use std::f32::consts::LOG2_E;
 
 use super::cache::{Layout, Past};
-use super::plan::{Plan, Run, Task};
-use super::rotary::Rotary;
-use super::span::{Partial, Queries, Span};
+use super::plan::{AttentionPlan, AttentionTask, TokenRun};
+use super::rope::Rope;
+use super::span::{PartialAttention, Queries, Span};
 use super::{AttentionLayer, Scratch};
 use crate::pool::Disjoint;
 use crate::rows::{Rows, SharedRows};
 use crate::simd::Simd;
 use tailrace_backend::{BLOCK_TOKENS, Heads};
 
-pub(super) struct Job<'a> {
+pub(super) struct AttentionJob<'a> {
     pub heads: Heads,
     pub layout: Layout,
     pub layer: AttentionLayer<'a>,
-    pub plan: &'a Plan,
-    pub rotary: &'a Rotary,
+    pub plan: &'a AttentionPlan,
+    pub rope: &'a Rope,
     pub score_cap: Option<f32>,
     pub qkv: &'a Rows,
     pub out: SharedRows<'a>,
 }
 
-impl Job<'_> {
+impl AttentionJob<'_> {
     /// # Safety
     /// No other task touches this KV head in the cache.
     #[inline(always)]
@@ -37,7 +37,7 @@ impl Job<'_> {
                 if let Some([_, norm]) = self.layer.qk_norm {
                     crate::rowwise::norm_head(norm, &mut key[..dim]);
                 }
-                self.rotary.rotate(row, key);
+                self.rope.rotate(row, key);
                 let block = self.plan.blocks[segment.blocks.start + position / BLOCK_TOKENS];
                 let entry = self.layout.block_offset(block) + self.layout.head_offset(self.layer.index, kv_head);
                 // SAFETY: passed on to the caller.
@@ -48,9 +48,9 @@ impl Job<'_> {
 
     /// The job's task with this index, its KV head, and the first span that it reads.
     #[inline(always)]
-    fn task<'a>(&'a self, cache: &'a [u16], index: usize) -> (&'a Task, usize, Span<'a>) {
+    fn task<'a>(&'a self, cache: &'a [u16], index: usize) -> (&'a AttentionTask, usize, Span<'a>) {
         let (kv_head, task) = (index / self.plan.tasks.len(), &self.plan.tasks[index % self.plan.tasks.len()]);
-        let (Task::Whole(run) | Task::Span { run, .. }) = task;
+        let (AttentionTask::Whole(run) | AttentionTask::Span { run, .. }) = task;
         let past = Past {
             layout: self.layout,
             cache: &cache[self.layout.head_offset(self.layer.index, kv_head)..],
@@ -59,7 +59,7 @@ impl Job<'_> {
         (
             task,
             kv_head,
-            Span { past, index: if let Task::Span { span, .. } = *task { span } else { run.spans().start } },
+            Span { past, index: if let AttentionTask::Span { span, .. } = *task { span } else { run.spans().start } },
         )
     }
 
@@ -71,15 +71,15 @@ impl Job<'_> {
         s: S,
         cache: &[u16],
         index: usize,
-        split_results: &Disjoint<Partial>,
+        split_results: &Disjoint<PartialAttention>,
         scratch: &mut Scratch,
     ) {
         let (task, kv_head, Span { past, .. }) = self.task(cache, index);
         let next_task = (index + 1 < self.heads.kv * self.plan.tasks.len()).then(|| self.task(cache, index + 1).2);
         let Scratch { heads: [head, _], queries, scores, part, total } = scratch;
         let (run, spans, total) = match *task {
-            Task::Whole(ref run) => (run, run.spans(), total),
-            Task::Span { ref run, span, slot } => {
+            AttentionTask::Whole(ref run) => (run, run.spans(), total),
+            AttentionTask::Span { ref run, span, slot } => {
                 let slot = kv_head * self.plan.slots + slot;
                 // SAFETY: passed on to the caller.
                 (run, span..span + 1, &mut unsafe { split_results.slice(slot..slot + 1) }[0])
@@ -97,7 +97,7 @@ impl Job<'_> {
                 total.merge(part);
             }
         }
-        if let Task::Whole(run) = task {
+        if let AttentionTask::Whole(run) = task {
             // SAFETY: passed on to the caller.
             unsafe { self.finish(run, kv_head, total, head) };
         }
@@ -105,13 +105,13 @@ impl Job<'_> {
 
     /// The row, and the first column, of each query that a run has for one KV head.
     #[inline(always)]
-    fn queries(&self, run: &Run, kv_head: usize) -> impl Iterator<Item = (usize, usize)> {
+    fn queries(&self, run: &TokenRun, kv_head: usize) -> impl Iterator<Item = (usize, usize)> {
         let (group, dim) = (self.heads.group(), self.heads.dim);
         run.rows.clone().flat_map(move |row| (0..group).map(move |head| (row, (kv_head * group + head) * dim)))
     }
 
     #[inline(always)]
-    fn gather_queries(&self, run: &Run, kv_head: usize, head: &mut [f32], queries: &mut Rows) {
+    fn gather_queries(&self, run: &TokenRun, kv_head: usize, head: &mut [f32], queries: &mut Rows) {
         let head = &mut head[..self.heads.dim];
         let scale = LOG2_E * self.layer.score_scale;
         queries.reset(run.rows.len() * self.heads.group());
@@ -120,7 +120,7 @@ impl Job<'_> {
             if let Some([norm, _]) = self.layer.qk_norm {
                 crate::rowwise::norm_head(norm, head);
             }
-            self.rotary.rotate(row, head);
+            self.rope.rotate(row, head);
             head.iter_mut().for_each(|value| *value *= scale);
             queries.write(query, 0, head);
         }
@@ -129,10 +129,10 @@ impl Job<'_> {
     /// # Safety
     /// No other task has the same rows for this KV head.
     #[inline(always)]
-    pub unsafe fn finish(&self, run: &Run, kv_head: usize, total: &Partial, head: &mut [f32]) {
+    pub unsafe fn finish(&self, run: &TokenRun, kv_head: usize, total: &PartialAttention, head: &mut [f32]) {
         let head = &mut head[..self.heads.dim];
         for (query, (row, column)) in self.queries(run, kv_head).enumerate() {
-            let scale = 1.0 / total.weights[query].sum;
+            let scale = 1.0 / total.softmax[query].sum;
             total.values.read(query, 0, head);
             head.iter_mut().for_each(|value| *value *= scale);
             // SAFETY: passed on to the caller.

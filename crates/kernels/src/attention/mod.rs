@@ -3,16 +3,16 @@
 mod cache;
 mod job;
 mod plan;
-mod rotary;
+mod rope;
 mod span;
 
 use tailrace_backend::{AttentionSegment, AttentionSpec, CacheRoom, Heads};
 
 use self::cache::Layout;
-use self::job::Job;
-use self::plan::Plan;
-use self::rotary::Rotary;
-use self::span::{Partial, SPAN};
+use self::job::AttentionJob;
+use self::plan::AttentionPlan;
+use self::rope::Rope;
+use self::span::{PartialAttention, SPAN};
 use crate::memory::Region;
 use crate::pool::Disjoint;
 use crate::simd::dispatch;
@@ -29,15 +29,15 @@ pub fn kv_block_bytes(heads: Heads, layers: usize) -> usize {
 }
 
 /// The KV cache, and all the working memory of attention.
-pub struct Attention {
+pub struct KvCache {
     heads: Heads,
     layout: Layout,
     cache: Region,
-    plan: Plan,
-    rotary: Rotary,
+    plan: AttentionPlan,
+    rope: Rope,
     score_cap: Option<f32>,
     /// `[kv_head, slot]`.
-    split_results: Vec<Partial>,
+    split_results: Vec<PartialAttention>,
     /// One for each thread.
     scratch: Vec<Scratch>,
 }
@@ -50,11 +50,11 @@ struct Scratch {
     queries: Rows,
     /// `[query, position in the span]`.
     scores: Rows,
-    part: Partial,
-    total: Partial,
+    part: PartialAttention,
+    total: PartialAttention,
 }
 
-impl Attention {
+impl KvCache {
     /// The cache becomes resident as its blocks are used.
     pub fn new(
         cpu: &Cpu,
@@ -66,21 +66,21 @@ impl Attention {
         let cache = Region::zeroed(
             num_blocks.next_multiple_of(layout.shelf_blocks).saturating_mul(kv_block_bytes(heads, layers)),
         )?;
-        let plan = Plan::new(heads, mask, max_rows, max_table_entries, SPLIT_RESULTS.div_ceil(heads.kv));
+        let plan = AttentionPlan::new(heads, mask, max_rows, max_table_entries, SPLIT_RESULTS.div_ceil(heads.kv));
         let scratch = Scratch {
             heads: [(); 2].map(|()| vec![0.0; layout.padded_dim].into()),
             queries: Rows::new(plan.max_queries(), heads.dim),
             scores: Rows::new(plan.max_queries(), SPAN),
-            part: Partial::new(plan.max_queries(), heads.dim),
-            total: Partial::new(plan.max_queries(), heads.dim),
+            part: PartialAttention::new(plan.max_queries(), heads.dim),
+            total: PartialAttention::new(plan.max_queries(), heads.dim),
         };
         Ok(Self {
             heads,
             layout,
             cache,
-            rotary: Rotary::new(frequencies, rotary_scale, max_rows),
+            rope: Rope::new(frequencies, rotary_scale, max_rows),
             score_cap,
-            split_results: vec![Partial::new(plan.max_split_queries(), heads.dim); heads.kv * plan.slots],
+            split_results: vec![PartialAttention::new(plan.max_split_queries(), heads.dim); heads.kv * plan.slots],
             scratch: vec![scratch; cpu.threads()],
             plan,
         })
@@ -89,24 +89,24 @@ impl Attention {
     /// Sets the batch that the next calls of [`Cpu::attend`] work on.
     pub fn begin<'a>(&mut self, segments: impl Iterator<Item = AttentionSegment<'a>>) {
         self.plan.rebuild(segments);
-        self.rotary.begin(self.plan.segments.iter().flat_map(|segment| (segment.position..).take(segment.rows.len())));
+        self.rope.begin(self.plan.segments.iter().flat_map(|segment| (segment.position..).take(segment.rows.len())));
     }
 }
 
 impl Cpu {
     /// Caches the batch's keys and values, and lets each of its queries attend to its sequence so far.
     /// A row of `qkv` is all query heads, then all keys, then all values.
-    pub fn attend(&mut self, attention: &mut Attention, layer: AttentionLayer<'_>, qkv: &Rows, out: &mut Rows) {
-        let Attention {
+    pub fn attend(&mut self, kv_cache: &mut KvCache, layer: AttentionLayer<'_>, qkv: &Rows, out: &mut Rows) {
+        let KvCache {
             heads,
             layout,
             ref mut cache,
             ref plan,
-            ref rotary,
+            ref rope,
             score_cap,
             ref mut split_results,
             ref mut scratch,
-        } = *attention;
+        } = *kv_cache;
         assert!(qkv.count() == plan.num_rows() && qkv.width() == (heads.query + 2 * heads.kv) * heads.dim);
         assert!(
             out.width() == heads.query * heads.dim
@@ -114,7 +114,7 @@ impl Cpu {
         );
         out.reset(qkv.count());
         let (isa, cache) = (self.isa, cache.halves_mut());
-        let job = Job { heads, layout, layer, plan, rotary, score_cap, qkv, out: out.share() };
+        let job = AttentionJob { heads, layout, layer, plan, rope, score_cap, qkv, out: out.share() };
 
         let shared_cache = Disjoint::new(cache);
         self.pool.run_with(scratch, heads.kv, |scratch, kv_head| {

@@ -12,7 +12,7 @@ const SPLIT_QUERIES: usize = 24;
 
 /// Consecutive tokens of one sequence.
 #[derive(Clone)]
-pub(super) struct Run {
+pub(super) struct TokenRun {
     pub rows: Range<usize>,
     pub position: usize,
     /// The positions that any of them attends to.
@@ -21,34 +21,34 @@ pub(super) struct Run {
     pub blocks: Range<usize>,
 }
 
-impl Run {
+impl TokenRun {
     pub fn spans(&self) -> Range<usize> {
         self.seen.start / SPAN..self.seen.end.div_ceil(SPAN)
     }
 }
 
-pub(super) enum Task {
-    Whole(Run),
+pub(super) enum AttentionTask {
+    Whole(TokenRun),
     /// One span, whose result goes to a slot.
     Span {
-        run: Run,
+        run: TokenRun,
         span: usize,
         slot: usize,
     },
 }
 
-pub(super) struct Plan {
+pub(super) struct AttentionPlan {
     pub blocks: Vec<u32>,
-    pub segments: Vec<Run>,
-    pub tasks: Vec<Task>,
+    pub segments: Vec<TokenRun>,
+    pub tasks: Vec<AttentionTask>,
     /// The runs that were split, each with the slot of its first span.
-    pub merges: Vec<(Run, usize)>,
+    pub merges: Vec<(TokenRun, usize)>,
     pub slots: usize,
     pub mask: AttentionMask,
     group: usize,
 }
 
-impl Plan {
+impl AttentionPlan {
     pub fn new(heads: Heads, mask: AttentionMask, max_rows: usize, max_table_entries: usize, slots: usize) -> Self {
         Self {
             blocks: Vec::with_capacity(max_table_entries),
@@ -85,7 +85,7 @@ impl Plan {
             let mask = |token: usize| self.mask.visible(position + token, position + num_tokens);
             let run = |tokens: Range<usize>| {
                 let seen = mask(tokens.start).start..mask(tokens.end - 1).end;
-                Run {
+                TokenRun {
                     rows: first_row + tokens.start..first_row + tokens.end,
                     position: position + tokens.start,
                     blocks: first_block..first_block + seen.end.div_ceil(BLOCK_TOKENS),
@@ -97,14 +97,14 @@ impl Plan {
 
             let spans = whole.spans().len();
             if spans > 1 && num_tokens * self.group <= self.max_split_queries() && next_slot + spans <= self.slots {
-                let task = |(span, slot)| Task::Span { run: whole.clone(), span, slot };
+                let task = |(span, slot)| AttentionTask::Span { run: whole.clone(), span, slot };
                 self.tasks.extend(whole.spans().zip(next_slot..).map(task));
                 self.merges.push((whole, next_slot));
                 next_slot += spans;
             } else {
                 let pieces = num_tokens.div_ceil(self.max_queries() / self.group);
                 let edge = |piece| num_tokens * piece / pieces;
-                self.tasks.extend((0..pieces).map(|piece| Task::Whole(run(edge(piece)..edge(piece + 1)))));
+                self.tasks.extend((0..pieces).map(|piece| AttentionTask::Whole(run(edge(piece)..edge(piece + 1)))));
             }
         }
     }

@@ -51,7 +51,7 @@ pub(super) struct Queries<'a, F> {
 
 /// A softmax that is not yet divided through. Scores are in base 2.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Weight {
+pub(super) struct SoftmaxState {
     max: f32,
     /// Of `2^(score - max)`; zero if the query sees no position of the span.
     pub sum: f32,
@@ -59,17 +59,17 @@ pub(super) struct Weight {
 
 /// What some queries have gathered from one span or several.
 #[derive(Clone)]
-pub(super) struct Partial {
+pub(super) struct PartialAttention {
     /// `[query, dim]`.
     pub values: Rows,
-    pub weights: Box<[Weight]>,
+    pub softmax: Box<[SoftmaxState]>,
 }
 
-impl Partial {
+impl PartialAttention {
     pub fn new(queries: usize, dim: usize) -> Self {
         Self {
             values: Rows::new(queries, dim.next_multiple_of(WIDTH)),
-            weights: vec![Weight::default(); queries].into(),
+            softmax: vec![SoftmaxState::default(); queries].into(),
         }
     }
 
@@ -107,7 +107,7 @@ impl Partial {
             }
         }
         for query in 0..count {
-            self.weights[query] = exponentiate(s, scores, query, in_span(query), tiles.clone(), cap);
+            self.softmax[query] = exponentiate(s, scores, query, in_span(query), tiles.clone(), cap);
         }
         for tile in tiles.clone() {
             for strip in 0..queries.strips() {
@@ -128,13 +128,14 @@ impl Partial {
     #[inline(always)]
     pub fn merge(&mut self, next: &Self) {
         for query in 0..self.values.count() {
-            let (old, new) = (self.weights[query], next.weights[query]);
+            let (old, new) = (self.softmax[query], next.softmax[query]);
             if new.sum == 0.0 {
                 continue;
             }
             let shrink = libm::exp2f((-(old.max - new.max).abs()).max(-64.0));
             let (old_scale, new_scale) = if new.max > old.max { (shrink, 1.0) } else { (1.0, shrink) };
-            self.weights[query] = Weight { max: old.max.max(new.max), sum: old.sum * old_scale + new.sum * new_scale };
+            self.softmax[query] =
+                SoftmaxState { max: old.max.max(new.max), sum: old.sum * old_scale + new.sum * new_scale };
             for strip in 0..self.values.strips() {
                 let (total, part) = (&mut self.values.strip_mut(strip)[query], &next.values.strip(strip)[query]);
                 total
@@ -155,7 +156,7 @@ fn exponentiate<S: Simd>(
     visible: Range<usize>,
     tiles: Range<usize>,
     cap: Option<f32>,
-) -> Weight {
+) -> SoftmaxState {
     let used = if visible.is_empty() { 0..0 } else { visible.start / WIDTH..visible.end.div_ceil(WIDTH) };
     for tile in tiles {
         let line = &mut scores.strip_mut(tile)[query];
@@ -196,5 +197,5 @@ fn exponentiate<S: Simd>(
             },
         );
     }
-    Weight { max, sum: sum.total() }
+    SoftmaxState { max, sum: sum.total() }
 }

@@ -105,14 +105,14 @@ pub(super) const fn runs(bits: u8) -> usize {
 
 /// The run and the shift of the code at `depth`.
 #[inline(always)]
-const fn place(bits: u8, depth: usize) -> (usize, u32) {
+const fn locate(bits: u8, depth: usize) -> (usize, u32) {
     let per_word = 32 / bits as usize;
     (depth / per_word, (depth % per_word) as u32 * bits as u32)
 }
 
 /// Each part of the code at `depth`: its run, its shift there, its bits, and its shift in the code.
 fn parts(bits: u8, depth: usize) -> impl Iterator<Item = (usize, u32, u8, u8)> {
-    let part = |first: usize, bits: u8, up: u8| (first + place(bits, depth).0, place(bits, depth).1, bits, up);
+    let part = |first: usize, bits: u8, up: u8| (first + locate(bits, depth).0, locate(bits, depth).1, bits, up);
     if bits == 3 { [Some(part(0, 2, 0)), Some(part(runs(2), 1, 2))] } else { [Some(part(0, bits, 0)), None] }
         .into_iter()
         .flatten()
@@ -212,7 +212,7 @@ impl<const BITS: u8> Coded<'_, BITS> {
     /// That of [`Slab::load`], and the run is in the slab.
     #[inline(always)]
     unsafe fn field<S: Simd>(&self, s: S, first_run: usize, bits: u8, depth: usize, column: usize) -> S::Floats {
-        let (run, shift) = place(bits, depth);
+        let (run, shift) = locate(bits, depth);
         // SAFETY: passed on to the caller.
         let words = unsafe { s.load_bits(self.codes.pointer(first_run + run, column * 4)) };
         s.convert(s.and(s.shift_right(words, shift), (1 << bits) - 1))

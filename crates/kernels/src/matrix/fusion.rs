@@ -11,7 +11,7 @@ pub type ReadColumns<'a, T> = dyn Fn(usize, &mut [T]) -> io::Result<()> + Sync +
 /// One linear layer of a checkpoint.
 #[derive(Clone, Copy)]
 pub struct Part<'a, T = f32> {
-    pub columns: usize,
+    pub out_features: usize,
     pub read: &'a ReadColumns<'a, T>,
     pub bias: Option<&'a [f32]>,
 }
@@ -27,16 +27,16 @@ pub enum Fusion<'a, T = f32> {
 
 impl Fusion<'_> {
     /// The columns of a gated matrix whose gate has this many.
-    pub fn gated_columns(gate_columns: usize) -> usize {
-        gate_columns.div_ceil(WIDTH / 2) * WIDTH
+    pub fn gated_out_features(gate_out_features: usize) -> usize {
+        gate_out_features.div_ceil(WIDTH / 2) * WIDTH
     }
 }
 
 impl<'a, T: Copy + Default> Fusion<'a, T> {
-    pub(super) fn columns(self) -> usize {
+    pub(super) fn out_features(self) -> usize {
         match self {
-            Self::Stacked(parts) => parts.iter().map(|part| part.columns).sum(),
-            Self::Gated { gate, .. } => Fusion::gated_columns(gate.columns),
+            Self::Stacked(parts) => parts.iter().map(|part| part.out_features).sum(),
+            Self::Gated { gate, .. } => Fusion::gated_out_features(gate.out_features),
         }
     }
 
@@ -47,15 +47,15 @@ impl<'a, T: Copy + Default> Fusion<'a, T> {
             Self::Stacked(parts) => {
                 let mut first = 0;
                 for &part in parts {
-                    let (start, end) = (first.max(panel * WIDTH), (first + part.columns).min((panel + 1) * WIDTH));
+                    let (start, end) = (first.max(panel * WIDTH), (first + part.out_features).min((panel + 1) * WIDTH));
                     if start < end {
                         sources.push((part, start - first..end - first, start % WIDTH));
                     }
-                    first += part.columns;
+                    first += part.out_features;
                 }
             }
             Self::Gated { gate, up } => {
-                let columns = panel * WIDTH / 2..gate.columns.min((panel + 1) * WIDTH / 2);
+                let columns = panel * WIDTH / 2..gate.out_features.min((panel + 1) * WIDTH / 2);
                 sources.extend([(gate, columns.clone(), 0), (up, columns, WIDTH / 2)]);
             }
         }
@@ -63,16 +63,16 @@ impl<'a, T: Copy + Default> Fusion<'a, T> {
     }
 
     /// Reads a panel into `weights` as `[column, padded]`. A column is `depth` items before its padding.
-    pub(super) fn read(self, panel: usize, [depth, padded]: [usize; 2], weights: &mut Vec<T>) -> io::Result<()> {
+    pub(super) fn read(self, panel: usize, [in_features, padded]: [usize; 2], weights: &mut Vec<T>) -> io::Result<()> {
         weights.clear();
         weights.resize(WIDTH * padded, T::default());
         for (part, columns, place) in self.sources(panel) {
             let target = &mut weights[place * padded..][..columns.len() * padded];
-            if padded == depth {
+            if padded == in_features {
                 (part.read)(columns.start, target)?;
             } else {
                 for (column, target) in columns.zip(target.chunks_exact_mut(padded)) {
-                    (part.read)(column, &mut target[..depth])?;
+                    (part.read)(column, &mut target[..in_features])?;
                 }
             }
         }
@@ -81,7 +81,7 @@ impl<'a, T: Copy + Default> Fusion<'a, T> {
 
     pub(super) fn bias(self) -> Vec<Line> {
         let mut lines = Vec::new();
-        let panels = self.columns().div_ceil(WIDTH);
+        let panels = self.out_features().div_ceil(WIDTH);
         for panel in 0..panels {
             for (part, columns, place) in self.sources(panel) {
                 if let Some(bias) = part.bias {

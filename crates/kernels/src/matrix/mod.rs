@@ -72,16 +72,16 @@ impl Format {
     }
 
     /// The size of a matrix of this shape, padding included.
-    pub fn matrix_bytes(self, columns: usize, depth: usize) -> usize {
-        columns.div_ceil(WIDTH) * depth.div_ceil(WIDTH) * self.slab_bytes()
+    pub fn matrix_bytes(self, out_features: usize, in_features: usize) -> usize {
+        out_features.div_ceil(WIDTH) * in_features.div_ceil(WIDTH) * self.slab_bytes()
     }
 }
 
 #[derive(Clone)]
 pub struct Matrix {
     pub(crate) format: Format,
-    pub(crate) columns: usize,
-    pub(crate) depth: usize,
+    pub(crate) out_features: usize,
+    pub(crate) in_features: usize,
     /// `[panel, slab]`, in planes.
     pub(crate) slabs: Mapped,
     /// One for each panel of a `Bf16In12` matrix.
@@ -96,17 +96,22 @@ pub struct Matrix {
 
 impl Matrix {
     pub fn shape(&self) -> Shape {
-        Shape { format: self.format, columns: self.columns, depth: self.depth, has_bias: !self.bias.is_empty() }
+        Shape {
+            format: self.format,
+            out_features: self.out_features,
+            in_features: self.in_features,
+            has_bias: !self.bias.is_empty(),
+        }
     }
 
     pub(crate) fn panels(&self) -> usize {
-        self.columns.div_ceil(WIDTH)
+        self.out_features.div_ceil(WIDTH)
     }
 
     /// Each of a panel's slabs, with its scales.
     #[inline(always)]
     pub(crate) fn panel(&self, panel: usize) -> impl Iterator<Item = (Runs<'_>, &[u8])> {
-        let (strips, bytes) = (self.depth.div_ceil(WIDTH), &*self.slabs);
+        let (strips, bytes) = (self.in_features.div_ceil(WIDTH), &*self.slabs);
         let planes = Planes::new(self.format, self.panels() * strips);
         (panel * strips..(panel + 1) * strips)
             .map(move |index| (planes.slab(bytes, index), planes.scales(bytes, index)))
@@ -116,7 +121,7 @@ impl Matrix {
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub(crate) fn panel_in_twos(&self, panel: usize) -> impl Iterator<Item = (Runs<'_>, usize)> {
-        let (strips, bytes) = (self.depth.div_ceil(WIDTH), &*self.slabs);
+        let (strips, bytes) = (self.in_features.div_ceil(WIDTH), &*self.slabs);
         let planes = Planes::new(self.format, self.panels() * strips);
         let counted = (0..strips).step_by(2).map(move |strip| (panel * strips + strip, (strips - strip).min(2)));
         counted.map(move |(first, count)| (planes.slabs(bytes, first, count), count))
@@ -144,7 +149,7 @@ impl Matrix {
     /// Copies the weights of one output column into a row. This is how an embedding is looked up,
     /// so that a model with tied embeddings holds them once.
     pub fn read_column(&self, column: usize, out: &mut Rows, row: usize) {
-        assert!(column < self.columns && out.width() == self.depth);
+        assert!(column < self.out_features && out.width() == self.in_features);
         let (panel, column) = (column / WIDTH, column % WIDTH);
         for (strip, (slab, scales)) in self.panel(panel).enumerate() {
             *out.strip_mut(strip)[row] = match self.format {
@@ -161,7 +166,7 @@ impl Matrix {
             out.strip_mut(strip)[row].iter_mut().zip(factors.iter()).for_each(|(weight, factor)| *weight *= factor);
         }
         // Rounding leaves quantised padding a little off zero.
-        out.strip_mut((self.depth - 1) / WIDTH)[row][(self.depth - 1) % WIDTH + 1..].fill(0.0);
+        out.strip_mut((self.in_features - 1) / WIDTH)[row][(self.in_features - 1) % WIDTH + 1..].fill(0.0);
         if let Some(codebook) = self.codebooks.get(panel) {
             codebook.restore_outliers(column, out, row);
         }

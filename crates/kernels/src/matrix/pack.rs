@@ -18,24 +18,26 @@ const SAMPLED_PANELS: usize = 4;
 
 impl Fusion<'_> {
     /// Shows `look` a few panels, spread over the matrix.
-    fn sample(self, depth: usize, mut look: impl FnMut(&[f32])) -> io::Result<()> {
-        let (panels, mut weights) = (self.columns().div_ceil(WIDTH), Vec::new());
+    fn sample(self, in_features: usize, mut look: impl FnMut(&[f32])) -> io::Result<()> {
+        let (panels, mut weights) = (self.out_features().div_ceil(WIDTH), Vec::new());
         (0..panels).step_by(panels.div_ceil(SAMPLED_PANELS)).try_for_each(|panel| {
-            self.read(panel, [depth, depth.next_multiple_of(WIDTH)], &mut weights).map(|()| look(&weights))
+            self.read(panel, [in_features, in_features.next_multiple_of(WIDTH)], &mut weights).map(|()| look(&weights))
         })
     }
 
-    fn factors(self, depth: usize, input_squares: Option<&[f32]>) -> io::Result<Vec<Line>> {
-        let Some(input_squares) = input_squares else { return Ok(vec![Line([1.0; WIDTH]); depth.div_ceil(WIDTH)]) };
-        let mut squares = vec![0.0; depth];
-        self.sample(depth, |weights| balance::add_squares(weights, &mut squares))?;
+    fn factors(self, in_features: usize, input_squares: Option<&[f32]>) -> io::Result<Vec<Line>> {
+        let Some(input_squares) = input_squares else {
+            return Ok(vec![Line([1.0; WIDTH]); in_features.div_ceil(WIDTH)]);
+        };
+        let mut squares = vec![0.0; in_features];
+        self.sample(in_features, |weights| balance::add_squares(weights, &mut squares))?;
         Ok(balance::factors(&squares, input_squares))
     }
 
     /// Judged on a few panels. A wrong guess costs speed, never a weight.
-    fn suits_twelve_bits(self, depth: usize) -> io::Result<bool> {
+    fn suits_twelve_bits(self, in_features: usize) -> io::Result<bool> {
         let (mut seen, mut outliers) = (0, 0);
-        self.sample(depth, |weights| {
+        self.sample(in_features, |weights| {
             outliers += Codebook::count_outliers(weights);
             seen += weights.len();
         })?;
@@ -49,19 +51,22 @@ impl Cpu {
     pub fn pack(
         &mut self,
         fusion: Fusion<'_>,
-        depth: usize,
+        in_features: usize,
         mut format: Format,
         input_squares: Option<&[f32]>,
     ) -> Result<Matrix, Error> {
-        let columns = fusion.columns();
-        assert!(columns > 0 && depth > 0);
-        if format == Format::Bf16In12 && !fusion.suits_twelve_bits(depth).map_err(Error::Read)? {
+        let out_features = fusion.out_features();
+        assert!(out_features > 0 && in_features > 0);
+        if format == Format::Bf16In12 && !fusion.suits_twelve_bits(in_features).map_err(Error::Read)? {
             format = Format::Bf16;
         }
-        let factors =
-            if format.is_integer() { fusion.factors(depth, input_squares).map_err(Error::Read)? } else { Vec::new() };
+        let factors = if format.is_integer() {
+            fusion.factors(in_features, input_squares).map_err(Error::Read)?
+        } else {
+            Vec::new()
+        };
         let isa = self.isa;
-        let (slabs, codebooks) = self.pack_panels(fusion, depth, 1, format, |weights, bytes| {
+        let (slabs, codebooks) = self.pack_panels(fusion, in_features, 1, format, |weights, bytes| {
             match format {
                 Format::F32 => transpose(weights, bytes, plain::F32::set_column),
                 Format::F16 => transpose(weights, bytes, plain::F16::set_column),
@@ -74,24 +79,33 @@ impl Cpu {
             None
         })?;
         let codebooks = codebooks.into_iter().flatten().collect();
-        Ok(Matrix { format, columns, depth, slabs, codebooks, scalings: Vec::new(), factors, bias: fusion.bias() })
+        Ok(Matrix {
+            format,
+            out_features,
+            in_features,
+            slabs,
+            codebooks,
+            scalings: Vec::new(),
+            factors,
+            bias: fusion.bias(),
+        })
     }
 
     /// Packs codes of at most `bits`, with nothing lost. `None` if their scales are of no kind that it can hold.
     pub fn pack_coded(
         &mut self,
         fusion: Fusion<'_, CodedBlock>,
-        depth: usize,
+        in_features: usize,
         bits: u8,
     ) -> Result<Option<Matrix>, Error> {
-        let (format, columns, bias) = (Format::Coded(bits), fusion.columns(), fusion.bias());
-        assert!(Format::CODED.contains(&format) && depth.is_multiple_of(32));
+        let (format, out_features, bias) = (Format::Coded(bits), fusion.out_features(), fusion.bias());
+        assert!(Format::CODED.contains(&format) && in_features.is_multiple_of(32));
         let (slabs, scalings) =
-            self.pack_panels(fusion, depth, 32, format, |blocks, bytes| coded::pack(bits, blocks, bytes))?;
+            self.pack_panels(fusion, in_features, 32, format, |blocks, bytes| coded::pack(bits, blocks, bytes))?;
         let with = |scalings| Matrix {
             format,
-            columns,
-            depth,
+            out_features,
+            in_features,
             slabs,
             codebooks: Vec::new(),
             scalings,
@@ -105,17 +119,17 @@ impl Cpu {
     fn pack_panels<T: Copy + Default + Send, R: Clone + Send>(
         &mut self,
         fusion: Fusion<'_, T>,
-        depth: usize,
+        in_features: usize,
         unit: usize,
         format: Format,
         pack: impl Fn(&[T], &mut [u8]) -> Option<R> + Sync,
     ) -> Result<(Mapped, Vec<Option<R>>), Error> {
-        let (panels, strips) = (fusion.columns().div_ceil(WIDTH), depth.div_ceil(WIDTH));
-        let panel_bytes = format.matrix_bytes(WIDTH, depth);
+        let (panels, strips) = (fusion.out_features().div_ceil(WIDTH), in_features.div_ceil(WIDTH));
+        let panel_bytes = format.matrix_bytes(WIDTH, in_features);
         let (mut slabs, mut results) = (self.arena.take(panels * panel_bytes)?, vec![None; panels]);
         let (shared_slabs, shared_results) = (Disjoint::new(slabs.bytes_mut()), Disjoint::new(&mut results));
         let packed = self.pool.try_run(panels, |(items, bytes): &mut (Vec<T>, Vec<u8>), panel| {
-            fusion.read(panel, [depth / unit, strips * WIDTH / unit], items)?;
+            fusion.read(panel, [in_features / unit, strips * WIDTH / unit], items)?;
             bytes.clear();
             bytes.resize(panel_bytes, 0);
             // SAFETY: each task has a panel of its own.

@@ -12,9 +12,9 @@ use crate::{Cpu, Error};
 pub enum Piece {
     Whole,
     /// These, one after the other.
-    Columns(Vec<Range<usize>>),
+    OutFeatures(Vec<Range<usize>>),
     /// The products of such pieces add up to that of the whole, so only the first has the bias.
-    Depth(Range<usize>),
+    InFeatures(Range<usize>),
 }
 
 impl Piece {
@@ -27,9 +27,9 @@ impl Piece {
         };
         match self {
             Self::Whole => whole,
-            Self::Columns(ranges) => Shape { format, columns: ranges.iter().map(Range::len).sum(), ..whole },
-            Self::Depth(range) => {
-                Shape { format, depth: range.len(), has_bias: whole.has_bias && range.start == 0, ..whole }
+            Self::OutFeatures(ranges) => Shape { format, out_features: ranges.iter().map(Range::len).sum(), ..whole },
+            Self::InFeatures(range) => {
+                Shape { format, in_features: range.len(), has_bias: whole.has_bias && range.start == 0, ..whole }
             }
         }
     }
@@ -41,8 +41,8 @@ impl Piece {
         };
         match self {
             Self::Whole => true,
-            Self::Columns(ranges) => ranges.iter().all(|range| follows(range, whole.columns)),
-            Self::Depth(range) => follows(range, whole.depth),
+            Self::OutFeatures(ranges) => ranges.iter().all(|range| follows(range, whole.out_features)),
+            Self::InFeatures(range) => follows(range, whole.in_features),
         }
     }
 }
@@ -50,15 +50,15 @@ impl Piece {
 impl Cpu {
     /// The whole is shared, and any other piece is copied.
     pub fn cut(&mut self, whole: &Matrix, piece: &Piece) -> Result<Matrix, Error> {
-        let (columns, depth): (Vec<usize>, _) = match piece {
+        let (columns, in_features): (Vec<usize>, _) = match piece {
             Piece::Whole => return Ok(whole.clone()),
-            Piece::Columns(ranges) => (ranges.iter().cloned().flatten().collect(), 0..whole.depth),
-            Piece::Depth(range) => ((0..whole.columns).collect(), range.clone()),
+            Piece::OutFeatures(ranges) => (ranges.iter().cloned().flatten().collect(), 0..whole.in_features),
+            Piece::InFeatures(range) => ((0..whole.out_features).collect(), range.clone()),
         };
         let shape = piece.shape(whole.shape());
         match piece.follows_slabs(whole.shape()) {
-            true => self.copy_slabs(whole, shape, &columns, depth),
-            false => self.pack_anew(whole, shape, &columns, depth),
+            true => self.copy_slabs(whole, shape, &columns, in_features),
+            false => self.pack_anew(whole, shape, &columns, in_features),
         }
     }
 
@@ -67,11 +67,11 @@ impl Cpu {
         whole: &Matrix,
         shape: Shape,
         columns: &[usize],
-        depth: Range<usize>,
+        in_features: Range<usize>,
     ) -> Result<Matrix, Error> {
         let panels = Vec::from_iter(columns.iter().step_by(WIDTH).map(|column| column / WIDTH));
-        let strips = depth.start / WIDTH..depth.end.div_ceil(WIDTH);
-        let mut slabs = self.arena.take(shape.format.matrix_bytes(shape.columns, shape.depth))?;
+        let strips = in_features.start / WIDTH..in_features.end.div_ceil(WIDTH);
+        let mut slabs = self.arena.take(shape.format.matrix_bytes(shape.out_features, shape.in_features))?;
         let (planes, shared) =
             (Planes::new(shape.format, panels.len() * strips.len()), Disjoint::new(slabs.bytes_mut()));
         self.pool.run(panels.len(), |panel| {
@@ -83,10 +83,10 @@ impl Cpu {
         });
         Ok(Matrix {
             format: shape.format,
-            columns: shape.columns,
-            depth: shape.depth,
+            out_features: shape.out_features,
+            in_features: shape.in_features,
             slabs: slabs.freeze(),
-            codebooks: pick(&whole.codebooks, &panels).map(|codebook| codebook.within(&depth)).collect(),
+            codebooks: pick(&whole.codebooks, &panels).map(|codebook| codebook.within(&in_features)).collect(),
             scalings: pick(&whole.scalings, &panels).copied().collect(),
             factors: whole.factors.get(strips).unwrap_or_default().to_vec(),
             bias: pick(&whole.bias, &panels).filter(|_| shape.has_bias).copied().collect(),
@@ -98,19 +98,19 @@ impl Cpu {
         whole: &Matrix,
         shape: Shape,
         columns: &[usize],
-        depth: Range<usize>,
+        in_features: Range<usize>,
     ) -> Result<Matrix, Error> {
         let read = |first: usize, out: &mut [f32]| {
-            let mut row = Rows::new(1, whole.depth);
-            for (&column, out) in columns[first..].iter().zip(out.chunks_exact_mut(depth.len())) {
+            let mut row = Rows::new(1, whole.in_features);
+            for (&column, out) in columns[first..].iter().zip(out.chunks_exact_mut(in_features.len())) {
                 whole.read_column(column, &mut row, 0);
-                row.read(0, depth.start, out);
+                row.read(0, in_features.start, out);
             }
             Ok(())
         };
         let bias = shape.has_bias.then(|| Vec::from_iter(columns.iter().map(|at| whole.bias[at / WIDTH][at % WIDTH])));
-        let part = Part { columns: shape.columns, read: &read, bias: bias.as_deref() };
-        self.pack(Fusion::Stacked(&[part]), shape.depth, shape.format, None)
+        let part = Part { out_features: shape.out_features, read: &read, bias: bias.as_deref() };
+        self.pack(Fusion::Stacked(&[part]), shape.in_features, shape.format, None)
     }
 }
 

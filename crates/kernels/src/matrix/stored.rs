@@ -14,8 +14,8 @@ use crate::rows::{Line, WIDTH};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shape {
     pub format: Format,
-    pub columns: usize,
-    pub depth: usize,
+    pub out_features: usize,
+    pub in_features: usize,
     pub has_bias: bool,
 }
 
@@ -30,22 +30,23 @@ impl Matrix {
     }
 
     /// Uses the slabs where they are. `None` unless `bytes` is exactly a matrix of this shape.
-    pub fn map(Shape { format, columns, depth, has_bias }: Shape, bytes: &Mapped) -> Option<Self> {
-        let panels = columns.div_ceil(WIDTH);
-        let slabs = bytes.slice(0..format.matrix_bytes(columns, depth))?;
+    pub fn map(Shape { format, out_features, in_features, has_bias }: Shape, bytes: &Mapped) -> Option<Self> {
+        let panels = out_features.div_ceil(WIDTH);
+        let slabs = bytes.slice(0..format.matrix_bytes(out_features, in_features))?;
         let mut rest = &bytes[slabs.len()..];
         let mut lines = |count: usize| {
             let bytes = rest.split_off(..count * size_of::<Line>())?.as_chunks().0.as_chunks().0;
             Some(Vec::from_iter(bytes.iter().map(|line| Line(line.map(f32::from_le_bytes)))))
         };
         let bias = lines(if has_bias { panels } else { 0 })?;
-        let factors = lines(if format.is_integer() { depth.div_ceil(WIDTH) } else { 0 })?;
+        let factors = lines(if format.is_integer() { in_features.div_ceil(WIDTH) } else { 0 })?;
         let scalings = rest.split_off(..if Format::CODED.contains(&format) { panels * GROUPS } else { 0 })?;
         let scalings: Vec<_> =
             scalings.iter().map(|&byte| Scaling::ALL.get(usize::from(byte)).copied()).collect::<Option<_>>()?;
         let scalings = scalings.as_chunks().0.to_vec();
         let num_codebooks = if format == Format::Bf16In12 { panels } else { 0 };
-        let codebooks = (0..num_codebooks).map(|_| Codebook::read_from(&mut rest, depth)).collect::<Option<_>>()?;
-        rest.is_empty().then_some(Self { format, columns, depth, slabs, codebooks, scalings, factors, bias })
+        let codebooks =
+            (0..num_codebooks).map(|_| Codebook::read_from(&mut rest, in_features)).collect::<Option<_>>()?;
+        rest.is_empty().then_some(Self { format, out_features, in_features, slabs, codebooks, scalings, factors, bias })
     }
 }

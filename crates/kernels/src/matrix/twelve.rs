@@ -39,7 +39,7 @@ pub(crate) struct Codebook {
 
 /// Where a weight's low byte and nibble are in a slab, and the nibble's shift.
 #[inline(always)]
-fn place(depth: usize, column: usize) -> (usize, usize, usize) {
+fn locate(depth: usize, column: usize) -> (usize, usize, usize) {
     let (step, half) = (depth / STEP * STEP_BYTES, depth % STEP / 4);
     let in_run = column / 4 * 16 + depth % 4 / 2 * 8 + column % 4 * 2 + depth % 2;
     (step + half * RUN + in_run, step + 2 * RUN + in_run, 4 * half)
@@ -73,7 +73,7 @@ impl Codebook {
                 }
                 for step in (0..WIDTH).step_by(STEP) {
                     for depth in [step, step + 2] {
-                        let ((first, nibble_at, _), (second, ..)) = (place(depth, column), place(depth + 4, column));
+                        let ((first, nibble_at, _), (second, ..)) = (locate(depth, column), locate(depth + 4, column));
                         let both = |at: usize| nibbles[at] | nibbles[at + 4] << 4;
                         slab[first..first + 2].copy_from_slice(&lows[depth..depth + 2]);
                         slab[second..second + 2].copy_from_slice(&lows[depth + 4..depth + 6]);
@@ -94,14 +94,14 @@ impl Codebook {
         }
     }
 
-    pub fn read_from(bytes: &mut &[u8], panel_depth: usize) -> Option<Self> {
+    pub fn read_from(bytes: &mut &[u8], in_features: usize) -> Option<Self> {
         let (&high_bytes, rest) = bytes.split_first_chunk()?;
         let (&count, rest) = rest.split_first_chunk()?;
         let (outliers, rest) = rest.split_at_checked(7 * u32::from_le_bytes(count) as usize)?;
         *bytes = rest;
         let outlier = |&[a, b, c, d, column, low, high]: &[u8; 7]| {
             let (depth, weight) = (u32::from_le_bytes([a, b, c, d]), bf16::from_le_bytes([low, high]));
-            let is_inside = (depth as usize) < panel_depth.next_multiple_of(WIDTH) && usize::from(column) < WIDTH;
+            let is_inside = (depth as usize) < in_features.next_multiple_of(WIDTH) && usize::from(column) < WIDTH;
             is_inside.then_some(Outlier { depth, column, weight })
         };
         Some(Self { high_bytes, outliers: outliers.as_chunks().0.iter().map(outlier).collect::<Option<_>>()? })
@@ -126,7 +126,7 @@ impl Codebook {
 
     /// A weight as its slab has it: for an outlier, the stand-in.
     pub fn weight(&self, slab: Runs<'_>, depth: usize, column: usize) -> f32 {
-        let (low_at, nibble_at, shift) = place(depth, column);
+        let (low_at, nibble_at, shift) = locate(depth, column);
         bf16::from_le_bytes([slab.byte(low_at), self.high_bytes[usize::from(slab.byte(nibble_at) >> shift & 15)]])
             .to_f32()
     }

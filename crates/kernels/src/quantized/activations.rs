@@ -3,7 +3,7 @@
 use std::num::Wrapping;
 use std::ops::Add;
 
-use super::{BIAS, MAX_LENGTH, ROUNDER, RUNS, turn};
+use super::{BIAS, MAX_LENGTH, ROUNDER, RUNS, hadamard_rotate};
 use crate::rows::Line;
 use crate::simd::from_fn;
 
@@ -28,8 +28,8 @@ impl QuantizedLine {
     /// A NaN fills the whole turned line, and so ends up in the scale.
     #[inline(always)]
     pub fn new(line: &Line, factors: &Line) -> Self {
-        let turned = turn(&from_fn(|depth| line[depth] * factors[depth]));
-        let byte = |byte: usize, run: usize| turned[byte * RUNS + run];
+        let rotated = hadamard_rotate(&from_fn(|depth| line[depth] * factors[depth]));
+        let byte = |byte: usize, run: usize| rotated[byte * RUNS + run];
         // A pair's sum must fit a byte too, or its product with two unsigned bytes would saturate.
         let mask = |a: f32, b: f32| larger(larger(a.abs(), b.abs()), (a + b).abs());
         let reaches: [f32; RUNS] =
@@ -47,7 +47,7 @@ impl QuantizedLine {
         let inverse = if scale > 1e-18 { 1.0 / scale } else { 0.0 };
 
         let codes: [i32; 4 * RUNS] =
-            from_fn(|depth| (turned[depth] * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
+            from_fn(|depth| (rotated[depth] * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
         let code = |byte: usize, run: usize| codes[byte * RUNS + run];
         // Two sums in one integer. Each is far within 16 bits.
         let pairs = from_fn(|run| {

@@ -5,7 +5,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{Coding, MAX_LENGTH, RUNS, SCALE_BYTES, quarter, turn};
+use super::{Coding, MAX_LENGTH, RUNS, SCALE_BYTES, hadamard_rotate, quarter};
 use crate::rows::{Line, WIDTH};
 use crate::simd::{Isa, dispatch};
 
@@ -18,15 +18,15 @@ pub(crate) fn pack<C: Coding>(isa: Isa, weights: &[f32], factors: &[Line], panel
     let slabs = groups.len() / WIDTH;
     dispatch!(isa.for_shuffles(), |_s| {
         for (index, slab) in panel.chunks_exact_mut(C::SLAB_BYTES).enumerate() {
-            let mut turned = [[0.0; WIDTH]; WIDTH];
+            let mut rotated = [[0.0; WIDTH]; WIDTH];
             for column in 0..WIDTH {
                 let mut group = groups[column * slabs + index];
                 group.iter_mut().zip(factors[index].iter()).for_each(|(weight, factor)| *weight /= factor);
-                for (across, weight) in turned.iter_mut().zip(turn(&group)) {
+                for (across, weight) in rotated.iter_mut().zip(hadamard_rotate(&group)) {
                     across[column] = weight;
                 }
             }
-            write::<C>(&turned, &best_scales::<C>(&turned), slab);
+            write::<C>(&rotated, &best_scales::<C>(&rotated), slab);
         }
     })
 }
@@ -72,9 +72,9 @@ impl Squares {
 
 /// For each column, the scale with the least squared error among a few, refitted once.
 #[inline(always)]
-fn best_scales<C: Coding>(turned: &[Across; WIDTH]) -> Across {
+fn best_scales<C: Coding>(rotated: &[Across; WIDTH]) -> Across {
     let (mut peaks, mut squares) = ([0.0f32; WIDTH], Squares::ZERO);
-    for (depth, across) in turned.iter().enumerate() {
+    for (depth, across) in rotated.iter().enumerate() {
         for ((peak, square), &weight) in peaks.iter_mut().zip(squares.at(depth)).zip(across) {
             *peak = if weight.abs() <= peak.abs() { *peak } else { weight };
             *square += weight * weight;
@@ -95,7 +95,7 @@ fn best_scales<C: Coding>(turned: &[Across; WIDTH]) -> Across {
         scales.iter_mut().for_each(|scale| *scale = storable(*scale));
         let inverses = inverses(&scales);
         let (mut errors, mut along, mut squares) = ([0.0; WIDTH], [0.0; WIDTH], Squares::ZERO);
-        for (depth, across) in turned.iter().enumerate() {
+        for (depth, across) in rotated.iter().enumerate() {
             let squares = squares.at(depth);
             for column in 0..WIDTH {
                 let level = C::nearest_level(across[column] * inverses[column]);
@@ -116,14 +116,14 @@ fn best_scales<C: Coding>(turned: &[Across; WIDTH]) -> Across {
 }
 
 #[inline(always)]
-fn write<C: Coding>(turned: &[Across; WIDTH], scales: &Across, slab: &mut [u8]) {
+fn write<C: Coding>(rotated: &[Across; WIDTH], scales: &Across, slab: &mut [u8]) {
     for (bytes, &scale) in slab[C::SLAB_BYTES - SCALE_BYTES..].as_chunks_mut().0.iter_mut().zip(scales) {
         // The sign of a computed NaN depends on the processor.
         *bytes = if scale.is_nan() { f16::NAN } else { f16::from_f32(scale) }.to_le_bytes();
     }
     let inverses = inverses(scales);
-    for (depth, across) in turned.iter().enumerate() {
-        let (at, shift) = C::place(depth, 0);
+    for (depth, across) in rotated.iter().enumerate() {
+        let (at, shift) = C::locate(depth, 0);
         let lanes = slab[at - depth / RUNS..].as_chunks_mut::<4>().0;
         for (lane, (weight, inverse)) in lanes[..WIDTH].iter_mut().zip(across.iter().zip(inverses)) {
             let code = u32::from(C::code(C::nearest_level(weight * inverse)));

@@ -57,7 +57,7 @@ pub(crate) trait Coding {
 
     /// The byte that holds a code, and the code's shift in it.
     #[inline(always)]
-    fn place(depth: usize, column: usize) -> (usize, usize) {
+    fn locate(depth: usize, column: usize) -> (usize, usize) {
         let (run, per_byte) = (depth % RUNS, 8 / Self::BITS);
         (run / per_byte * RUN + column * 4 + depth / RUNS, run % per_byte * Self::BITS)
     }
@@ -66,7 +66,7 @@ pub(crate) trait Coding {
     #[inline(always)]
     fn codes(slab: Runs<'_>, scales: &[u8], column: usize) -> ([u8; WIDTH], f32) {
         let codes = from_fn(|depth| {
-            let (at, shift) = Self::place(depth, column);
+            let (at, shift) = Self::locate(depth, column);
             slab.byte(at) >> shift & (u8::MAX >> (8 - Self::BITS))
         });
         (codes, f16::from_le_bytes([scales[2 * column], scales[2 * column + 1]]).to_f32())
@@ -75,7 +75,7 @@ pub(crate) trait Coding {
     /// One column of a slab, as the checkpoint had it but for rounding.
     fn column(slab: Runs<'_>, scales: &[u8], column: usize) -> [f32; WIDTH] {
         let (codes, scale) = Self::codes(slab, scales, column);
-        turn(&codes.map(|code| scale * Self::level(code)))
+        hadamard_rotate(&codes.map(|code| scale * Self::level(code)))
     }
 }
 
@@ -162,7 +162,7 @@ const ROUNDER: f32 = (3 << 22) as f32;
 
 /// Multiplies by the orthonormal Hadamard matrix, which is its own inverse.
 #[inline(always)]
-fn turn(values: &[f32; WIDTH]) -> [f32; WIDTH] {
+fn hadamard_rotate(values: &[f32; WIDTH]) -> [f32; WIDTH] {
     let mut values = *values;
     values.iter_mut().for_each(|value| *value /= 8.0);
     unroll!(stride in [1, 2, 4, 8, 16, 32] {

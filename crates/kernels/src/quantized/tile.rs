@@ -7,7 +7,7 @@ use crate::ahead::Ahead;
 use crate::matrix::planes::{RUN, Runs};
 use crate::rows::{Line, WIDTH};
 use crate::simd::Simd;
-use crate::simd::dot::{Bits, Dot, Sums, enter_dot};
+use crate::simd::dot::{Bits, Dot, DotSums, enter_dot};
 use crate::tile::{SLAB_STEPS, TILE_ROWS, even_tiles, unroll};
 
 /// Up to this many rows wait on memory, and prefetch in small steps: a burst would be dropped.
@@ -123,7 +123,7 @@ fn tile<D: Dot, C: Coding, const NIBBLES: bool, const ROWS: usize>(
     assert!(scales.len() == SCALE_BYTES && codes.count() == RUNS >> u32::from(NIBBLES));
     enter_dot!(d, {
         let (s, vectors) = (d.simd(), const { tile_vectors::<D>(ROWS) });
-        let widens_halves = D::SUMS == Sums::Paired && C::BITS == 8;
+        let widens_halves = D::SUMS == DotSums::Paired && C::BITS == 8;
         let mut pending = *ahead;
         for pass in 0..WIDTH / (vectors * D::Simd::LANES) {
             let column = |vector: usize| (pass * vectors + vector) * D::Simd::LANES;
@@ -132,10 +132,10 @@ fn tile<D: Dot, C: Coding, const NIBBLES: bool, const ROWS: usize>(
                 if half == 0 || widens_halves {
                     for row in 0..ROWS {
                         held[row] = [s.splat_bits(match D::SUMS {
-                            Sums::Paired if widens_halves => x[row].half_starts[half],
-                            Sums::Paired => x[row].paired_start,
-                            Sums::Biased => x[row].start,
-                            Sums::Centred => 0,
+                            DotSums::Paired if widens_halves => x[row].half_starts[half],
+                            DotSums::Paired => x[row].paired_start,
+                            DotSums::Biased => x[row].start,
+                            DotSums::Centred => 0,
                         }); 8];
                     }
                 }

@@ -1,6 +1,6 @@
 use std::arch::x86_64::*;
 
-use super::dot::{Dot, Sums};
+use super::dot::{Dot, DotSums};
 use super::{Simd, intrinsics};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,7 +83,7 @@ fn opaque(mut sums: __m256i) -> __m256i {
 
 impl Dot for Avx2 {
     type Simd = Self;
-    const SUMS: Sums = Sums::Paired;
+    const SUMS: DotSums = DotSums::Paired;
 
     #[inline(always)]
     fn simd(self) -> Self {

@@ -2,7 +2,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use super::avx2::Avx2;
-use super::dot::{Dot, Sums};
+use super::dot::{Dot, DotSums};
 use super::{Simd, intrinsics};
 use crate::tile::Multiplier;
 
@@ -92,7 +92,7 @@ fn opaque(mut sums: __m512) -> __m512 {
 /// Skylake's, which has no VNNI.
 impl Dot for Avx512 {
     type Simd = Self;
-    const SUMS: Sums = Sums::Paired;
+    const SUMS: DotSums = DotSums::Paired;
 
     #[inline(always)]
     fn simd(self) -> Self {
@@ -116,7 +116,7 @@ pub(crate) struct Vnni(Avx512);
 
 impl Dot for Vnni {
     type Simd = Avx512;
-    const SUMS: Sums = Sums::Biased;
+    const SUMS: DotSums = DotSums::Biased;
 
     #[inline(always)]
     fn simd(self) -> Avx512 {

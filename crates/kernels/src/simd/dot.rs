@@ -5,7 +5,7 @@ use super::Simd;
 /// What a lane of [`Dot::dot`] holds.
 #[derive(Clone, Copy, PartialEq)]
 #[allow(dead_code, reason = "no processor has all three")]
-pub(crate) enum Sums {
+pub(crate) enum DotSums {
     /// One sum, with the weights as the unsigned bytes that they are.
     Biased,
     /// One sum, with 128 taken off each weight.
@@ -17,7 +17,7 @@ pub(crate) enum Sums {
 /// Holding a value of an implementing type proves that the processor has its instructions.
 pub(crate) trait Dot: Copy + Send + Sync {
     type Simd: Simd;
-    const SUMS: Sums;
+    const SUMS: DotSums;
 
     fn simd(self) -> Self::Simd;
 
@@ -58,7 +58,7 @@ mod tests {
 
     fn check<D: Dot>(dot: D) {
         let (simd, mut rng) = (dot.simd(), fastrand::Rng::with_seed(1));
-        let bias = if D::SUMS == Sums::Centred { 128 } else { 0 };
+        let bias = if D::SUMS == DotSums::Centred { 128 } else { 0 };
         let extremes = [([255; 64], [64; 64]), ([255; 64], [-64; 64]), ([0; 64], [-64; 64])];
         let random = (0..50).map(|_| (from_fn(|_| rng.u8(..)), from_fn(|_| rng.i8(-64..=64))));
         for (weights, x) in extremes.into_iter().chain(random) {

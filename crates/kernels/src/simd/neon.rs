@@ -1,7 +1,7 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 
-use super::dot::{Dot, Sums};
+use super::dot::{Dot, DotSums};
 use super::portable::Portable;
 use super::{Simd, intrinsics};
 
@@ -89,7 +89,7 @@ fn signed_dot(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t 
 
 impl Dot for DotProduct {
     type Simd = Neon;
-    const SUMS: Sums = Sums::Centred;
+    const SUMS: DotSums = DotSums::Centred;
 
     #[inline(always)]
     fn simd(self) -> Neon {

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::dot::{Dot, Sums};
+use super::dot::{Dot, DotSums};
 use super::{Simd, fused};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -107,7 +107,7 @@ impl Simd for Portable {
 
 impl Dot for Portable {
     type Simd = Self;
-    const SUMS: Sums = Sums::Biased;
+    const SUMS: DotSums = DotSums::Biased;
 
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         kernel()

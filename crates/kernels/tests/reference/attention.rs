@@ -13,7 +13,7 @@ fn attend(cpu: &mut Cpu, spec: AttentionSpec<'_>, qkv: &Table, chunk: usize) -> 
     Rng::with_seed(7).shuffle(&mut blocks);
     let slots = blocks.len() * BLOCK_TOKENS;
     let room = CacheRoom { num_blocks: blocks.len(), max_rows: slots, max_table_entries: blocks.len() };
-    let mut attention = Attention::new(cpu, spec, room).unwrap();
+    let mut kv_cache = KvCache::new(cpu, spec, room).unwrap();
     let mut out = Rows::new(slots, heads.query * heads.dim);
     let mut feed = |position: usize, rows: &[Vec<f32>]| {
         let mut table = blocks.clone();
@@ -21,8 +21,8 @@ fn attend(cpu: &mut Cpu, spec: AttentionSpec<'_>, qkv: &Table, chunk: usize) -> 
             // Those behind the window have gone to another owner.
             table[..(position + 1).saturating_sub(window) / BLOCK_TOKENS].fill(blocks[blocks.len() - 1]);
         }
-        attention.begin([AttentionSegment { num_tokens: rows.len(), position, blocks: &table }].into_iter());
-        cpu.attend(&mut attention, AttentionLayer::plain(1, heads), &to_rows(rows), &mut out);
+        kv_cache.begin([AttentionSegment { num_tokens: rows.len(), position, blocks: &table }].into_iter());
+        cpu.attend(&mut kv_cache, AttentionLayer::plain(1, heads), &to_rows(rows), &mut out);
         to_table(&out)
     };
     assert!(feed(0, &vec![vec![f32::NAN; qkv[0].len()]; slots]).iter().flatten().all(|value| value.is_nan()));

@@ -26,7 +26,7 @@ fn values(block: &CodedBlock) -> [f32; 32] {
 }
 
 fn pack(cpu: &mut Cpu, blocks: &[Vec<CodedBlock>], bits: u8) -> Option<Matrix> {
-    let part = Part { columns: blocks.len(), read: &reader(blocks), bias: None };
+    let part = Part { out_features: blocks.len(), read: &reader(blocks), bias: None };
     cpu.pack_coded(Fusion::Stacked(&[part]), 32 * blocks[0].len(), bits).unwrap()
 }
 
@@ -42,7 +42,7 @@ fn codes_multiply_as_their_values_do_to_the_bit() {
             let packed = pack(&mut cpu, &blocks, bits).unwrap();
             let coded = stored_and_mapped(&packed);
             assert_eq!(columns(&coded), table);
-            let part = Part { columns: 90, read: &reader(&table), bias: None };
+            let part = Part { out_features: 90, read: &reader(&table), bias: None };
             let plain = cpu.pack(Fusion::Stacked(&[part]), 192, Format::F32, None).unwrap();
             for count in [1, 2, 3, 4, 9] {
                 let x = random(&mut rng, count, 192);

@@ -60,13 +60,13 @@ fn reader<T: Copy>(table: &[Vec<T>]) -> impl Fn(usize, &mut [T]) -> std::io::Res
 
 fn columns(matrix: &Matrix) -> Table {
     let shape = matrix.shape();
-    let mut out = Rows::new(shape.columns, shape.depth);
-    (0..shape.columns).for_each(|column| matrix.read_column(column, &mut out, column));
+    let mut out = Rows::new(shape.out_features, shape.in_features);
+    (0..shape.out_features).for_each(|column| matrix.read_column(column, &mut out, column));
     to_table(&out)
 }
 
 fn multiply(cpu: &mut Cpu, x: &[Vec<f32>], matrix: &Matrix) -> Table {
-    let mut out = Rows::new(x.len(), matrix.shape().columns);
+    let mut out = Rows::new(x.len(), matrix.shape().out_features);
     cpu.matmul(&to_rows(x), matrix, Epilogue::Store, &mut out);
     to_table(&out)
 }

@@ -5,8 +5,8 @@ use super::*;
 const EXACT: [Format; 4] = [Format::F32, Format::F16, Format::Bf16, Format::Bf16In12];
 
 /// Weights that `format` holds exactly, a few of them far from the rest in size.
-fn weights(rng: &mut Rng, columns: usize, depth: usize, format: Format) -> Table {
-    let mut table = random(rng, columns, depth);
+fn weights(rng: &mut Rng, out_features: usize, in_features: usize, format: Format) -> Table {
+    let mut table = random(rng, out_features, in_features);
     for weight in table.iter_mut().flatten() {
         if rng.usize(..1500) == 0 {
             *weight *= 4f32.powi(rng.i32(-20..4));
@@ -21,7 +21,7 @@ fn weights(rng: &mut Rng, columns: usize, depth: usize, format: Format) -> Table
 }
 
 fn pack(cpu: &mut Cpu, table: &Table, format: Format) -> Matrix {
-    let part = Part { columns: table.len(), read: &reader(table), bias: None };
+    let part = Part { out_features: table.len(), read: &reader(table), bias: None };
     cpu.pack(Fusion::Stacked(&[part]), table[0].len(), format, None).unwrap()
 }
 
@@ -30,15 +30,15 @@ fn stacked_products_with_bias_and_residual() {
     let mut rng = Rng::with_seed(1);
     for mut cpu in cpus() {
         for format in EXACT {
-            for (count, depth) in [(1, 1), (2, 64), (3, 200), (4, 65), (5, 128), (7, 63), (17, 130), (101, 70)] {
-                let (a, b) = (weights(&mut rng, 70, depth, format), weights(&mut rng, 91, depth, format));
+            for (count, in_features) in [(1, 1), (2, 64), (3, 200), (4, 65), (5, 128), (7, 63), (17, 130), (101, 70)] {
+                let (a, b) = (weights(&mut rng, 70, in_features, format), weights(&mut rng, 91, in_features, format));
                 let (bias, x, residual) =
-                    (random(&mut rng, 1, 91), random(&mut rng, count, depth), random(&mut rng, count, 161));
+                    (random(&mut rng, 1, 91), random(&mut rng, count, in_features), random(&mut rng, count, 161));
                 let parts = [
-                    Part { columns: 70, read: &reader(&a), bias: None },
-                    Part { columns: 91, read: &reader(&b), bias: Some(&bias[0]) },
+                    Part { out_features: 70, read: &reader(&a), bias: None },
+                    Part { out_features: 91, read: &reader(&b), bias: Some(&bias[0]) },
                 ];
-                let matrix = cpu.pack(Fusion::Stacked(&parts), depth, format, None).unwrap();
+                let matrix = cpu.pack(Fusion::Stacked(&parts), in_features, format, None).unwrap();
                 assert_eq!(matrix.shape().format, format);
                 let mut met = x.clone();
                 if cpu.isa().rounds_to_bf16() && matches!(format, Format::Bf16 | Format::Bf16In12) {
@@ -48,7 +48,7 @@ fn stacked_products_with_bias_and_residual() {
                     None => dot(&met[row], &a[column]),
                     Some(column) => dot(&met[row], &b[column]) + f64::from(bias[0][column]),
                 };
-                let context = format!("{} {format:?} {count}x{depth}", cpu.isa());
+                let context = format!("{} {format:?} {count}x{in_features}", cpu.isa());
                 let mut out = to_rows(&residual);
                 cpu.matmul(&to_rows(&x), &matrix, Epilogue::Add, &mut out);
                 assert_close(&to_table(&out), 1e-5, &context, |r, c| product(r, c) + f64::from(residual[r][c]));
@@ -63,16 +63,16 @@ fn stacked_products_with_bias_and_residual() {
 fn gated_products() {
     let mut rng = Rng::with_seed(2);
     for mut cpu in cpus() {
-        for (count, columns, scale) in [(1, 1, 1.0), (3, 32, 1.0), (9, 97, 1.0), (2, 128, 1000.0)] {
-            let (gate, up) = (random(&mut rng, columns, 50), random(&mut rng, columns, 50));
+        for (count, out_features, scale) in [(1, 1, 1.0), (3, 32, 1.0), (9, 97, 1.0), (2, 128, 1000.0)] {
+            let (gate, up) = (random(&mut rng, out_features, 50), random(&mut rng, out_features, 50));
             let mut x = random(&mut rng, count, 50);
             x.iter_mut().flatten().for_each(|value| *value *= scale);
             let fusion = Fusion::Gated {
-                gate: Part { columns, read: &reader(&gate), bias: None },
-                up: Part { columns, read: &reader(&up), bias: None },
+                gate: Part { out_features, read: &reader(&gate), bias: None },
+                up: Part { out_features, read: &reader(&up), bias: None },
             };
             let matrix = cpu.pack(fusion, 50, Format::F32, None).unwrap();
-            let mut out = Rows::new(count, columns);
+            let mut out = Rows::new(count, out_features);
             cpu.matmul(&to_rows(&x), &matrix, Epilogue::Gate(Activation::Silu), &mut out);
             assert_close(&to_table(&out), 1e-4, cpu.isa().name(), |row, column| {
                 let gate = dot(&x[row], &gate[column]);
@@ -138,16 +138,16 @@ fn quantised_products_are_off_by_their_rounding_alone() {
     const INT8_ERROR: f64 = 0.01;
     let mut rng = Rng::with_seed(9);
     for (format, weight_error) in [(Format::Int8, INT8_ERROR), (Format::Int4, 0.09)] {
-        for (count, depth) in [(1, 640), (2, 64), (5, 200), (11, 130), (13, 128), (101, 70)] {
-            let (table, mut x) = (random(&mut rng, 161, depth), random(&mut rng, count, depth));
+        for (count, in_features) in [(1, 640), (2, 64), (5, 200), (11, 130), (13, 128), (101, 70)] {
+            let (table, mut x) = (random(&mut rng, 161, in_features), random(&mut rng, count, in_features));
             x[0][3] = 40.0;
             let mut decoded = Vec::new();
             for mut cpu in cpus() {
                 let matrix = pack(&mut cpu, &table, format);
                 let weights = columns(&matrix);
-                assert!(relative_error(&weights, |r, c| table[r][c].into()) < weight_error, "{format:?} {depth}");
+                assert!(relative_error(&weights, |r, c| table[r][c].into()) < weight_error, "{format:?} {in_features}");
                 let error = relative_error(&multiply(&mut cpu, &x, &matrix), |r, c| dot(&x[r], &weights[c]));
-                assert!(error < INT8_ERROR, "{} {format:?} {count}x{depth}: {error}", cpu.isa());
+                assert!(error < INT8_ERROR, "{} {format:?} {count}x{in_features}: {error}", cpu.isa());
                 decoded.push(weights);
             }
             assert!(decoded.iter().all(|weights| *weights == decoded[0]), "every processor quantises alike");
@@ -164,7 +164,7 @@ fn knowing_which_inputs_are_large_makes_rounding_cheaper() {
     let (mut table, mut x) = (random(&mut rng, 100, 200), random(&mut rng, 20, 200));
     table.iter_mut().flat_map(|row| row.iter_mut().enumerate()).for_each(|(at, weight)| *weight /= size(at));
     x.iter_mut().flat_map(|row| row.iter_mut().enumerate()).for_each(|(at, value)| *value *= size(at));
-    let part = Part { columns: 100, read: &reader(&table), bias: None };
+    let part = Part { out_features: 100, read: &reader(&table), bias: None };
     let (squares, useless) = (Vec::from_iter((0..200).map(|at| size(at).powi(2))), [0.0; 200]);
     let [told, misled] = [&squares[..], &useless].map(|squares| {
         let matrix = cpu.pack(Fusion::Stacked(&[part]), 200, Format::Int4, Some(squares)).unwrap();
@@ -211,7 +211,7 @@ fn a_stored_matrix_maps_back_whole_or_not_at_all() {
     let (mut rng, mut cpu) = (Rng::with_seed(10), Cpu::new(Isa::best(), 2).unwrap());
     for format in Format::ALL {
         let (table, x) = (weights(&mut rng, 100, 150, format), random(&mut rng, 3, 150));
-        let part = Part { columns: 100, read: &reader(&table), bias: Some(&table[0][..100]) };
+        let part = Part { out_features: 100, read: &reader(&table), bias: Some(&table[0][..100]) };
         let matrix = cpu
             .pack(Fusion::Stacked(&[part]), 150, format, Some(&Vec::from_iter((1..=150).map(|i| i as f32))))
             .unwrap();
@@ -267,20 +267,20 @@ fn pieces_have_the_weights_and_the_bias_of_the_whole() {
     for format in Format::ALL {
         let (table, bias, squares) =
             (weights(&mut rng, 200, 300, format), random(&mut rng, 1, 200), vec![[1.0, 9.0, 0.2]; 100]);
-        let part = Part { columns: 200, read: &reader(&table), bias: Some(&bias[0]) };
+        let part = Part { out_features: 200, read: &reader(&table), bias: Some(&bias[0]) };
         let whole = cpu.pack(Fusion::Stacked(&[part]), 300, format, Some(squares.as_flattened())).unwrap();
         let all = columns(&whole);
         for (piece, is_along_slabs) in [
-            (Piece::Columns(vec![0..64, 128..200]), true),
-            (Piece::Columns(vec![8..40, 100..101]), false),
-            (Piece::Depth(0..128), true),
-            (Piece::Depth(128..300), true),
-            (Piece::Depth(0..70), false),
-            (Piece::Depth(70..256), false),
+            (Piece::OutFeatures(vec![0..64, 128..200]), true),
+            (Piece::OutFeatures(vec![8..40, 100..101]), false),
+            (Piece::InFeatures(0..128), true),
+            (Piece::InFeatures(128..300), true),
+            (Piece::InFeatures(0..70), false),
+            (Piece::InFeatures(70..256), false),
         ] {
             let (kept, depths) = match &piece {
-                Piece::Columns(ranges) => (Vec::from_iter(ranges.iter().cloned().flatten()), 0..300),
-                Piece::Depth(range) => (Vec::from_iter(0..200), range.clone()),
+                Piece::OutFeatures(ranges) => (Vec::from_iter(ranges.iter().cloned().flatten()), 0..300),
+                Piece::InFeatures(range) => (Vec::from_iter(0..200), range.clone()),
                 Piece::Whole => unreachable!(),
             };
             let (cut, context) = (cpu.cut(&whole, &piece).unwrap(), format!("{format:?} {piece:?}"));

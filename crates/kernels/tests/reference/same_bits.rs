@@ -37,7 +37,7 @@ fn packing_and_products() {
         [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Relu, Activation::Tanh { cap: 30.0 }];
     for format in Format::ALL {
         assert_same_everywhere(&format!("{format:?}"), |cpu| {
-            let part = Part { columns: weights.len(), read: &reader(&weights), bias: None };
+            let part = Part { out_features: weights.len(), read: &reader(&weights), bias: None };
             let matrix = cpu.pack(Fusion::Stacked(&[part]), 150, format, None).unwrap();
             let (mut out, mut products) = (Rows::new(x.len(), weights.len()), Vec::new());
             for epilogue in activations.map(Epilogue::Activate).into_iter().chain([Epilogue::Store]) {

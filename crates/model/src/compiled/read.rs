@@ -9,7 +9,7 @@ use tailrace_checkpoint::{Source, TextFiles};
 use tailrace_kernels::{Cpu, Mapped, Matrix, Rows, Shape};
 
 use super::manifest::{Entry, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, damaged, format_named, is_compiled};
-use crate::weights::{Weight, packed_columns, packed_shape};
+use crate::weights::{Weight, packed_out_features, packed_shape};
 use crate::{Error, Precision};
 
 pub(crate) struct Compiled {
@@ -66,7 +66,7 @@ impl Compiled {
     }
 
     pub fn shape(&self, spec: &MatrixSpec) -> Result<Shape, Error> {
-        self.tensor(&spec.name(), &[packed_columns(spec), spec.in_features], |name, _| {
+        self.tensor(&spec.name(), &[packed_out_features(spec), spec.in_features], |name, _| {
             Some(packed_shape(spec, format_named(name)?))
         })
     }
@@ -96,7 +96,7 @@ impl Compiled {
     }
 
     fn matrix(&self, spec: &MatrixSpec) -> Result<Matrix, Error> {
-        self.tensor(&spec.name(), &[packed_columns(spec), spec.in_features], |name, bytes| {
+        self.tensor(&spec.name(), &[packed_out_features(spec), spec.in_features], |name, bytes| {
             Matrix::map(packed_shape(spec, format_named(name)?), &bytes)
         })
     }

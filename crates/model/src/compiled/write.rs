@@ -84,7 +84,12 @@ impl Writer<'_, '_> {
     fn matrix(&mut self, found: &FoundMatrix) -> Result<(), Error> {
         let matrix = self.packer.matrix(found)?;
         let (shape, (slabs, rest)) = (matrix.shape(), matrix.to_bytes());
-        self.add(&found.spec.name(), &layout(shape.format), vec![shape.columns, shape.depth], &[slabs, &rest])
+        self.add(
+            &found.spec.name(),
+            &layout(shape.format),
+            vec![shape.out_features, shape.in_features],
+            &[slabs, &rest],
+        )
     }
 
     fn vector(&mut self, found: &FoundVector) -> Result<(), Error> {

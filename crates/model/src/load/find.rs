@@ -131,7 +131,7 @@ impl FoundMatrix {
         }
         let both = self.spec.parts.iter().zip(&contents);
         let parts = Vec::from_iter(both.map(|(part, (read, bias))| Part {
-            columns: part.out_features(),
+            out_features: part.out_features(),
             read,
             bias: bias.as_deref(),
         }));

@@ -43,7 +43,7 @@ impl Outline<'_> {
         let step = StepSize {
             tokens: limits.step_tokens,
             values: limits.step_tokens * shard::values_per_row(spec, rank) + logits,
-            deepest: matrices.iter().map(|matrix| matrix.depth).fold(spec.hidden_size, usize::max),
+            max_in_features: matrices.iter().map(|matrix| matrix.in_features).fold(spec.hidden_size, usize::max),
             has_integers: matrices.iter().any(|matrix| matrix.format.is_integer()),
             caches: spec.paged_caches().map(|cache| rank.heads(cache)).collect(),
         };

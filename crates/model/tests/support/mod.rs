@@ -147,7 +147,7 @@ pub fn random_llama(changes: Value) -> TempDir {
     let (mut header, mut data, mut rng) = (json!({}), Vec::new(), fastrand::Rng::with_seed(3));
     for (name, shape) in layers.chain(ends) {
         let (start, (mean, spread)) =
-            (data.len(), shape.get(1).map_or((1.0, 1.0), |&depth| (0.0, 3.5 / (depth as f32).sqrt())));
+            (data.len(), shape.get(1).map_or((1.0, 1.0), |&in_features| (0.0, 3.5 / (in_features as f32).sqrt())));
         for _ in 0..shape.iter().product() {
             data.extend_from_slice(&(mean + spread * (rng.f32() - 0.5)).to_le_bytes()[2..]);
         }

@@ -15,7 +15,7 @@ const GRAPH_ROWS: usize = 256;
 /// Token ids, token types, positions, and the rows to keep of two buffers.
 const LISTS_PER_STEP: usize = 5;
 
-pub(crate) struct Tape {
+pub(crate) struct CommandBuffer {
     /// They go first, so that a graph holds none of the step's own data.
     uploads: Vec<(Address, Range<usize>)>,
     words: Vec<u32>,
@@ -31,7 +31,7 @@ pub(crate) struct Tape {
     pub stream: Arc<Stream>,
 }
 
-impl Tape {
+impl CommandBuffer {
     pub fn new(stream: Arc<Stream>, step_tokens: usize) -> Result<Self, Error> {
         Ok(Self {
             uploads: Vec::new(),
@@ -49,7 +49,7 @@ impl Tape {
     pub fn push(&mut self, op: Op) {
         let is_empty = match op {
             Op::Launch { grid, .. } => grid.contains(&0),
-            Op::Zero { count, .. } | Op::Sum { count, .. } => count == 0,
+            Op::Zero { count, .. } | Op::AllReduce { count, .. } => count == 0,
             Op::Gemm(_) => false,
         };
         self.ops.extend((!is_empty).then_some(op));
@@ -87,14 +87,14 @@ impl Tape {
     }
 
     /// Runs the tapes of all of a model's GPUs. An error is left with their common failure.
-    pub fn run_together(mut tapes: Vec<&mut Self>, may_recur: bool) {
+    pub fn run_together(mut buffers: Vec<&mut Self>, may_recur: bool) {
         // NCCL warns that graphs on several GPUs of one process may deadlock.
-        let may_replay = may_recur && tapes.len() == 1 && tapes[0].rows <= GRAPH_ROWS;
-        let first = tapes.remove(0);
+        let may_replay = may_recur && buffers.len() == 1 && buffers[0].rows <= GRAPH_ROWS;
+        let first = buffers.remove(0);
         let failure = first.stream.context.failure.clone();
         thread::scope(|scope| {
-            for tape in tapes {
-                let spawned = thread::Builder::new().name("gpu".to_owned()).spawn_scoped(scope, move || tape.run());
+            for commands in buffers {
+                let spawned = thread::Builder::new().name("gpu".to_owned()).spawn_scoped(scope, move || commands.run());
                 _ = failure.note(spawned.map_err(|cause| Error::Device(format!("cannot start a thread: {cause}"))));
             }
             _ = first.run_as(may_replay);

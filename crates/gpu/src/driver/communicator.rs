@@ -9,39 +9,39 @@ use tailrace_model::Error;
 use super::api::{Handle, NCCL_FLOAT32, NCCL_SUM, Nccl, call};
 use super::{Address, Context, Driver};
 
-pub(crate) struct Ring {
+pub(crate) struct Communicator {
     nccl: Nccl,
-    communicators: Vec<Handle>,
+    handles: Vec<Handle>,
     contexts: Vec<Arc<Context>>,
     /// At meetings, over all time.
     arrivals: AtomicUsize,
 }
 
-impl Ring {
+impl Communicator {
     pub fn new(driver: &Driver, contexts: &[Arc<Context>]) -> Result<Arc<Self>, Error> {
         let (nccl, devices) = (driver.nccl()?, Vec::from_iter(contexts.iter().map(|context| context.device)));
-        let mut communicators = vec![Handle::NULL; devices.len()];
+        let mut handles = vec![Handle::NULL; devices.len()];
         // SAFETY: both lists are as long as it is told. It switches the thread's context, which leaving puts right.
         contexts[0].enter(|_| unsafe {
-            call!(nccl, ncclCommInitAll(communicators.as_mut_ptr(), devices.len() as c_int, devices.as_ptr()))
+            call!(nccl, ncclCommInitAll(handles.as_mut_ptr(), devices.len() as c_int, devices.as_ptr()))
         })?;
-        Ok(Arc::new(Self { nccl, communicators, contexts: contexts.to_vec(), arrivals: AtomicUsize::new(0) }))
+        Ok(Arc::new(Self { nccl, handles, contexts: contexts.to_vec(), arrivals: AtomicUsize::new(0) }))
     }
 
     /// In place. Each rank needs a thread of its own.
     ///
     /// A call that loads a kernel, as cuBLAS may at any time, waits for its GPU with a lock held that the other ranks
     /// need. So none may go on while a sum has been launched by only some.
-    pub(super) fn sum(&self, rank: usize, values: Address, count: usize, stream: Handle) -> Result<(), Error> {
-        let (nccl, communicator) = (self.nccl, self.communicators[rank]);
-        self.meet()?;
+    pub(super) fn all_reduce(&self, rank: usize, values: Address, count: usize, stream: Handle) -> Result<(), Error> {
+        let (nccl, handle) = (self.nccl, self.handles[rank]);
+        self.barrier()?;
         // SAFETY: only the rank's own stream calls this, and it touches no host memory.
-        unsafe { call!(nccl, ncclAllReduce(values.0, values.0, count, NCCL_FLOAT32, NCCL_SUM, communicator, stream)) }?;
-        self.meet()
+        unsafe { call!(nccl, ncclAllReduce(values.0, values.0, count, NCCL_FLOAT32, NCCL_SUM, handle, stream)) }?;
+        self.barrier()
     }
 
     /// Waits for all ranks, unless one has failed.
-    fn meet(&self) -> Result<(), Error> {
+    fn barrier(&self) -> Result<(), Error> {
         let all = (self.arrivals.fetch_add(1, Ordering::AcqRel) + 1).next_multiple_of(self.contexts.len());
         while self.arrivals.load(Ordering::Acquire) < all {
             self.contexts[0].failure.check()?;
@@ -51,11 +51,11 @@ impl Ring {
     }
 }
 
-impl Drop for Ring {
+impl Drop for Communicator {
     fn drop(&mut self) {
-        for (&communicator, context) in self.communicators.iter().zip(&self.contexts) {
+        for (&handle, context) in self.handles.iter().zip(&self.contexts) {
             // SAFETY: streams hold the ring, so nothing uses it any more.
-            context.clean_up(|_| unsafe { call!(self.nccl, ncclCommDestroy(communicator)) });
+            context.clean_up(|_| unsafe { call!(self.nccl, ncclCommDestroy(handle)) });
         }
     }
 }

@@ -1,13 +1,13 @@
 //! Rotary positions: dimension `i` of a head turns together with `i + frequencies.len()`.
 
-pub(super) struct Rotary {
+pub(super) struct Rope {
     frequencies: Box<[f32]>,
     scale: f32,
     /// `[row, cosines then sines]`.
     angles: Vec<f32>,
 }
 
-impl Rotary {
+impl Rope {
     pub fn new(frequencies: &[f32], scale: f32, max_rows: usize) -> Self {
         Self { frequencies: frequencies.into(), scale, angles: Vec::with_capacity(max_rows * 2 * frequencies.len()) }
     }
@@ -17,8 +17,8 @@ impl Rotary {
         self.angles.clear();
         for position in positions {
             for function in [libm::cosf, libm::sinf] {
-                let turn = |frequency| self.scale * function(position as f32 * frequency);
-                self.angles.extend(self.frequencies.iter().map(turn));
+                let at_frequency = |frequency| self.scale * function(position as f32 * frequency);
+                self.angles.extend(self.frequencies.iter().map(at_frequency));
             }
         }
     }
