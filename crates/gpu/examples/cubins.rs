@@ -14,8 +14,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     for capability in CAPABILITIES {
         let compiled = compiler.compile(capability)?;
         let count = |text: &str| compiled.log.matches(text).count();
-        let (kernels, unspilled) =
-            (count("Compiling entry function"), count(" 0 bytes spill stores, 0 bytes spill loads"));
+        let kernels = count("Compiling entry function");
+        let unspilled = count(" 0 bytes spill stores, 0 bytes spill loads");
         if !compiled.cubin.starts_with(b"\x7fELF")
             || kernels == 0
             || unspilled != count("spill stores")

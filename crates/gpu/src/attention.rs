@@ -44,7 +44,8 @@ pub(crate) fn block_bytes(heads: Heads, layers: usize) -> Result<usize, Error> {
 
 /// Queries and their parts, for one cache.
 pub(crate) fn working_bytes(tokens: usize, heads: Heads) -> usize {
-    let (dim, queries) = (kernel_for(heads).map_or(0, |(dim, _)| dim), tokens * heads.query);
+    let dim = kernel_for(heads).map_or(0, |(dim, _)| dim);
+    let queries = tokens * heads.query;
     queries * dim * size_of::<f16>() + queries.max(AMPLE_WARPS * TASK_QUERIES) * (dim + 2) * size_of::<f32>()
 }
 
@@ -69,14 +70,17 @@ pub struct GpuKvCache {
 
 impl GpuKvCache {
     pub(crate) fn new(spec: AttentionSpec<'_>, room: CacheRoom, commands: &mut CommandBuffer) -> Result<Self, Error> {
-        let (heads, (dim, kernel), stream) = (spec.heads, kernel_for(spec.heads)?, commands.stream.clone());
+        let heads = spec.heads;
+        let (dim, kernel) = kernel_for(spec.heads)?;
+        let stream = commands.stream.clone();
         let cache = |_| {
             let cache = stream.context.allocate::<u8>(room.num_blocks * block_bytes(heads, 1)?)?;
             // Unused positions are read too, and must be finite.
             commands.push(Op::Zero { words: cache.address, count: cache.bytes / 4 });
             commands.run().map(|()| cache)
         };
-        let (queries, split_tasks) = (room.max_rows * heads.query / heads.kv, AMPLE_WARPS / heads.kv);
+        let queries = room.max_rows * heads.query / heads.kv;
+        let split_tasks = AMPLE_WARPS / heads.kv;
         let tasks = padded_tasks(split_tasks.max(queries / TASK_QUERIES + room.max_rows));
         Ok(Self {
             heads,
@@ -120,17 +124,21 @@ impl GpuKvCache {
     }
 
     fn add(&mut self, AttentionSegment { num_tokens, position, blocks }: AttentionSegment<'_>, most_spans: usize) {
-        let (group, mask, len) = (self.group(), self.mask, position + num_tokens);
+        let group = self.group();
+        let mask = self.mask;
+        let len = position + num_tokens;
         let blocks_seen = |first: usize, last: usize| {
             mask.visible(position + first, len).start / BLOCK_TOKENS
                 ..mask.visible(position + last, len).end.div_ceil(BLOCK_TOKENS)
         };
         let spans = blocks_seen(0, num_tokens - 1).len().div_ceil(LEAST_SPAN_BLOCKS).min(most_spans);
-        let (first_query, table) = (self.tokens.len() * group, self.tables.len());
+        let first_query = self.tokens.len() * group;
+        let table = self.tables.len();
         self.tables.extend(&blocks[..len.div_ceil(BLOCK_TOKENS)]);
 
         for position in position..len {
-            let (block, seen) = (blocks[position / BLOCK_TOKENS] as usize, mask.visible(position, len));
+            let block = blocks[position / BLOCK_TOKENS] as usize;
+            let seen = mask.visible(position, len);
             let first_part = self.tokens.last().map_or(0, |last| last.first_part + group * last.spans);
             self.tokens.push(Token { position, block, first_seen: seen.start, end_seen: seen.end, first_part, spans });
         }
@@ -158,8 +166,12 @@ impl GpuKvCache {
         commands: &mut CommandBuffer,
     ) {
         let Self { heads: Heads { query: query_heads, kv: kv_heads, dim: head_dim }, dim, score_cap, .. } = *self;
-        let (rows, group, threads) = (self.tokens.len(), self.group(), 32 * HEAD_WARPS);
-        let (cache, queries, parts) = (self.layers[layer.index].address, self.queries.address, self.parts.address);
+        let rows = self.tokens.len();
+        let group = self.group();
+        let threads = 32 * HEAD_WARPS;
+        let cache = self.layers[layer.index].address;
+        let queries = self.queries.address;
+        let parts = self.parts.address;
         let tokens = self.plan.address;
         let tasks = tokens.plus::<u32>(RECORD_WORDS * rows);
         let tables = tasks.plus::<u32>(RECORD_WORDS * self.tasks.len());

@@ -57,7 +57,8 @@ impl CommandBuffer {
     }
 
     pub fn launch<A: Struct>(&mut self, kernel: Kernel<A>, grid: [usize; 3], threads: usize, arguments: A) {
-        let (grid, threads) = (grid.map(|blocks| blocks as u32), threads as u32);
+        let grid = grid.map(|blocks| blocks as u32);
+        let threads = threads as u32;
         self.push(Op::Launch { kernel: kernel.0, grid, threads, arguments: arguments.bytes() });
     }
 
@@ -104,8 +105,8 @@ impl CommandBuffer {
     fn run_as(&mut self, may_replay: bool) -> Result<(), Error> {
         let Self { uploads, words, ops, graphs, stream, .. } = self;
         let queue = || if may_replay { graphs.queue(stream, ops) } else { stream.queue(ops) };
-        let (failure, copies) =
-            (&stream.context.failure, uploads.iter().map(|(to, range)| (*to, &words[range.clone()])));
+        let failure = &stream.context.failure;
+        let copies = uploads.iter().map(|(to, range)| (*to, &words[range.clone()]));
         let result = failure.note(failure.check().and_then(|()| stream.after_uploads(copies, queue)));
         self.uploads.clear();
         self.words.clear();

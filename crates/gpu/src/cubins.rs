@@ -35,7 +35,8 @@ impl Cubins {
 
 /// A cache that is damaged or cannot be written costs only time.
 fn read_or_compile(compiler: &Compiler, capability: u32, cache: Option<&Path>) -> Result<Vec<u8>, Error> {
-    let ([major, minor], source) = (compiler.version, XxHash3_128::oneshot(kernels::source().as_bytes()));
+    let [major, minor] = compiler.version;
+    let source = XxHash3_128::oneshot(kernels::source().as_bytes());
     let path = cache.map(|folder| folder.join(format!("{source:032x}-sm_{capability}-nvrtc{major}.{minor}")));
     if let Some(cubin) = path.as_deref().and_then(read) {
         return Ok(cubin);

@@ -45,10 +45,11 @@ pub struct GpuRouting {
 
 impl Gpu {
     pub(crate) fn new(name: String, stream: Arc<Stream>, step_tokens: usize, cpu: &Cpu) -> Result<Self, Error> {
-        let (retained, peaks) =
-            (stream.context.allocate::<f32>(0)?, stream.context.allocate::<u32>(2 * Self::LOGIT_ROWS)?);
+        let retained = stream.context.allocate::<f32>(0)?;
+        let peaks = stream.context.allocate::<u32>(2 * Self::LOGIT_ROWS)?;
         let commands = CommandBuffer::new(stream, step_tokens)?;
-        let (cpu, workspace) = (cpu.with_same_threads(), MatmulWorkspace::new(&commands, step_tokens)?);
+        let cpu = cpu.with_same_threads();
+        let workspace = MatmulWorkspace::new(&commands, step_tokens)?;
         let workers = (0..cpu.threads()).collect();
         Ok(Self {
             name,
@@ -72,7 +73,8 @@ impl Gpu {
     fn download(&mut self, x: &GpuRows, runs: impl Iterator<Item = Range<usize>> + Clone) -> Result<(), Error> {
         let len = runs.clone().map(|rows| rows.len() * x.width).sum();
         self.downloaded.resize(self.downloaded.len().max(len), 0.0);
-        let (mut spare, stream) = (&mut self.downloaded[..], &self.commands.stream);
+        let mut spare = &mut self.downloaded[..];
+        let stream = &self.commands.stream;
         let copies = runs.filter_map(|rows| Some((x.row(rows.start), spare.split_off_mut(..rows.len() * x.width)?)));
         stream.context.failure.note(stream.download(copies.filter(|(_, values)| !values.is_empty())))
     }
@@ -172,7 +174,8 @@ impl Device for Gpu {
 
     fn retain(&mut self, x: &mut GpuRows, rows: &[usize]) {
         if rows.len() < x.count {
-            let (from, aside) = (self.commands.list(rows.iter().map(|&row| row as u32)), self.retained.address);
+            let from = self.commands.list(rows.iter().map(|&row| row as u32));
+            let aside = self.retained.address;
             self.move_rows(rows.len(), MoveRows { from, ..copy(x.address(), aside, x.width) });
             self.move_rows(rows.len(), copy(aside, x.address(), x.width));
             x.reset(rows.len());
@@ -250,7 +253,8 @@ impl Device for Gpu {
         sequences: &[Range<usize>],
         sink: Sink<'_>,
     ) -> Result<(), backend::Error> {
-        let (width, mut peaks) = (logits.width, [0; 2 * Self::LOGIT_ROWS]);
+        let width = logits.width;
+        let mut peaks = [0; 2 * Self::LOGIT_ROWS];
         let find = FindPeak { x: logits.address(), peaks: self.peaks.address, width };
         self.commands.launch(kernels::find_peak, [wants.len(), 1, 1], row_threads(width), find);
         self.commands.run()?;

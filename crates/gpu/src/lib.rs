@@ -79,7 +79,9 @@ impl Hardware for Gpus {
     }
 
     fn open(&self, shards: usize, step_tokens: usize, cpu: &Cpu) -> Result<Vec<Gpu>, Error> {
-        let (driver, cards, failure) = (&self.driver, &self.driver.cards[..shards], Failure::default());
+        let driver = &self.driver;
+        let cards = &self.driver.cards[..shards];
+        let failure = Failure::default();
         cards.iter().try_for_each(|card| card.check_capability())?;
         let compiler = driver.compiler()?;
         let contexts = (0..shards).map(|card| Context::open(driver, card, &failure)).collect::<Result<Vec<_>, _>>()?;

@@ -71,8 +71,8 @@ struct Column<'a> {
 }
 
 pub(crate) fn bytes(Shape { format, out_features, in_features, .. }: Shape) -> usize {
-    let ([codes, scales], out_features) =
-        (Coding::of(format).column_sizes(in_features.div_ceil(GROUP)), out_features.next_multiple_of(GROUP));
+    let [codes, scales] = Coding::of(format).column_sizes(in_features.div_ceil(GROUP));
+    let out_features = out_features.next_multiple_of(GROUP);
     let allocated = |bytes: usize| if bytes > PAGE_BYTES / 2 { bytes.next_multiple_of(PAGE_BYTES) } else { bytes };
     allocated(out_features * codes)
         + allocated(2 * out_features * scales)
@@ -82,12 +82,14 @@ pub(crate) fn bytes(Shape { format, out_features, in_features, .. }: Shape) -> u
 impl GpuMatrix {
     pub(crate) fn upload(matrix: &Matrix, cpu: &mut Cpu, stream: &Stream) -> Result<Self, Error> {
         let shape = matrix.shape();
-        let (coding, out_features, groups) =
-            (Coding::of(shape.format), shape.out_features.next_multiple_of(GROUP), shape.in_features.div_ceil(GROUP));
+        let coding = Coding::of(shape.format);
+        let out_features = shape.out_features.next_multiple_of(GROUP);
+        let groups = shape.in_features.div_ceil(GROUP);
         let [code_bytes, scales] = coding.column_sizes(groups);
-        let (mut codes, mut group_scales) =
-            (vec![0; out_features * code_bytes], vec![f16::ZERO; out_features * scales]);
-        let (mut column_scales, mut spare) = (vec![0.0; out_features], &mut group_scales[..]);
+        let mut codes = vec![0; out_features * code_bytes];
+        let mut group_scales = vec![f16::ZERO; out_features * scales];
+        let mut column_scales = vec![0.0; out_features];
+        let mut spare = &mut group_scales[..];
         let parts = codes.chunks_exact_mut(code_bytes).zip(&mut column_scales).take(shape.out_features).enumerate();
         let mut parts = Vec::from_iter(parts.map(|(index, (codes, scale))| Column {
             index,
@@ -129,8 +131,9 @@ fn narrow(values: &mut [f32], exponent: i32, out: &mut [f16]) -> f32 {
 impl Column<'_> {
     fn fill_with_halves(&mut self, matrix: &Matrix) {
         let in_features = matrix.shape().in_features;
-        let (mut row, mut values, mut halves) =
-            (Rows::new(1, in_features), vec![0.0; in_features], vec![f16::ZERO; in_features]);
+        let mut row = Rows::new(1, in_features);
+        let mut values = vec![0.0; in_features];
+        let mut halves = vec![f16::ZERO; in_features];
         matrix.read_column(self.index, &mut row, 0);
         row.read(0, 0, &mut values);
         *self.scale = narrow(&mut values, WEIGHT_EXPONENT, &mut halves);

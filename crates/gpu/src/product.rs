@@ -45,7 +45,9 @@ pub(crate) fn grow<T>(buffer: &mut Buffer, items: usize, commands: &mut CommandB
 impl MatmulWorkspace {
     pub fn new(commands: &CommandBuffer, step_tokens: usize) -> Result<Self, Error> {
         let floats = |count| commands.stream.context.allocate::<f32>(count);
-        let (halves, sums, expanded) = (floats(0)?, floats(0)?, floats(0)?);
+        let halves = floats(0)?;
+        let sums = floats(0)?;
+        let expanded = floats(0)?;
         Ok(Self { halves, row_scales: floats(step_tokens)?, converted: None, sums, expanded, step_tokens })
     }
 
@@ -67,7 +69,9 @@ impl MatmulWorkspace {
         out: &GpuRows,
         commands: &mut CommandBuffer,
     ) {
-        let (rows, halves, row_scales) = (x.count, self.halves.address, self.row_scales.address);
+        let rows = x.count;
+        let halves = self.halves.address;
+        let row_scales = self.row_scales.address;
         if self.converted.take() != Some((x.address(), commands.recorded)) || matrix.coding != Coding::F16 {
             let convert =
                 Convert { x: x.address(), factors: matrix.factors.address, halves, scales: row_scales, width: x.width };
@@ -103,14 +107,15 @@ impl MatmulWorkspace {
 
     fn multiply_many(&self, matrix: &GpuMatrix, product: Product, commands: &mut CommandBuffer) {
         let Product { x, rows, codes, group_scales, groups, .. } = product;
-        let (sums, in_features) = (self.sums.address, groups * GROUP);
+        let sums = self.sums.address;
+        let in_features = groups * GROUP;
         let expand = matrix.coding.pick([None, Some(kernels::expand_int8), Some(kernels::expand_int4)]);
         let most = CHUNK_COLUMNS * if expand.is_some() { 1 } else { self.step_tokens / rows };
         // Even chunks, of whole tiles of cuBLAS's.
         let chunk = matrix.out_features.div_ceil(matrix.out_features.div_ceil(most)).next_multiple_of(256);
         for first_column in (0..matrix.out_features).step_by(chunk) {
-            let (columns, mut weights) =
-                (chunk.min(matrix.out_features - first_column), codes.plus::<f16>(first_column * in_features));
+            let columns = chunk.min(matrix.out_features - first_column);
+            let mut weights = codes.plus::<f16>(first_column * in_features);
             if let Some(kernel) = expand {
                 weights = self.expanded.address;
                 commands.launch(

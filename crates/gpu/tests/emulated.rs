@@ -91,7 +91,8 @@ fn options(shards: usize, precision: Precision) -> Options {
 
 /// Long prompts, short ones, and then steps of a token each, which recur and so become graphs.
 fn logits(backend: &mut dyn Backend) -> Logits {
-    let (tokens, mut chunks) = (tokens(), [66, 20, 9, 3].into_iter());
+    let tokens = tokens();
+    let mut chunks = [66, 20, 9, 3].into_iter();
     run(backend, &[&tokens[..80], &tokens[100..126]], || chunks.next().unwrap_or(1)).concat()
 }
 
@@ -130,7 +131,8 @@ fn every_family_matches_the_cpu_on_two_gpus() {
 #[test]
 fn a_classifier_matches_the_cpu() {
     let machine = Machine::new(&[AMPLE_MIB]);
-    let (mut backend, tokens) = (machine.load(&tiny("bert"), options(1, Precision::Exact)).unwrap(), tokens());
+    let mut backend = machine.load(&tiny("bert"), options(1, Precision::Exact)).unwrap();
+    let tokens = tokens();
     let texts = [&tokens[9..50], &tokens[..70]];
     let on_cpu = classify(&mut *load(&tiny("bert"), options(1, Precision::Exact)).unwrap(), &texts);
     assert!(largest_difference(&vec![classify(&mut *backend, &texts)], &vec![on_cpu]) < TOLERANCE);
@@ -154,7 +156,8 @@ fn integer_weights_odd_heads_and_a_wide_vocabulary_match_the_cpu() {
 
 #[test]
 fn decode_steps_replay_as_graphs_and_leave_their_logits_on_the_gpu() {
-    let (machine, tokens) = (Machine::new(&[AMPLE_MIB]), tokens());
+    let machine = Machine::new(&[AMPLE_MIB]);
+    let tokens = tokens();
     let expected = run(&mut *load(&tiny("qwen3"), options(1, Precision::Exact)).unwrap(), &[&tokens[..26]], || 26);
     let mut backend = machine.load(&tiny("qwen3"), options(1, Precision::Exact)).unwrap();
     fs::write(machine.file("report"), "").unwrap();
@@ -176,9 +179,10 @@ fn decode_steps_replay_as_graphs_and_leave_their_logits_on_the_gpu() {
 
 #[test]
 fn a_weight_that_is_not_finite_fails_its_own_sequence_and_no_later_one() {
-    let (machine, folder) = (Machine::new(&[AMPLE_MIB]), edited("f32-biased", json!({})));
-    let (path, width) =
-        (folder.path().join("model.safetensors"), support::read_json(&folder.path().join("config.json")));
+    let machine = Machine::new(&[AMPLE_MIB]);
+    let folder = edited("f32-biased", json!({}));
+    let path = folder.path().join("model.safetensors");
+    let width = support::read_json(&folder.path().join("config.json"));
     let mut file = fs::read(&path).unwrap();
     let data = 8 + u64::from_le_bytes(file[..8].try_into().unwrap()) as usize;
     let header: serde_json::Value = serde_json::from_slice(&file[8..data]).unwrap();
@@ -189,7 +193,8 @@ fn a_weight_that_is_not_finite_fails_its_own_sequence_and_no_later_one() {
 
     let mut backend = machine.load(folder.path(), options(1, Precision::Exact)).unwrap();
     let mut are_finite = |sequences: &[(u32, &[u32])]| {
-        let (mut batch, mut found) = (Batch::new(backend.capacity()), Vec::new());
+        let mut batch = Batch::new(backend.capacity());
+        let mut found = Vec::new();
         for (block, tokens) in sequences {
             batch.push_with_blocks(0, &[*block], tokens.iter().map(|&token| (token, Want::ArgMax)));
         }
@@ -225,7 +230,8 @@ fn a_model_takes_as_many_gpus_as_it_needs_and_their_free_memory() {
     // Just under 26 MiB of weights, beside 1,116 MiB that are held back.
     let sizes =
         json!({"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 15, "tie_word_embeddings": true});
-    let (model, as_needed) = (random_llama(sizes), Options::default);
+    let model = random_llama(sizes);
+    let as_needed = Options::default;
     let placed = |mebibytes: &[usize], options| {
         let backend = Machine::new(mebibytes).load(model.path(), options).unwrap();
         (backend.placement().shards, backend.capacity().cached_tokens_limit() / BLOCK_TOKENS)
@@ -253,7 +259,8 @@ fn a_model_takes_as_many_gpus_as_it_needs_and_their_free_memory() {
 
 #[test]
 fn kernels_are_compiled_once_and_again_if_their_file_is_damaged() {
-    let (machine, cpu) = (Machine::new(&[AMPLE_MIB]), Cpu::new(Isa::PORTABLE, 1).unwrap());
+    let machine = Machine::new(&[AMPLE_MIB]);
+    let cpu = Cpu::new(Isa::PORTABLE, 1).unwrap();
     let start = || Machine::find(machine.folder.path(), true).open(1, 128, &cpu).map(|_| machine.compilations());
     assert_eq!([start().unwrap(), start().unwrap()], [1, 1]);
     let cached = fs::read_dir(machine.file("cache")).unwrap().next().unwrap().unwrap().path();
@@ -264,14 +271,17 @@ fn kernels_are_compiled_once_and_again_if_their_file_is_damaged() {
 
 #[test]
 fn more_gpus_and_a_draft_repeat_neither_compiling_nor_checking() {
-    let (machine, cpu) = (Machine::new(&[AMPLE_MIB; 2]), Cpu::new(Isa::PORTABLE, 1).unwrap());
+    let machine = Machine::new(&[AMPLE_MIB; 2]);
+    let cpu = Cpu::new(Isa::PORTABLE, 1).unwrap();
     let gpus = Machine::find(machine.folder.path(), false);
     // Only the check downloads anything.
     let report = |shards| {
         fs::write(machine.file("report"), "").unwrap();
         gpus.open(shards, 128, &cpu).map(|_| fs::read_to_string(machine.file("report")).unwrap()).unwrap()
     };
-    let (together, alone, again) = (report(2), report(1), report(1));
+    let together = report(2);
+    let alone = report(1);
+    let again = report(1);
     assert!(together.contains("download") && !together.contains("graph"));
     assert!(alone.contains("graph"), "{alone}");
     assert_eq!(again, "");

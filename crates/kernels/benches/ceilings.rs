@@ -17,7 +17,8 @@ fn best_rate<T>(prepare: impl Fn() -> T + Sync, work: impl Fn(&T) -> usize + Syn
     let threads = thread::available_parallelism().unwrap().get();
     let barrier = Barrier::new(threads);
     let rates = || {
-        let (input, mut rates) = (prepare(), Vec::new());
+        let input = prepare();
+        let mut rates = Vec::new();
         barrier.wait();
         let start = Instant::now();
         while start.elapsed() < TRIAL_TIME {
@@ -63,7 +64,8 @@ fn multiply_rates() -> [f64; 3] {
             #[target_feature(enable = $features)]
             fn chains() -> usize {
                 const ITERATIONS: usize = 5_000_000;
-                let (mut sums, $other) = (black_box([$zero; 12]), black_box($zero));
+                let mut sums = black_box([$zero; 12]);
+                let $other = black_box($zero);
                 for _ in 0..ITERATIONS {
                     for slot in &mut sums {
                         let $sum = *slot;

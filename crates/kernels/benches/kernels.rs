@@ -16,7 +16,8 @@ const HEADS: Heads = Heads { query: 15, kv: 5, dim: 64 };
 const SHAPES: [(usize, usize); 4] = [(1600, 960), (960, 960), (5120, 960), (960, 2560)];
 
 fn best_seconds(mut work: impl FnMut()) -> f64 {
-    let (start, mut best) = (Instant::now(), f64::MAX);
+    let start = Instant::now();
+    let mut best = f64::MAX;
     while start.elapsed().as_secs_f64() < 1.0 {
         let run = Instant::now();
         work();
@@ -26,7 +27,8 @@ fn best_seconds(mut work: impl FnMut()) -> f64 {
 }
 
 fn report(name: &str, seconds: f64, bytes: usize, products: usize) {
-    let (bandwidth, rate) = (bytes as f64 / seconds / 1e9, 2.0 * products as f64 / seconds / 1e9);
+    let bandwidth = bytes as f64 / seconds / 1e9;
+    let rate = 2.0 * products as f64 / seconds / 1e9;
     println!("{name:32}{:9.2} ms{bandwidth:8.1} GB/s{rate:8.0} Gop/s", seconds * 1e3);
 }
 
@@ -36,7 +38,8 @@ fn fill(seed: usize, values: &mut [f32]) {
 }
 
 fn random_rows(count: usize, width: usize) -> Rows {
-    let (mut rows, mut values) = (Rows::new(count, width), vec![0.0; width]);
+    let mut rows = Rows::new(count, width);
+    let mut values = vec![0.0; width];
     for row in 0..count {
         fill(row, &mut values);
         rows.write(row, 0, &values);

@@ -30,7 +30,8 @@ impl Cpu {
     }
 
     fn matmul_on(&mut self, isa: Isa, x: &Rows, matrix: &Matrix, epilogue: Epilogue, out: &mut Rows) {
-        let (rows, panels) = (x.count(), matrix.panels());
+        let rows = x.count();
+        let panels = matrix.panels();
         assert!(
             x.width() == matrix.in_features && out.width().div_ceil(crate::epilogue::panel_columns(epilogue)) == panels
         );
@@ -61,12 +62,15 @@ impl Cpu {
                 |two, row| pairs::round_together([line(2 * two, row), line(2 * two + 1, row)]),
             );
         }
-        let (out, bands) = (out.share(), rows.div_ceil(BAND_ROWS));
-        let (quantized, rounded) = (&self.quantized[..], &self.rounded[..]);
+        let out = out.share();
+        let bands = rows.div_ceil(BAND_ROWS);
+        let quantized = &self.quantized[..];
+        let rounded = &self.rounded[..];
         self.pool.run_with(&mut self.sums, bands * panels, |sums, task| {
             let (band, panel) = (task / panels, task % panels);
             let band = rows * band / bands..rows * (band + 1) / bands;
-            let (first_row, sums) = (band.start, &mut sums[..band.len()]);
+            let first_row = band.start;
+            let sums = &mut sums[..band.len()];
             multiply_panel(isa, &Band { x, quantized, rounded, rows: band }, matrix, panel, sums);
             dispatch!(isa, |s| {
                 if let Some(bias) = matrix.bias.get(panel) {
@@ -83,7 +87,8 @@ impl Cpu {
 /// Fills `out`, which is `[strip, row]`.
 #[inline(always)]
 fn convert<T: Send>(isa: Isa, pool: &mut Pool, out: &mut [T], rows: usize, line: impl Fn(usize, usize) -> T + Sync) {
-    let (len, out) = (out.len(), Disjoint::new(out));
+    let len = out.len();
+    let out = Disjoint::new(out);
     pool.run(len.div_ceil(LINES_PER_TASK), |task| {
         let range = task * LINES_PER_TASK..len.min((task + 1) * LINES_PER_TASK);
         // SAFETY: each task has its own lines.
@@ -114,7 +119,9 @@ impl Band<'_> {
 }
 
 fn multiply_panel(isa: Isa, band: &Band, matrix: &Matrix, panel: usize, sums: &mut [Line]) {
-    let (slabs, x, quantized) = (matrix.panel(panel), band.of(band.x.lines()), band.of(band.quantized));
+    let slabs = matrix.panel(panel);
+    let x = band.of(band.x.lines());
+    let quantized = band.of(band.quantized);
     match (matrix.format, isa.0) {
         #[cfg(target_arch = "x86_64")]
         (Format::Bf16, Detected::Avx512Bf16(m)) => {
@@ -123,7 +130,8 @@ fn multiply_panel(isa: Isa, band: &Band, matrix: &Matrix, panel: usize, sums: &m
         }
         #[cfg(target_arch = "x86_64")]
         (Format::Bf16In12, Detected::Avx512Bf16(m)) => {
-            let (codebook, x) = (&matrix.codebooks[panel], band.of(band.rounded));
+            let codebook = &matrix.codebooks[panel];
+            let x = band.of(band.rounded);
             let as_slab = |runs, count| Together { slabs: codebook.slab(runs), count };
             compile!(m, multiply_slabs(m, x, matrix.panel_in_twos(panel), as_slab, sums));
             codebook

@@ -157,7 +157,8 @@ impl Pool {
         tasks: usize,
         task: impl Fn(&mut T, usize) -> Result<(), E> + Sync,
     ) -> Result<(), E> {
-        let (failure, mut scratch) = (OnceLock::new(), Vec::from_iter((0..self.threads()).map(|_| T::default())));
+        let failure = OnceLock::new();
+        let mut scratch = Vec::from_iter((0..self.threads()).map(|_| T::default()));
         self.run_with(&mut scratch, tasks, |scratch, index| {
             if failure.get().is_none()
                 && let Err(error) = task(scratch, index)
@@ -169,7 +170,8 @@ impl Pool {
     }
 
     fn run_job(&mut self, tasks: usize, job: Job<'_>) {
-        let (shared, threads) = (&*self.0.shared, self.threads());
+        let shared = &*self.0.shared;
+        let threads = self.threads();
         if tasks <= 1 || threads == 1 {
             return (0..tasks).for_each(|index| job(0, index));
         }

@@ -54,14 +54,17 @@ impl Cpu {
     pub fn norm(&mut self, x: &Rows, rows: Range<usize>, Norm { weight, bias, epsilon }: Norm<'_>, out: &mut Rows) {
         assert!(x.width() == weight.width() && x.width() == out.width());
         out.reset(rows.len());
-        let (isa, out, width) = (self.isa, out.share(), x.width() as f32);
+        let isa = self.isa;
+        let out = out.share();
+        let width = x.width() as f32;
         self.pool.run(rows.len().div_ceil(ROWS_PER_TASK), |task| {
             dispatch!(isa, |s| {
                 for (to, from) in rows.clone().enumerate().skip(task * ROWS_PER_TASK).take(ROWS_PER_TASK) {
                     let mean = if bias.is_some() { sum_powers::<_, 1>(s, x, from, 0.0) / width } else { 0.0 };
                     let scale = 1.0 / (sum_powers::<_, 2>(s, x, from, mean) / width + epsilon).sqrt();
                     for strip in 0..x.strips() {
-                        let (x, weight) = (&x.strip(strip)[from], &weight.strip(strip)[0]);
+                        let x = &x.strip(strip)[from];
+                        let weight = &weight.strip(strip)[0];
                         // SAFETY: each task has its own rows.
                         let out = unsafe { out.piece(to, strip * WIDTH, WIDTH) };
                         for (out, (x, weight)) in out.iter_mut().zip(x.iter().zip(weight.iter())) {
@@ -92,7 +95,8 @@ impl Isa {
 /// The sum of a row's distances from `centre`, or of their squares.
 #[inline(always)]
 fn sum_powers<S: Simd, const POWER: u32>(s: S, x: &Rows, row: usize, centre: f32) -> f32 {
-    let (mut sums, mut centres) = (LaneSums::new(s), [centre; WIDTH]);
+    let mut sums = LaneSums::new(s);
+    let mut centres = [centre; WIDTH];
     for strip in 0..x.strips() {
         if strip == x.width() / WIDTH {
             centres[x.width() % WIDTH..].fill(0.0);
@@ -118,7 +122,8 @@ fn peak<S: Simd>(s: S, values: &[f32]) -> Option<Peak> {
     let mut last = [f32::MIN; WIDTH];
     last[..rest.len()].copy_from_slice(rest);
     for (index, line) in lines.iter().chain([&last]).enumerate() {
-        let (mut max, mut zeros) = (s.splat(f32::NEG_INFINITY), s.splat(0.0));
+        let mut max = s.splat(f32::NEG_INFINITY);
+        let mut zeros = s.splat(0.0);
         for at in (0..WIDTH).step_by(S::LANES) {
             max = s.max(s.read(line, at), max);
             zeros = s.mul_add(s.read(line, at), s.splat(0.0), zeros);

@@ -51,7 +51,8 @@ fn fine(first: usize, values: &mut [f32]) {
 }
 
 fn sample_rows(count: usize, sample: Sample) -> Rows {
-    let (mut rows, mut values) = (Rows::new(count, IN_FEATURES), [0.0; IN_FEATURES]);
+    let mut rows = Rows::new(count, IN_FEATURES);
+    let mut values = [0.0; IN_FEATURES];
     for row in 0..count {
         sample(row, &mut values);
         rows.write(row, 0, &values);
@@ -99,14 +100,16 @@ fn outcomes(isa: Isa) -> Result<Vec<Outcome>, Error> {
         }
     }
 
-    let (x, blocks) = (sample_rows(POSITIONS, fine), [0, 1]);
+    let x = sample_rows(POSITIONS, fine);
+    let blocks = [0, 1];
     let room = CacheRoom { num_blocks: blocks.len(), max_rows: POSITIONS, max_table_entries: blocks.len() };
     let mut kv_cache = KvCache::new(&cpu, AttentionSpec::causal(HEADS, 1, &[0.5; HEADS.dim / 2]), room)?;
     kv_cache.begin([AttentionSegment { num_tokens: POSITIONS, position: 0, blocks: &blocks }].into_iter());
     cpu.attend(&mut kv_cache, AttentionLayer::plain(0, HEADS), &x, &mut out);
     record("attention", &last_row(&out));
 
-    let (weight, mut normed) = (sample_rows(1, fine), Rows::new(POSITIONS, IN_FEATURES));
+    let weight = sample_rows(1, fine);
+    let mut normed = Rows::new(POSITIONS, IN_FEATURES);
     cpu.norm(&x, 0..POSITIONS, Norm { weight: &weight, bias: Some(&weight), epsilon: 1e-5 }, &mut normed);
     let normed = last_row(&normed);
     record("norm", &normed);

@@ -132,7 +132,8 @@ fn multiply_widened<M: Multiplier>(m: M, x: &[Line], slab: Widened, sums: &mut [
     let tiles = x.len().div_ceil(TILE_ROWS);
     ahead.spread_over(tiles * slab.steps() * WIDTH / (M::Simd::LANES * tile_vectors::<M::Simd, Widened>(TILE_ROWS)));
     for rows in even_tiles(x.len(), tiles) {
-        let (x, sums) = (&x[rows.clone()], &mut sums[rows]);
+        let x = &x[rows.clone()];
+        let sums = &mut sums[rows];
         match x.len() {
             3 => tile::<M, _, 3>(m, x, slab, sums, mode, &mut ahead),
             4 => tile::<M, _, 4>(m, x, slab, sums, mode, &mut ahead),
@@ -160,7 +161,9 @@ fn tile<M: Multiplier, W: Slab, const ROWS: usize>(
     let x: &[Line; ROWS] = x.try_into().expect("as many rows as the tile has");
     let sums: &mut [Line; ROWS] = sums.try_into().expect("as many rows as the tile has");
     compile!(m, {
-        let (s, lanes, vectors) = (m.vectors(), M::Simd::LANES, const { tile_vectors::<M::Simd, W>(ROWS) });
+        let s = m.vectors();
+        let lanes = M::Simd::LANES;
+        let vectors = const { tile_vectors::<M::Simd, W>(ROWS) };
         let mut pending = *ahead;
         for pass in 0..WIDTH / (vectors * lanes) {
             let column = |vector: usize| (pass * vectors + vector) * lanes;
@@ -175,7 +178,8 @@ fn tile<M: Multiplier, W: Slab, const ROWS: usize>(
             for step in 0..slab.steps().min(SLAB_STEPS) {
                 pending.advance();
                 unroll!(offset in [0, 1, 2, 3, 4, 5, 6, 7] {
-                    let (mut weights, mut values) = ([s.splat(0.0); 4], [s.splat(0.0); ROWS]);
+                    let mut weights = [s.splat(0.0); 4];
+                    let mut values = [s.splat(0.0); ROWS];
                     // Whichever operands are fewer stay in registers.
                     if ROWS < vectors {
                         for row in 0..ROWS {

@@ -10,8 +10,10 @@ use tailrace_checkpoint::Source;
 use tailrace_model::{Model, Options, Precision};
 
 fn log_probabilities(backend: &mut dyn Backend, tokens: &[u32]) -> Vec<Vec<f32>> {
-    let (capacity, blocks) = (backend.capacity(), Vec::from_iter(0..tokens.len().div_ceil(BLOCK_TOKENS) as u32));
-    let (mut batch, mut rows) = (Batch::new(capacity), Vec::new());
+    let capacity = backend.capacity();
+    let blocks = Vec::from_iter(0..tokens.len().div_ceil(BLOCK_TOKENS) as u32);
+    let mut batch = Batch::new(capacity);
+    let mut rows = Vec::new();
     let want = |position| if position < tokens.len() / 2 { Want::Nothing } else { Want::Logits };
     for (start, chunk) in
         (0..).step_by(capacity.step_tokens).zip(tokens[..tokens.len() - 1].chunks(capacity.step_tokens))
@@ -35,8 +37,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let texts: Vec<Vec<u32>> = serde_json::from_reader(std::io::stdin())?;
     let model = Model::open(Source::local(folder.as_ref())?)?;
     let load = |precision| model.load(&Options { precision: Some(precision), ..Options::default() });
-    let (mut exact, mut rounded) = (load(Precision::Exact)?, [load(Precision::Int8)?, load(Precision::Int4)?]);
-    let (mut totals, mut count) = ([0.0; 2], 0);
+    let mut exact = load(Precision::Exact)?;
+    let mut rounded = [load(Precision::Int8)?, load(Precision::Int4)?];
+    let mut totals = [0.0; 2];
+    let mut count = 0;
     for tokens in &texts {
         let truth = log_probabilities(&mut *exact, tokens);
         count += truth.len();

@@ -108,8 +108,9 @@ impl<'a, D: Load> Probe<'a, D> {
     }
 
     fn matrix(&mut self, format: Format, out_features: usize, in_features: usize) -> Result<D::Matrix, Error> {
-        let (weights, bias, inputs) =
-            (self.values(out_features * in_features), self.values(out_features), self.values(in_features));
+        let weights = self.values(out_features * in_features);
+        let bias = self.values(out_features);
+        let inputs = self.values(in_features);
         let read = |column: usize, out: &mut [f32]| {
             out.copy_from_slice(&weights[column * in_features..][..out.len()]);
             Ok(())
@@ -121,7 +122,8 @@ impl<'a, D: Load> Probe<'a, D> {
     }
 
     fn rows(&mut self, count: usize, width: usize) -> Result<D::Rows, Error> {
-        let (table, mut rows) = (self.matrix(Format::F16, count, width)?, self.device.new_rows(MAX_ROWS, width, true)?);
+        let table = self.matrix(Format::F16, count, width)?;
+        let mut rows = self.device.new_rows(MAX_ROWS, width, true)?;
         self.device.embed(&table, &Vec::from_iter(0..count as u32), &mut rows);
         // The table must outlive its use.
         self.device.finish()?;
@@ -151,11 +153,13 @@ impl<'a, D: Load> Probe<'a, D> {
     }
 
     fn products(&mut self, format: Format) -> Result<(), Error> {
-        let (matrix, mut column) = (self.matrix(format, OUT_FEATURES, IN_FEATURES)?, self.room(IN_FEATURES)?);
+        let matrix = self.matrix(format, OUT_FEATURES, IN_FEATURES)?;
+        let mut column = self.room(IN_FEATURES)?;
         self.device.embed(&matrix, &[OUT_FEATURES as u32 - 1, 5], &mut column);
         self.note(&format!("{format:?} embedding"), TOLERANCE, &column, 2)?;
         for count in [1, 13, MAX_ROWS] {
-            let (x, mut out) = (self.rows(count, IN_FEATURES)?, self.room(OUT_FEATURES)?);
+            let x = self.rows(count, IN_FEATURES)?;
+            let mut out = self.room(OUT_FEATURES)?;
             self.device.project(&x, &matrix, Epilogue::Store, &mut out);
             let tolerance = if format.is_integer() { INTEGER_TOLERANCE } else { TOLERANCE };
             self.note(&format!("{format:?} product of {count} rows"), tolerance, &out, count)?;
@@ -165,7 +169,8 @@ impl<'a, D: Load> Probe<'a, D> {
 
     fn epilogues(&mut self) -> Result<(), Error> {
         use Activation::{Gelu, GeluTanh, Relu, Silu, Tanh};
-        let (x, matrix) = (self.rows(2, 8)?, self.matrix(Format::F16, 128, 8)?);
+        let x = self.rows(2, 8)?;
+        let matrix = self.matrix(Format::F16, 128, 8)?;
         let activations = [Silu, Gelu, GeluTanh, Relu, Tanh { cap: 2.0 }].map(|it| (Epilogue::Activate(it), 128));
         for (epilogue, width) in activations.into_iter().chain([(Epilogue::Gate(Silu), 64), (Epilogue::Add, 128)]) {
             let mut out = self.rows(2, width)?;
@@ -176,7 +181,8 @@ impl<'a, D: Load> Probe<'a, D> {
     }
 
     fn norms(&mut self) -> Result<(), Error> {
-        let (mut x, matrix) = (self.rows(5, IN_FEATURES)?, self.matrix(Format::F16, OUT_FEATURES, IN_FEATURES)?);
+        let mut x = self.rows(5, IN_FEATURES)?;
+        let matrix = self.matrix(Format::F16, OUT_FEATURES, IN_FEATURES)?;
         self.device.retain(&mut x, &[0, 2, 3, 4]);
         for (name, bias) in [("RMS norm", None), ("layer norm", Some(self.vector(IN_FEATURES)?))] {
             let weight = self.vector(IN_FEATURES)?;
@@ -192,9 +198,11 @@ impl<'a, D: Load> Probe<'a, D> {
 
     fn experts(&mut self) -> Result<(), Error> {
         let mixture = Mixture { experts: 4, active: 2, renormalises: true };
-        let (mut routing, scores) = (self.device.new_routing(MAX_ROWS, mixture)?, self.rows(6, mixture.experts)?);
-        let (x, mut picked, mut out) =
-            (self.rows(6, OUT_FEATURES)?, self.room(OUT_FEATURES)?, self.room(OUT_FEATURES)?);
+        let mut routing = self.device.new_routing(MAX_ROWS, mixture)?;
+        let scores = self.rows(6, mixture.experts)?;
+        let x = self.rows(6, OUT_FEATURES)?;
+        let mut picked = self.room(OUT_FEATURES)?;
+        let mut out = self.room(OUT_FEATURES)?;
         self.device.clear(&mut out, 6);
         self.device.add(&x, 0.5, &mut out);
         self.device.route(&mut routing, &scores)?;
@@ -206,7 +214,8 @@ impl<'a, D: Load> Probe<'a, D> {
 
     /// A prompt, and then its next token beside another prompt.
     fn attention(&mut self, dim: usize, mask: AttentionMask) -> Result<(), Error> {
-        let (heads, frequencies) = (Heads { query: 4, kv: 2, dim }, self.values(dim / 4));
+        let heads = Heads { query: 4, kv: 2, dim };
+        let frequencies = self.values(dim / 4);
         let score_cap = (mask != AttentionMask::Causal).then_some(2.0);
         let spec = AttentionSpec { heads, layers: 2, frequencies: &frequencies, rotary_scale: 1.1, mask, score_cap };
         let mut kv_cache =
@@ -220,7 +229,8 @@ impl<'a, D: Load> Probe<'a, D> {
         ];
         for segments in [&[prompt][..], &next] {
             let count = segments.iter().map(|segment| segment.num_tokens).sum();
-            let (qkv, mut out) = (self.rows(count, 8 * dim)?, self.room(4 * dim)?);
+            let qkv = self.rows(count, 8 * dim)?;
+            let mut out = self.room(4 * dim)?;
             let layer =
                 AttentionLayer { index: 1, score_scale: 4.0 / (dim as f32).sqrt(), qk_norm: score_cap.map(|_| norms) };
             self.device.begin_attention(&mut kv_cache, segments.iter().copied());

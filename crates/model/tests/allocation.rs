@@ -17,7 +17,9 @@ fn a_step_allocates_nothing() {
     for (name, precision) in Precision::ALL.map(|precision| ("bf16-tied", precision)).into_iter().chain(others) {
         let options = Options { precision: Some(precision), threads: 3, ..Options::default() };
         let mut backend = support::load(&support::tiny(name), options).unwrap();
-        let (mut batch, blocks, mut outputs) = (Batch::new(backend.capacity()), Vec::from_iter(0..64), 0);
+        let mut batch = Batch::new(backend.capacity());
+        let blocks = Vec::from_iter(0..64);
+        let mut outputs = 0;
         let region = Region::new(ALLOCATOR);
         for (position, len) in [(0, 150), (150, 150), (290, 1), (291, 3)] {
             batch.clear();

@@ -44,7 +44,8 @@ fn any_damage_is_refused_by_name() {
     compile(&tiny(MODELS[0]), folder.path(), Precision::Int4).unwrap();
     let check = |name: &str, cause: &str, damage: &dyn Fn(&mut Vec<u8>)| {
         let path = folder.path().join(name);
-        let (whole, mut bytes) = (fs::read(&path).unwrap(), fs::read(&path).unwrap());
+        let whole = fs::read(&path).unwrap();
+        let mut bytes = fs::read(&path).unwrap();
         damage(&mut bytes);
         fs::write(&path, bytes).unwrap();
         assert_refused(&folder, cause);
@@ -85,7 +86,8 @@ fn any_damage_is_refused_by_name() {
 
 #[test]
 fn compiling_loses_nothing() {
-    let (checkpoint, parent) = (edited(MODELS[0], json!({})), tempfile::tempdir().unwrap());
+    let checkpoint = edited(MODELS[0], json!({}));
+    let parent = tempfile::tempdir().unwrap();
     let refusal = |from: &Path, to: &Path| compile(from, to, Precision::Int8).unwrap_err().to_string();
     let before = names(checkpoint.path());
     assert!(refusal(checkpoint.path(), checkpoint.path()).contains("choose a new or empty folder"));
@@ -95,7 +97,8 @@ fn compiling_loses_nothing() {
     assert!(refusal(checkpoint.path(), &checkpoint.path().join("missing/..")).contains("cannot use"));
     assert_eq!(names(checkpoint.path()), before);
 
-    let (old, broken) = (parent.path().join("old"), edited(MODELS[0], json!({"intermediate_size": 73})));
+    let old = parent.path().join("old");
+    let broken = edited(MODELS[0], json!({"intermediate_size": 73}));
     compile(checkpoint.path(), &old, Precision::Exact).unwrap();
     assert!(refusal(&old, &parent.path().join("again")).contains("compiled already"));
     for target in [&old, &parent.path().join("new")] {

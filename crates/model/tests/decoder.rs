@@ -37,7 +37,9 @@ fn classifiers_match_transformers_alone_and_in_company() {
 
 #[test]
 fn every_family_gives_the_same_bits_in_decode_in_company_and_compiled() {
-    let (tokens, mut rng, compiled) = (tokens(), Rng::with_seed(2), tempfile::tempdir().unwrap());
+    let tokens = tokens();
+    let mut rng = Rng::with_seed(2);
+    let compiled = tempfile::tempdir().unwrap();
     for (name, precision) in FAMILIES.into_iter().flat_map(|name| [(name, Precision::Exact), (name, Precision::Int8)]) {
         let options = |threads| Options { precision: Some(precision), threads, ..Options::default() };
         let prefilled = run(&mut *load(&tiny(name), options(1)).unwrap(), &[&tokens], || 150).remove(0);
@@ -51,7 +53,8 @@ fn every_family_gives_the_same_bits_in_decode_in_company_and_compiled() {
 
 #[test]
 fn logits_are_the_same_bits_in_any_batch_chunks_and_threads() {
-    let (tokens, mut rng) = (tokens(), Rng::with_seed(1));
+    let tokens = tokens();
+    let mut rng = Rng::with_seed(1);
     let exact = MODELS.map(|name| (name, None));
     let rounded = [(MODELS[1], Some(Precision::Int8)), (MODELS[2], Some(Precision::Int4))];
     let cases = on_each_isa(exact.into_iter().chain(rounded));
@@ -72,14 +75,16 @@ fn logits_are_the_same_bits_in_any_batch_chunks_and_threads() {
 
 #[test]
 fn rows_that_want_nothing_change_nothing() {
-    let (tokens, all) = (tokens(), logits_of(&tiny(MODELS[0])).unwrap());
+    let tokens = tokens();
+    let all = logits_of(&tiny(MODELS[0])).unwrap();
     let mut backend = load(&tiny(MODELS[0]), Options::default()).unwrap();
     let want = |position| match position {
         20 => Want::ArgMax,
         36 => Want::Logits,
         _ => Want::Nothing,
     };
-    let (mut batch, mut seen) = (Batch::new(backend.capacity()), Vec::new());
+    let mut batch = Batch::new(backend.capacity());
+    let mut seen = Vec::new();
     for positions in [0..10, 10..37] {
         batch.clear();
         batch.push_with_blocks(positions.start, &[2, 0, 1], positions.clone().map(|at| (tokens[at], want(at))));
@@ -161,7 +166,8 @@ fn a_residual_stream_beyond_the_range_of_f16_changes_nothing() {
 
 #[test]
 fn a_config_reads_the_same_however_it_was_saved() {
-    let (folder, clean) = (edited("bf16-tied", json!({})), logits_of(&tiny("bf16-tied")));
+    let folder = edited("bf16-tied", json!({}));
+    let clean = logits_of(&tiny("bf16-tied"));
     let path = folder.path().join("config.json");
     let windows = format!("\u{feff}{}\r\n\r\n", fs::read_to_string(&path).unwrap().replace('\n', "\r\n"));
     for bytes in [windows.clone().into_bytes(), windows.encode_utf16().flat_map(u16::to_le_bytes).collect()] {
@@ -210,7 +216,8 @@ fn the_index_decides_where_each_tensor_comes_from() {
 
 #[test]
 fn an_index_that_was_left_behind_is_passed_over() {
-    let (folder, index) = (edited("bf16-tied", json!({})), "model.safetensors.index.json");
+    let folder = edited("bf16-tied", json!({}));
+    let index = "model.safetensors.index.json";
     fs::copy(tiny("f16-sharded").join(index), folder.path().join(index)).unwrap();
     assert!(logits_of(folder.path()) == logits_of(&tiny("bf16-tied")));
 }

@@ -69,7 +69,8 @@ fn each_family_in_gguf_matches_its_checkpoint() {
 
 #[test]
 fn quantised_ggufs_multiply_as_their_decoded_values_do_and_compile() {
-    let (decoded, compiled) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let decoded = tempfile::tempdir().unwrap();
+    let compiled = tempfile::tempdir().unwrap();
     for kind in read_json(&stored("gguf/decoded.json")).as_object().unwrap().keys() {
         let path = stored(&format!("gguf/{kind}.gguf"));
         write_as_f32(&path, decoded.path());
@@ -85,7 +86,9 @@ fn quantised_ggufs_multiply_as_their_decoded_values_do_and_compile() {
 fn write_as_f32(gguf: &Path, folder: &Path) {
     let source = support::source(gguf).unwrap();
     source.small_files().unwrap().into_iter().for_each(|(name, text)| fs::write(folder.join(name), text).unwrap());
-    let (tensors, mut header, mut data) = (source.tensors().unwrap(), serde_json::json!({}), Vec::new());
+    let tensors = source.tensors().unwrap();
+    let mut header = serde_json::json!({});
+    let mut data = Vec::new();
     for (name, shape) in [
         ("embed_tokens", &[70, 256][..]),
         ("norm", &[256]),
@@ -99,7 +102,8 @@ fn write_as_f32(gguf: &Path, folder: &Path) {
         ("layers.0.mlp.up_proj", &[32, 256]),
         ("layers.0.mlp.down_proj", &[256, 32]),
     ] {
-        let (name, start) = (format!("model.{name}.weight"), data.len());
+        let name = format!("model.{name}.weight");
+        let start = data.len();
         data.extend(tensors.get(&name, shape).unwrap().to_vec().unwrap().into_iter().flat_map(f32::to_le_bytes));
         header[name] = serde_json::json!({"dtype": "F32", "shape": shape, "data_offsets": [start, data.len()]});
     }
@@ -110,7 +114,8 @@ fn write_as_f32(gguf: &Path, folder: &Path) {
 
 #[test]
 fn a_gguf_that_cannot_be_used_is_refused_by_name() {
-    let (folder, whole) = (tempfile::tempdir().unwrap(), fs::read(stored("gguf/Q8_0.gguf")).unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let whole = fs::read(stored("gguf/Q8_0.gguf")).unwrap();
     let embedding = |type_id| {
         [&b"token_embd.weight\x02\0\0\0"[..], &256u64.to_le_bytes(), &70u64.to_le_bytes(), &[type_id]].concat()
     };
@@ -133,7 +138,8 @@ fn no_damage_to_a_header_causes_a_panic() {
     let folders = [pickled("whole"), pickled("legacy"), tempfile::tempdir().unwrap()];
     let files = ["pickles/whole/pytorch_model.bin", "pickles/legacy/pytorch_model.bin", "gguf/mixtral.gguf"];
     for (folder, file) in folders.iter().zip(files.map(stored)) {
-        let (whole, mut refusals) = (fs::read(&file).unwrap(), 0);
+        let whole = fs::read(&file).unwrap();
+        let mut refusals = 0;
         for _ in 0..150 {
             let mut bytes = whole.clone();
             bytes[rng.usize(..4000)] = [0, 1, 0xff, rng.u8(..)][rng.usize(..4)];

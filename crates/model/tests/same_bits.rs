@@ -50,8 +50,10 @@ fn folder_digest(folder: &Path) -> u64 {
 fn logits_digest(backend: &mut dyn Backend, steps: &[usize]) -> u64 {
     let capacity = backend.capacity();
     let tokens = Vec::from_iter(tokens().into_iter().map(|token| token % capacity.vocab_size as u32));
-    let (mut batch, blocks) = (Batch::new(capacity), Vec::from_iter(0..20));
-    let (mut bytes, mut position) = (Vec::new(), 0);
+    let mut batch = Batch::new(capacity);
+    let blocks = Vec::from_iter(0..20);
+    let mut bytes = Vec::new();
+    let mut position = 0;
     for &len in steps {
         batch.clear();
         batch.push_with_blocks(position, &blocks, tokens[position..][..len].iter().map(|&token| (token, Want::Logits)));

@@ -22,7 +22,8 @@ fn options(shards: usize, precision: Precision) -> Options {
 
 /// Of a prompt and of the steps after it, beside another sequence.
 fn logits(folder: &Path, shards: usize, precision: Precision) -> Logits {
-    let (tokens, mut backend) = (tokens(), load(folder, options(shards, precision)).unwrap());
+    let tokens = tokens();
+    let mut backend = load(folder, options(shards, precision)).unwrap();
     assert_eq!(backend.placement().shards, shards);
     let mut chunks = [60, 20].into_iter();
     run(&mut *backend, &[&tokens[..70], &tokens[100..130]], || chunks.next().unwrap_or(1)).concat()
@@ -62,7 +63,8 @@ fn heads_need_not_divide_evenly_in_any_form_of_weights() {
             "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": dim,
             "hidden_size": 80, "intermediate_size": 900, "num_hidden_layers": 1,
         });
-        let (folder, compiled) = (random_llama(sizes), tempfile::tempdir().unwrap());
+        let folder = random_llama(sizes);
+        let compiled = tempfile::tempdir().unwrap();
         assert_split_like_whole(folder.path());
         open(folder.path()).unwrap().compile(compiled.path(), &options(1, Precision::Int4), &mut |_, _| ()).unwrap();
         let exact = logits(folder.path(), 1, Precision::Exact);

@@ -72,7 +72,8 @@ fn the_samples_open_on_each_instruction_set() {
         // Lone tokens, because these models' attention magnifies any rounding. Weights that are read in
         // the wrong layout give unrelated logits, whose relative error is 1.4.
         let lone = Vec::from_iter(tokens[..8].chunks(1));
-        let (actual, expected) = (logits(&sample("int4"), &lone), logits(&tiny(MODELS[2]), &lone));
+        let actual = logits(&sample("int4"), &lone);
+        let expected = logits(&tiny(MODELS[2]), &lone);
         let error: f32 = actual.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
         let relative = (error / expected.iter().map(|logit| logit * logit).sum::<f32>()).sqrt();
         assert!(relative <= 0.5, "{isa}: {relative}");
@@ -99,7 +100,8 @@ fn every_family_and_layout_is_written_as_it_was() {
 }
 
 fn widen_f16(bits: u16) -> f64 {
-    let (exponent, fraction) = (i32::from((bits >> 10) & 31), f64::from(bits & 1023));
+    let exponent = i32::from((bits >> 10) & 31);
+    let fraction = f64::from(bits & 1023);
     let size = (if exponent == 0 { fraction } else { fraction + 1024.0 }) * 2f64.powi(exponent.max(1) - 25);
     if bits >> 15 == 1 { -size } else { size }
 }
@@ -111,11 +113,14 @@ fn integer_weight(
     column: usize,
     at: usize,
 ) -> f64 {
-    let (strips, codes_per_byte) = (in_features.div_ceil(64), if format == Format::Int4 { 2 } else { 1 });
-    let (slab, piece) = (column / 64 * strips + at / 64, 1024 / codes_per_byte);
+    let strips = in_features.div_ceil(64);
+    let codes_per_byte = if format == Format::Int4 { 2 } else { 1 };
+    let slab = column / 64 * strips + at / 64;
+    let piece = 1024 / codes_per_byte;
     let plane = out_features.div_ceil(64) * strips * piece;
     let term = |rotated: usize| {
-        let (run, in_run) = (rotated % 16, column % 64 * 4 + rotated / 16);
+        let run = rotated % 16;
+        let in_run = column % 64 * 4 + rotated / 16;
         let byte = bytes[in_run / 64 * plane + slab * piece + run / codes_per_byte * 64 + in_run % 64];
         let level = match format {
             Format::Int4 => f64::from(INT4_LEVELS[usize::from((byte >> (run % 2 * 4)) & 15)]),
@@ -141,10 +146,11 @@ fn stored_integers_mean_the_weights_that_they_did() {
         let [offset, len, out_features, in_features] =
             [&entry["offset"], &entry["bytes"], &entry["shape"][0], &entry["shape"][1]]
                 .map(|size| size.as_u64().unwrap() as usize);
-        let (shape, bytes) =
-            (Shape { format, out_features, in_features, has_bias }, file.slice(offset..offset + len).unwrap());
-        let (matrix, mut row, mut weights) =
-            (Matrix::map(shape, &bytes).unwrap(), Rows::new(1, in_features), vec![0.0; in_features]);
+        let shape = Shape { format, out_features, in_features, has_bias };
+        let bytes = file.slice(offset..offset + len).unwrap();
+        let matrix = Matrix::map(shape, &bytes).unwrap();
+        let mut row = Rows::new(1, in_features);
+        let mut weights = vec![0.0; in_features];
         for column in 0..out_features {
             matrix.read_column(column, &mut row, 0);
             row.read(0, 0, &mut weights);

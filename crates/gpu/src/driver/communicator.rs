@@ -19,7 +19,8 @@ pub(crate) struct Communicator {
 
 impl Communicator {
     pub fn new(driver: &Driver, contexts: &[Arc<Context>]) -> Result<Arc<Self>, Error> {
-        let (nccl, devices) = (driver.nccl()?, Vec::from_iter(contexts.iter().map(|context| context.device)));
+        let nccl = driver.nccl()?;
+        let devices = Vec::from_iter(contexts.iter().map(|context| context.device));
         let mut handles = vec![Handle::NULL; devices.len()];
         // SAFETY: both lists are as long as it is told. It switches the thread's context, which leaving puts right.
         contexts[0].enter(|_| unsafe {
@@ -33,7 +34,8 @@ impl Communicator {
     /// A call that loads a kernel, as cuBLAS may at any time, waits for its GPU with a lock held that the other ranks
     /// need. So none may go on while a sum has been launched by only some.
     pub(super) fn all_reduce(&self, rank: usize, values: Address, count: usize, stream: Handle) -> Result<(), Error> {
-        let (nccl, handle) = (self.nccl, self.handles[rank]);
+        let nccl = self.nccl;
+        let handle = self.handles[rank];
         self.barrier()?;
         // SAFETY: only the rank's own stream calls this, and it touches no host memory.
         unsafe { call!(nccl, ncclAllReduce(values.0, values.0, count, NCCL_FLOAT32, NCCL_SUM, handle, stream)) }?;

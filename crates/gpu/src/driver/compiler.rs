@@ -30,7 +30,8 @@ impl Compiler {
     }
 
     pub(super) fn of(library: Library) -> Result<Self, Error> {
-        let (nvrtc, [mut major, mut minor]) = (Nvrtc::of(library)?, [0; 2]);
+        let nvrtc = Nvrtc::of(library)?;
+        let [mut major, mut minor] = [0; 2];
         // SAFETY: it writes two integers.
         unsafe { call!(nvrtc, nvrtcVersion(&mut major, &mut minor)) }?;
         Ok(Self { nvrtc, version: [major, minor] })
@@ -39,9 +40,11 @@ impl Compiler {
     /// All kernels, for `sm_90` if `capability` is 90.
     pub fn compile(&self, capability: u32) -> Result<Compiled, Error> {
         let text = |text: String| CString::new(text).expect("our source and options have no NUL");
-        let (source, architecture) = (text(kernels::source()), text(format!("--gpu-architecture=sm_{capability}")));
+        let source = text(kernels::source());
+        let architecture = text(format!("--gpu-architecture=sm_{capability}"));
         let options = [&architecture, c"--std=c++17", c"--ptxas-options=-v"].map(|option| option.as_ptr());
-        let (nvrtc, mut program) = (self.nvrtc, Handle::NULL);
+        let nvrtc = self.nvrtc;
+        let mut program = Handle::NULL;
         let [mut log, mut cubin] = [Vec::<u8>::new(), Vec::new()];
         // SAFETY: the strings outlive the calls, each buffer has the size that was asked for, and the program is
         // destroyed last.
@@ -51,8 +54,8 @@ impl Compiler {
                 nvrtcCreateProgram(&mut program, source.as_ptr(), c"tailrace.cu".as_ptr(), 0, null(), null())
             )?;
             let mut compile = || {
-                let (compiled, mut len) =
-                    (call!(nvrtc, nvrtcCompileProgram(program, options.len() as c_int, options.as_ptr())), 0);
+                let compiled = call!(nvrtc, nvrtcCompileProgram(program, options.len() as c_int, options.as_ptr()));
+                let mut len = 0;
                 call!(nvrtc, nvrtcGetProgramLogSize(program, &mut len))?;
                 log.resize(len + 1, 0);
                 call!(nvrtc, nvrtcGetProgramLog(program, log.as_mut_ptr().cast::<c_char>()))?;
@@ -67,7 +70,8 @@ impl Compiler {
         match compiled {
             Ok(()) => Ok(Compiled { cubin, log }),
             Err(error) => {
-                let ([major, minor], cause) = (self.version, log.lines().find(|line| line.contains("error")));
+                let [major, minor] = self.version;
+                let cause = log.lines().find(|line| line.contains("error"));
                 Err(Error::Device(format!(
                     "NVRTC {major}.{minor} cannot compile for sm_{capability}: {}; name the folder of a newer one in TAILRACE_CUDA_LIBRARIES",
                     cause.map_or(error.to_string(), str::to_owned)

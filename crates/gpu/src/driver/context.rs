@@ -43,7 +43,9 @@ pub(crate) struct Context {
 
 impl Context {
     pub fn open(driver: &Driver, card: usize, failure: &Failure) -> Result<Arc<Self>, Error> {
-        let (cuda, device, mut handle) = (driver.cuda, driver.cards[card].device, Handle::NULL);
+        let cuda = driver.cuda;
+        let device = driver.cards[card].device;
+        let mut handle = Handle::NULL;
         // SAFETY: it writes one handle.
         unsafe { call!(cuda, cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
         Ok(Arc::new(Self { cuda, device, handle, failure: failure.clone() }))
@@ -53,7 +55,8 @@ impl Context {
     pub(super) fn enter<T>(&self, work: impl FnOnce(Cuda) -> Result<T, Error>) -> Result<T, Error> {
         // SAFETY: the context is retained.
         unsafe { call!(self.cuda, cuCtxPushCurrent_v2(self.handle)) }?;
-        let (result, mut popped) = (work(self.cuda), Handle::NULL);
+        let result = work(self.cuda);
+        let mut popped = Handle::NULL;
         // SAFETY: it writes one handle.
         let left = unsafe { call!(self.cuda, cuCtxPopCurrent_v2(&mut popped)) };
         result.and_then(|value| left.map(|()| value))
@@ -72,7 +75,8 @@ impl Context {
 
     /// Its content is unspecified.
     pub fn allocate<T>(self: &Arc<Self>, items: usize) -> Result<Buffer, Error> {
-        let (bytes, mut address) = (items * size_of::<T>(), 0);
+        let bytes = items * size_of::<T>();
+        let mut address = 0;
         if bytes > 0 {
             // SAFETY: it writes one address.
             self.enter(|cuda| unsafe { call!(cuda, cuMemAlloc_v2(&mut address, bytes)) })?;

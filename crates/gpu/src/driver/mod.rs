@@ -47,7 +47,9 @@ impl Driver {
     /// `None` on a machine with no driver or no GPU.
     pub fn open(search: Search) -> Result<Option<Self>, Error> {
         let Some(library) = search.open("libcuda.so.1").map_err(Error::Device)? else { return Ok(None) };
-        let (cuda, mut version, mut count) = (Cuda::of(library)?, 0, 0);
+        let cuda = Cuda::of(library)?;
+        let mut version = 0;
+        let mut count = 0;
         // SAFETY: each call writes one integer at most.
         unsafe {
             match (cuda.cuInit)(0) {
@@ -96,7 +98,9 @@ impl Driver {
 
 impl Card {
     fn new(cuda: Cuda, ordinal: c_int) -> Result<Self, Error> {
-        let (mut device, mut name, mut capability) = (0, [0u8; 256], [0; 2]);
+        let mut device = 0;
+        let mut name = [0u8; 256];
+        let mut capability = [0; 2];
         // SAFETY: each call writes one integer, or a name no longer than it is told.
         unsafe {
             call!(cuda, cuDeviceGet(&mut device, ordinal))?;

@@ -165,7 +165,8 @@ impl Stream {
         let stream = self.handle;
         match *op {
             Op::Launch { kernel, grid: [x, y, z], threads, mut arguments } => {
-                let (function, mut parameters) = (self.functions[kernel], [(&raw mut arguments).cast::<c_void>()]);
+                let function = self.functions[kernel];
+                let mut parameters = [(&raw mut arguments).cast::<c_void>()];
                 // SAFETY: a kernel has one parameter, which `arguments` begins with, and the call copies it.
                 unsafe {
                     call!(

@@ -77,7 +77,8 @@ impl Layout {
         let (keys, values) = unsafe { cache.slice(entry..entry + 2 * self.keys_len()) }.split_at_mut(self.keys_len());
         let (low, high) = (s.splat(-F16_MAX), s.splat(F16_MAX));
         for dim in (0..self.padded_dim).step_by(S::LANES) {
-            let (mut halves, key) = ([0; GROUP], s.mul_add(s.read(value, dim), s.splat(0.0), s.read(key, dim)));
+            let mut halves = [0; GROUP];
+            let key = s.mul_add(s.read(value, dim), s.splat(0.0), s.read(key, dim));
             let target = &mut values[(dim / GROUP * BLOCK_TOKENS + slot) * GROUP + dim % GROUP..][..S::LANES];
             // SAFETY: both have room for a vector.
             unsafe {

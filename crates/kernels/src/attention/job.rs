@@ -49,7 +49,8 @@ impl AttentionJob<'_> {
     /// The job's task with this index, its KV head, and the first span that it reads.
     #[inline(always)]
     fn task<'a>(&'a self, cache: &'a [u16], index: usize) -> (&'a AttentionTask, usize, Span<'a>) {
-        let (kv_head, task) = (index / self.plan.tasks.len(), &self.plan.tasks[index % self.plan.tasks.len()]);
+        let kv_head = index / self.plan.tasks.len();
+        let task = &self.plan.tasks[index % self.plan.tasks.len()];
         let (AttentionTask::Whole(run) | AttentionTask::Span { run, .. }) = task;
         let past = Past {
             layout: self.layout,
@@ -106,7 +107,8 @@ impl AttentionJob<'_> {
     /// The row, and the first column, of each query that a run has for one KV head.
     #[inline(always)]
     fn queries(&self, run: &TokenRun, kv_head: usize) -> impl Iterator<Item = (usize, usize)> {
-        let (group, dim) = (self.heads.group(), self.heads.dim);
+        let group = self.heads.group();
+        let dim = self.heads.dim;
         run.rows.clone().flat_map(move |row| (0..group).map(move |head| (row, (kv_head * group + head) * dim)))
     }
 

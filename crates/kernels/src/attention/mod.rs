@@ -113,7 +113,8 @@ impl Cpu {
                 && layout.head_offset(layer.index + 1, 0) <= layout.shelf_blocks * layout.block_len
         );
         out.reset(qkv.count());
-        let (isa, cache) = (self.isa, cache.halves_mut());
+        let isa = self.isa;
+        let cache = cache.halves_mut();
         let job = AttentionJob { heads, layout, layer, plan, rope, score_cap, qkv, out: out.share() };
 
         let shared_cache = Disjoint::new(cache);
@@ -123,14 +124,16 @@ impl Cpu {
         });
 
         // By head first, so that a thread's tasks read the same keys and values, or the next ones.
-        let (cache, results) = (&*cache, Disjoint::new(split_results));
+        let cache = &*cache;
+        let results = Disjoint::new(split_results);
         self.pool.run_with(scratch, heads.kv * plan.tasks.len(), |scratch, index| {
             // SAFETY: no two tasks of a KV head share a row or a slot.
             dispatch!(isa, |s| unsafe { job.run(s, cache, index, &results, scratch) })
         });
 
         self.pool.run_with(scratch, heads.kv * plan.merges.len(), |scratch, index| {
-            let (kv_head, (run, slot)) = (index / plan.merges.len(), &plan.merges[index % plan.merges.len()]);
+            let kv_head = index / plan.merges.len();
+            let (run, slot) = &plan.merges[index % plan.merges.len()];
             let first = kv_head * plan.slots + slot;
             // SAFETY: no two merges of a KV head share a row or a slot.
             dispatch!(isa, |_s| unsafe {

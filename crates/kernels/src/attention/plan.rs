@@ -80,7 +80,8 @@ impl AttentionPlan {
         self.merges.clear();
         let mut next_slot = 0;
         for AttentionSegment { num_tokens, position, blocks } in segments {
-            let (first_row, first_block) = (self.num_rows(), self.blocks.len());
+            let first_row = self.num_rows();
+            let first_block = self.blocks.len();
             self.blocks.extend_from_slice(&blocks[..(position + num_tokens).div_ceil(BLOCK_TOKENS)]);
             let mask = |token: usize| self.mask.visible(position + token, position + num_tokens);
             let run = |tokens: Range<usize>| {

@@ -85,7 +85,8 @@ impl PartialAttention {
     ) {
         let within = |position: usize| position.saturating_sub(span * SPAN).min(SPAN);
         let in_span = |query| within(sees(query).start)..within(sees(query).end);
-        let (count, first_tile) = (queries.count(), span * SPAN_TILES);
+        let count = queries.count();
+        let first_tile = span * SPAN_TILES;
         let positions = in_span(count - 1).end;
         let tiles = in_span(0).start / WIDTH..positions.div_ceil(WIDTH);
         let mode = |index| if index == 0 { Sums::Start } else { Sums::Continue };
@@ -137,7 +138,8 @@ impl PartialAttention {
             self.softmax[query] =
                 SoftmaxState { max: old.max.max(new.max), sum: old.sum * old_scale + new.sum * new_scale };
             for strip in 0..self.values.strips() {
-                let (total, part) = (&mut self.values.strip_mut(strip)[query], &next.values.strip(strip)[query]);
+                let total = &mut self.values.strip_mut(strip)[query];
+                let part = &next.values.strip(strip)[query];
                 total
                     .iter_mut()
                     .zip(part.iter())

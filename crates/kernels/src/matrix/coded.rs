@@ -93,8 +93,8 @@ impl Scaling {
         if self == Self::Halves {
             return [0, OFFSETS_AT].map(|at| half(quarter / 2 * REST_AT + at));
         }
-        let (word, ([scale, offset], mask)) =
-            (u32::from_le_bytes(scales[REST_AT..].as_chunks().0[column]), self.fields(quarter as u32));
+        let word = u32::from_le_bytes(scales[REST_AT..].as_chunks().0[column]);
+        let ([scale, offset], mask) = self.fields(quarter as u32);
         [(0, scale), (OFFSETS_AT, offset)].map(|(at, shift)| half(at) * f32::from((word >> shift & mask) as i8))
     }
 }
@@ -120,7 +120,8 @@ fn parts(bits: u8, depth: usize) -> impl Iterator<Item = (usize, u32, u8, u8)> {
 
 /// Packs `blocks`, which is `[column, padded depth]`, into the zeroed `panel`. `None` if some 16 columns suit no one scaling.
 pub(super) fn pack(bits: u8, blocks: &[CodedBlock], panel: &mut [u8]) -> Option<[Scaling; GROUPS]> {
-    let (pairs, codes_len) = (blocks.as_chunks::<2>().0, runs(bits) * RUN);
+    let pairs = blocks.as_chunks::<2>().0;
+    let codes_len = runs(bits) * RUN;
     let strips = pairs.len() / WIDTH;
     for (strip, slab) in panel.chunks_exact_mut(codes_len + SCALE_BYTES).enumerate() {
         let mut words = [[0u32; WIDTH]; 16];
@@ -178,7 +179,8 @@ type Factors = [[Line; 2]; GROUPS];
 fn expand<S: Simd>(s: S, scales: &[u8], scalings: [Scaling; GROUPS], out: &mut Factors) {
     assert!(scales.len() == SCALE_BYTES);
     for column in (0..WIDTH).step_by(S::LANES) {
-        let (group, scaling) = (scales[column / GROUP * GROUP_BYTES..].as_ptr(), scalings[column / GROUP]);
+        let group = scales[column / GROUP * GROUP_BYTES..].as_ptr();
+        let scaling = scalings[column / GROUP];
         for (quarter, lines) in out.iter_mut().enumerate() {
             let (shifts, mask) = scaling.fields(quarter as u32);
             for (index, line) in lines.iter_mut().enumerate() {
@@ -224,7 +226,8 @@ impl<const BITS: u8> Slab for Coded<'_, BITS> {
 
     #[inline(always)]
     unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
-        let (depth, [scales, offsets]) = (step * STEP + offset, &self.factors[step * STEP / GROUP % GROUPS]);
+        let depth = step * STEP + offset;
+        let [scales, offsets] = &self.factors[step * STEP / GROUP % GROUPS];
         // SAFETY: the caller keeps the position inside the slab.
         unsafe {
             let code = match BITS {
@@ -254,7 +257,9 @@ pub(crate) fn multiply_panel<'a>(
         for (strip, (codes, scales)) in slabs.enumerate() {
             assert!(codes.count() == runs(bits));
             expand(s, scales, scalings, &mut factors);
-            let (x, factors, ahead) = (&x.strip(strip)[band.clone()], &factors, codes.ahead());
+            let x = &x.strip(strip)[band.clone()];
+            let factors = &factors;
+            let ahead = codes.ahead();
             let mode = if strip == 0 { Sums::Start } else { Sums::Continue };
             match bits {
                 2 => tile::multiply(s, x, Coded::<2> { codes, factors }, sums, mode, ahead),

@@ -111,7 +111,8 @@ impl Matrix {
     /// Each of a panel's slabs, with its scales.
     #[inline(always)]
     pub(crate) fn panel(&self, panel: usize) -> impl Iterator<Item = (Runs<'_>, &[u8])> {
-        let (strips, bytes) = (self.in_features.div_ceil(WIDTH), &*self.slabs);
+        let strips = self.in_features.div_ceil(WIDTH);
+        let bytes = &*self.slabs;
         let planes = Planes::new(self.format, self.panels() * strips);
         (panel * strips..(panel + 1) * strips)
             .map(move |index| (planes.slab(bytes, index), planes.scales(bytes, index)))
@@ -121,7 +122,8 @@ impl Matrix {
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     pub(crate) fn panel_in_twos(&self, panel: usize) -> impl Iterator<Item = (Runs<'_>, usize)> {
-        let (strips, bytes) = (self.in_features.div_ceil(WIDTH), &*self.slabs);
+        let strips = self.in_features.div_ceil(WIDTH);
+        let bytes = &*self.slabs;
         let planes = Planes::new(self.format, self.panels() * strips);
         let counted = (0..strips).step_by(2).map(move |strip| (panel * strips + strip, (strips - strip).min(2)));
         counted.map(move |(first, count)| (planes.slabs(bytes, first, count), count))

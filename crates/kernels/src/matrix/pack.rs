@@ -19,7 +19,8 @@ const SAMPLED_PANELS: usize = 4;
 impl Fusion<'_> {
     /// Shows `look` a few panels, spread over the matrix.
     fn sample(self, in_features: usize, mut look: impl FnMut(&[f32])) -> io::Result<()> {
-        let (panels, mut weights) = (self.out_features().div_ceil(WIDTH), Vec::new());
+        let panels = self.out_features().div_ceil(WIDTH);
+        let mut weights = Vec::new();
         (0..panels).step_by(panels.div_ceil(SAMPLED_PANELS)).try_for_each(|panel| {
             self.read(panel, [in_features, in_features.next_multiple_of(WIDTH)], &mut weights).map(|()| look(&weights))
         })
@@ -36,7 +37,8 @@ impl Fusion<'_> {
 
     /// Judged on a few panels. A wrong guess costs speed, never a weight.
     fn suits_twelve_bits(self, in_features: usize) -> io::Result<bool> {
-        let (mut seen, mut outliers) = (0, 0);
+        let mut seen = 0;
+        let mut outliers = 0;
         self.sample(in_features, |weights| {
             outliers += Codebook::count_outliers(weights);
             seen += weights.len();
@@ -98,7 +100,9 @@ impl Cpu {
         in_features: usize,
         bits: u8,
     ) -> Result<Option<Matrix>, Error> {
-        let (format, out_features, bias) = (Format::Coded(bits), fusion.out_features(), fusion.bias());
+        let format = Format::Coded(bits);
+        let out_features = fusion.out_features();
+        let bias = fusion.bias();
         assert!(Format::CODED.contains(&format) && in_features.is_multiple_of(32));
         let (slabs, scalings) =
             self.pack_panels(fusion, in_features, 32, format, |blocks, bytes| coded::pack(bits, blocks, bytes))?;
@@ -124,10 +128,13 @@ impl Cpu {
         format: Format,
         pack: impl Fn(&[T], &mut [u8]) -> Option<R> + Sync,
     ) -> Result<(Mapped, Vec<Option<R>>), Error> {
-        let (panels, strips) = (fusion.out_features().div_ceil(WIDTH), in_features.div_ceil(WIDTH));
+        let panels = fusion.out_features().div_ceil(WIDTH);
+        let strips = in_features.div_ceil(WIDTH);
         let panel_bytes = format.matrix_bytes(WIDTH, in_features);
-        let (mut slabs, mut results) = (self.arena.take(panels * panel_bytes)?, vec![None; panels]);
-        let (shared_slabs, shared_results) = (Disjoint::new(slabs.bytes_mut()), Disjoint::new(&mut results));
+        let mut slabs = self.arena.take(panels * panel_bytes)?;
+        let mut results = vec![None; panels];
+        let shared_slabs = Disjoint::new(slabs.bytes_mut());
+        let shared_results = Disjoint::new(&mut results);
         let packed = self.pool.try_run(panels, |(items, bytes): &mut (Vec<T>, Vec<u8>), panel| {
             fusion.read(panel, [in_features / unit, strips * WIDTH / unit], items)?;
             bytes.clear();

@@ -72,8 +72,8 @@ impl Cpu {
         let panels = Vec::from_iter(columns.iter().step_by(WIDTH).map(|column| column / WIDTH));
         let strips = in_features.start / WIDTH..in_features.end.div_ceil(WIDTH);
         let mut slabs = self.arena.take(shape.format.matrix_bytes(shape.out_features, shape.in_features))?;
-        let (planes, shared) =
-            (Planes::new(shape.format, panels.len() * strips.len()), Disjoint::new(slabs.bytes_mut()));
+        let planes = Planes::new(shape.format, panels.len() * strips.len());
+        let shared = Disjoint::new(slabs.bytes_mut());
         self.pool.run(panels.len(), |panel| {
             let taken = whole.panel(panels[panel]).skip(strips.start).take(strips.len());
             for (index, (runs, scales)) in (panel * strips.len()..).zip(taken) {

@@ -40,7 +40,8 @@ pub(crate) struct Codebook {
 /// Where a weight's low byte and nibble are in a slab, and the nibble's shift.
 #[inline(always)]
 fn locate(depth: usize, column: usize) -> (usize, usize, usize) {
-    let (step, half) = (depth / STEP * STEP_BYTES, depth % STEP / 4);
+    let step = depth / STEP * STEP_BYTES;
+    let half = depth % STEP / 4;
     let in_run = column / 4 * 16 + depth % 4 / 2 * 8 + column % 4 * 2 + depth % 2;
     (step + half * RUN + in_run, step + 2 * RUN + in_run, 4 * half)
 }
@@ -54,7 +55,8 @@ impl Codebook {
         for (nibble, &high) in (0u8..).zip(&book.high_bytes) {
             nibble_of[usize::from(high)] = nibble;
         }
-        let (groups, slabs) = (weights.as_chunks::<WIDTH>().0, panel.as_chunks_mut::<SLAB_BYTES>().0);
+        let groups = weights.as_chunks::<WIDTH>().0;
+        let slabs = panel.as_chunks_mut::<SLAB_BYTES>().0;
         for (index, slab) in slabs.iter_mut().enumerate() {
             for column in 0..WIDTH {
                 let rounded = round_to_bf16(&groups[column * (groups.len() / WIDTH) + index]);
@@ -66,14 +68,16 @@ impl Codebook {
                     for depth in 0..WIDTH {
                         if nibbles[depth] == MISS {
                             (lows[depth], nibbles[depth]) = (0, 0);
-                            let (weight, depth) = (bf16::from_bits(rounded[depth]), (index * WIDTH + depth) as u32);
+                            let weight = bf16::from_bits(rounded[depth]);
+                            let depth = (index * WIDTH + depth) as u32;
                             book.outliers.push(Outlier { depth, column: column as u8, weight });
                         }
                     }
                 }
                 for step in (0..WIDTH).step_by(STEP) {
                     for depth in [step, step + 2] {
-                        let ((first, nibble_at, _), (second, ..)) = (locate(depth, column), locate(depth + 4, column));
+                        let (first, nibble_at, _) = locate(depth, column);
+                        let (second, ..) = locate(depth + 4, column);
                         let both = |at: usize| nibbles[at] | nibbles[at + 4] << 4;
                         slab[first..first + 2].copy_from_slice(&lows[depth..depth + 2]);
                         slab[second..second + 2].copy_from_slice(&lows[depth + 4..depth + 6]);
@@ -100,7 +104,8 @@ impl Codebook {
         let (outliers, rest) = rest.split_at_checked(7 * u32::from_le_bytes(count) as usize)?;
         *bytes = rest;
         let outlier = |&[a, b, c, d, column, low, high]: &[u8; 7]| {
-            let (depth, weight) = (u32::from_le_bytes([a, b, c, d]), bf16::from_le_bytes([low, high]));
+            let depth = u32::from_le_bytes([a, b, c, d]);
+            let weight = bf16::from_le_bytes([low, high]);
             let is_inside = (depth as usize) < in_features.next_multiple_of(WIDTH) && usize::from(column) < WIDTH;
             is_inside.then_some(Outlier { depth, column, weight })
         };
@@ -143,7 +148,8 @@ impl Codebook {
     pub fn correct<X: Iterator<Item = f32>>(&self, x: impl Fn(usize) -> X, sums: &mut [Line]) {
         let stand_in = bf16::from_le_bytes([0, self.high_bytes[0]]).to_f32();
         for outlier in &self.outliers {
-            let (depth, missing) = (outlier.depth as usize, outlier.weight.to_f32() - stand_in);
+            let depth = outlier.depth as usize;
+            let missing = outlier.weight.to_f32() - stand_in;
             for (sums, x) in sums.iter_mut().zip(x(depth)) {
                 sums[usize::from(outlier.column) % WIDTH] += x * missing;
             }

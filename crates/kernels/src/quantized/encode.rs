@@ -73,7 +73,8 @@ impl Squares {
 /// For each column, the scale with the least squared error among a few, refitted once.
 #[inline(always)]
 fn best_scales<C: Coding>(rotated: &[Across; WIDTH]) -> Across {
-    let (mut peaks, mut squares) = ([0.0f32; WIDTH], Squares::ZERO);
+    let mut peaks = [0.0f32; WIDTH];
+    let mut squares = Squares::ZERO;
     for (depth, across) in rotated.iter().enumerate() {
         for ((peak, square), &weight) in peaks.iter_mut().zip(squares.at(depth)).zip(across) {
             *peak = if weight.abs() <= peak.abs() { *peak } else { weight };
@@ -83,7 +84,8 @@ fn best_scales<C: Coding>(rotated: &[Across; WIDTH]) -> Across {
     let lengths: Across = from_fn(|column| squares.length::<C>(column));
     // Zero for weights too small for any scale, and NaN for those that are not finite.
     let mut best = peaks.map(|peak| peak * 0.0);
-    let (mut refitted, mut least) = (best, [f32::INFINITY; WIDTH]);
+    let mut refitted = best;
+    let mut least = [f32::INFINITY; WIDTH];
     for attempt in 0..=C::ATTEMPTS.len() {
         let mut scales = refitted;
         if let Some((level, length)) = C::ATTEMPTS.get(attempt) {
@@ -94,7 +96,9 @@ fn best_scales<C: Coding>(rotated: &[Across; WIDTH]) -> Across {
         }
         scales.iter_mut().for_each(|scale| *scale = storable(*scale));
         let inverses = inverses(&scales);
-        let (mut errors, mut along, mut squares) = ([0.0; WIDTH], [0.0; WIDTH], Squares::ZERO);
+        let mut errors = [0.0; WIDTH];
+        let mut along = [0.0; WIDTH];
+        let mut squares = Squares::ZERO;
         for (depth, across) in rotated.iter().enumerate() {
             let squares = squares.at(depth);
             for column in 0..WIDTH {

@@ -58,7 +58,8 @@ pub(crate) trait Coding {
     /// The byte that holds a code, and the code's shift in it.
     #[inline(always)]
     fn locate(depth: usize, column: usize) -> (usize, usize) {
-        let (run, per_byte) = (depth % RUNS, 8 / Self::BITS);
+        let run = depth % RUNS;
+        let per_byte = 8 / Self::BITS;
         (run / per_byte * RUN + column * 4 + depth / RUNS, run % per_byte * Self::BITS)
     }
 

@@ -25,7 +25,8 @@ pub(crate) fn multiply_panel<'a, D: Dot, C: Coding>(
     let passes = WIDTH / (D::Simd::LANES * tile_vectors::<D>(sums.len().div_ceil(tiles)));
     sums.fill(Line::ZERO);
     for (strip, (codes, scales)) in slabs.enumerate() {
-        let (x, mut ahead) = (x(strip), codes.ahead());
+        let x = x(strip);
+        let mut ahead = codes.ahead();
         ahead.spread_over(tiles * passes * if sums.len() <= EAGER_ROWS { RUNS / 2 } else { 2 });
         let mut buffer = MaybeUninit::uninit();
         if C::BITS == 4 && tiles > 2 {
@@ -50,7 +51,9 @@ fn multiply_slab<D: Dot, C: Coding, const NIBBLES: bool>(
     mut ahead: Ahead,
 ) {
     for rows in even_tiles(sums.len(), tiles) {
-        let (x, sums, ahead) = (&x[rows.clone()], &mut sums[rows], &mut ahead);
+        let x = &x[rows.clone()];
+        let sums = &mut sums[rows];
+        let ahead = &mut ahead;
         match x.len() {
             1 => tile::<D, C, NIBBLES, 1>(d, x, scales, codes, sums, ahead),
             2 => tile::<D, C, NIBBLES, 2>(d, x, scales, codes, sums, ahead),
@@ -91,7 +94,8 @@ unsafe fn load<D: Dot, const NIBBLES: bool>(d: D, codes: Runs<'_>, run: usize, c
 #[inline(always)]
 fn unpack<'a, D: Dot>(d: D, nibbles: Runs<'_>, buffer: &'a mut MaybeUninit<[Line; RUNS]>) -> Runs<'a> {
     assert!(nibbles.count() == RUNS / 2);
-    let (s, start) = (d.simd(), buffer.as_mut_ptr().cast::<u8>());
+    let s = d.simd();
+    let start = buffer.as_mut_ptr().cast::<u8>();
     // SAFETY: the loops stay inside both slabs, and write all of the buffer.
     unsafe {
         for step in 0..SLAB_STEPS {
@@ -122,12 +126,14 @@ fn tile<D: Dot, C: Coding, const NIBBLES: bool, const ROWS: usize>(
     let sums: &mut [Line; ROWS] = sums.try_into().expect("as many rows as the tile has");
     assert!(scales.len() == SCALE_BYTES && codes.count() == RUNS >> u32::from(NIBBLES));
     enter_dot!(d, {
-        let (s, vectors) = (d.simd(), const { tile_vectors::<D>(ROWS) });
+        let s = d.simd();
+        let vectors = const { tile_vectors::<D>(ROWS) };
         let widens_halves = D::SUMS == DotSums::Paired && C::BITS == 8;
         let mut pending = *ahead;
         for pass in 0..WIDTH / (vectors * D::Simd::LANES) {
             let column = |vector: usize| (pass * vectors + vector) * D::Simd::LANES;
-            let (mut held, mut wide) = ([[s.splat_bits(0); 8]; ROWS], [[s.splat_bits(0); 8]; ROWS]);
+            let mut held = [[s.splat_bits(0); 8]; ROWS];
+            let mut wide = [[s.splat_bits(0); 8]; ROWS];
             unroll!(half in [0, 1] {
                 if half == 0 || widens_halves {
                     for row in 0..ROWS {
@@ -170,8 +176,8 @@ fn tile<D: Dot, C: Coding, const NIBBLES: bool, const ROWS: usize>(
                 // SAFETY: there is a scale for each column.
                 let scale = unsafe { s.load_f16(scales.as_ptr().add(2 * column(vector)).cast()) };
                 for row in 0..ROWS {
-                    let (product, so_far) =
-                        (s.mul(s.convert(wide[row][vector]), scale), s.read(&*sums[row], column(vector)));
+                    let product = s.mul(s.convert(wide[row][vector]), scale);
+                    let so_far = s.read(&*sums[row], column(vector));
                     s.write(&mut *sums[row], column(vector), s.mul_add(product, s.splat(x[row].scale), so_far));
                 }
             }

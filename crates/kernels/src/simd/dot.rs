@@ -57,12 +57,14 @@ mod tests {
     use crate::simd::{Isa, dispatch_dot};
 
     fn check<D: Dot>(dot: D) {
-        let (simd, mut rng) = (dot.simd(), fastrand::Rng::with_seed(1));
+        let simd = dot.simd();
+        let mut rng = fastrand::Rng::with_seed(1);
         let bias = if D::SUMS == DotSums::Centred { 128 } else { 0 };
         let extremes = [([255; 64], [64; 64]), ([255; 64], [-64; 64]), ([0; 64], [-64; 64])];
         let random = (0..50).map(|_| (from_fn(|_| rng.u8(..)), from_fn(|_| rng.i8(-64..=64))));
         for (weights, x) in extremes.into_iter().chain(random) {
-            let (zero, mut sums) = (simd.splat_bits(0), [0.0; 16]);
+            let zero = simd.splat_bits(0);
+            let mut sums = [0.0; 16];
             // SAFETY: the arrays are as long as the widest vector.
             unsafe {
                 let products = dot.dot(zero, simd.load_bits(weights.as_ptr()), simd.load_bits(x.as_ptr().cast()));

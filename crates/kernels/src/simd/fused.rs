@@ -98,7 +98,8 @@ mod tests {
 
     #[test]
     fn rounds_once_where_rounding_twice_would_differ() {
-        let (mut rng, mut num_differing) = (fastrand::Rng::with_seed(1), [0; 2]);
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut num_differing = [0; 2];
         for _ in 0..20_000 {
             // The product falls short of half of the last place of `c`, by too little for f64 to hold beside `c`.
             let exponent = if rng.bool() { 0 } else { rng.u32(1..255) };

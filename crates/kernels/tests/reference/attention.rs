@@ -36,7 +36,8 @@ fn reference_attention(spec: AttentionSpec<'_>, qkv: &Table) -> Vec<Vec<f64>> {
     let heads @ Heads { query, kv, dim } = spec.heads;
     let head = |position: usize, head: usize| &qkv[position][head * dim..][..dim];
     let rotated = |position: usize, index: usize| {
-        let (x, mut out) = (head(position, index), vec![0.0; dim]);
+        let x = head(position, index);
+        let mut out = vec![0.0; dim];
         for (i, frequency) in frequencies(heads).into_iter().enumerate() {
             let (sin, cos) = (position as f32 * frequency).sin_cos();
             (out[i], out[i + dim / 2]) = (x[i] * cos - x[i + dim / 2] * sin, x[i + dim / 2] * cos + x[i] * sin);

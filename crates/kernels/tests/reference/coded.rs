@@ -57,14 +57,16 @@ fn codes_multiply_as_their_values_do_to_the_bit() {
 }
 
 fn stored_and_mapped(matrix: &Matrix) -> Matrix {
-    let (mut file, (slabs, rest)) = (tempfile::tempfile().unwrap(), matrix.to_bytes());
+    let mut file = tempfile::tempfile().unwrap();
+    let (slabs, rest) = matrix.to_bytes();
     std::io::Write::write_all(&mut file, &[slabs, &rest].concat()).unwrap();
     Matrix::map(matrix.shape(), &Mapped::open(&file).unwrap()).unwrap()
 }
 
 #[test]
 fn half_a_slab_is_padded_and_mixed_scales_are_declined() {
-    let (mut rng, mut cpu) = (Rng::with_seed(2), Cpu::new(Isa::best(), 1).unwrap());
+    let mut rng = Rng::with_seed(2);
+    let mut cpu = Cpu::new(Isa::best(), 1).unwrap();
     let [block, _] = pair(&mut rng, 4, 0);
     assert_eq!(columns(&pack(&mut cpu, &[vec![block]], 4).unwrap()), [values(&block)]);
     assert!(pack(&mut cpu, &[0, 1].map(|kind| pair(&mut rng, 4, kind).to_vec()), 4).is_none());

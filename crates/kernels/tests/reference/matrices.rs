@@ -32,8 +32,9 @@ fn stacked_products_with_bias_and_residual() {
         for format in EXACT {
             for (count, in_features) in [(1, 1), (2, 64), (3, 200), (4, 65), (5, 128), (7, 63), (17, 130), (101, 70)] {
                 let (a, b) = (weights(&mut rng, 70, in_features, format), weights(&mut rng, 91, in_features, format));
-                let (bias, x, residual) =
-                    (random(&mut rng, 1, 91), random(&mut rng, count, in_features), random(&mut rng, count, 161));
+                let bias = random(&mut rng, 1, 91);
+                let x = random(&mut rng, count, in_features);
+                let residual = random(&mut rng, count, 161);
                 let parts = [
                     Part { out_features: 70, read: &reader(&a), bias: None },
                     Part { out_features: 91, read: &reader(&b), bias: Some(&bias[0]) },
@@ -103,7 +104,8 @@ fn a_rows_product_ignores_its_neighbours() {
 
 #[test]
 fn packing_loses_no_weight() {
-    let (mut rng, mut cpu) = (Rng::with_seed(4), Cpu::new(Isa::best(), 2).unwrap());
+    let mut rng = Rng::with_seed(4);
+    let mut cpu = Cpu::new(Isa::best(), 2).unwrap();
     let mut check = |table: &Table, format: Format| {
         let matrix = pack(&mut cpu, table, format);
         assert_eq!(&columns(&matrix), table, "{format:?}");
@@ -139,7 +141,8 @@ fn quantised_products_are_off_by_their_rounding_alone() {
     let mut rng = Rng::with_seed(9);
     for (format, weight_error) in [(Format::Int8, INT8_ERROR), (Format::Int4, 0.09)] {
         for (count, in_features) in [(1, 640), (2, 64), (5, 200), (11, 130), (13, 128), (101, 70)] {
-            let (table, mut x) = (random(&mut rng, 161, in_features), random(&mut rng, count, in_features));
+            let table = random(&mut rng, 161, in_features);
+            let mut x = random(&mut rng, count, in_features);
             x[0][3] = 40.0;
             let mut decoded = Vec::new();
             for mut cpu in cpus() {
@@ -157,15 +160,18 @@ fn quantised_products_are_off_by_their_rounding_alone() {
 
 #[test]
 fn knowing_which_inputs_are_large_makes_rounding_cheaper() {
-    let (mut rng, mut cpu) = (Rng::with_seed(12), Cpu::new(Isa::best(), 2).unwrap());
+    let mut rng = Rng::with_seed(12);
+    let mut cpu = Cpu::new(Isa::best(), 2).unwrap();
     // One input in each group is 30 times the others, and its weights a thirtieth. That multiplies
     // the error by sqrt((63 + 900) / 64) = 3.9 unless it is undone.
     let size = |depth: usize| if depth % 64 == 5 { 30.0f32 } else { 1.0 };
-    let (mut table, mut x) = (random(&mut rng, 100, 200), random(&mut rng, 20, 200));
+    let mut table = random(&mut rng, 100, 200);
+    let mut x = random(&mut rng, 20, 200);
     table.iter_mut().flat_map(|row| row.iter_mut().enumerate()).for_each(|(at, weight)| *weight /= size(at));
     x.iter_mut().flat_map(|row| row.iter_mut().enumerate()).for_each(|(at, value)| *value *= size(at));
     let part = Part { out_features: 100, read: &reader(&table), bias: None };
-    let (squares, useless) = (Vec::from_iter((0..200).map(|at| size(at).powi(2))), [0.0; 200]);
+    let squares = Vec::from_iter((0..200).map(|at| size(at).powi(2)));
+    let useless = [0.0; 200];
     let [told, misled] = [&squares[..], &useless].map(|squares| {
         let matrix = cpu.pack(Fusion::Stacked(&[part]), 200, Format::Int4, Some(squares)).unwrap();
         assert!(relative_error(&columns(&matrix), |r, c| table[r][c].into()) < 0.09);
@@ -208,9 +214,11 @@ fn sums_do_not_overflow_when_a_row_lines_up_with_a_column() {
 
 #[test]
 fn a_stored_matrix_maps_back_whole_or_not_at_all() {
-    let (mut rng, mut cpu) = (Rng::with_seed(10), Cpu::new(Isa::best(), 2).unwrap());
+    let mut rng = Rng::with_seed(10);
+    let mut cpu = Cpu::new(Isa::best(), 2).unwrap();
     for format in Format::ALL {
-        let (table, x) = (weights(&mut rng, 100, 150, format), random(&mut rng, 3, 150));
+        let table = weights(&mut rng, 100, 150, format);
+        let x = random(&mut rng, 3, 150);
         let part = Part { out_features: 100, read: &reader(&table), bias: Some(&table[0][..100]) };
         let matrix = cpu
             .pack(Fusion::Stacked(&[part]), 150, format, Some(&Vec::from_iter((1..=150).map(|i| i as f32))))
@@ -263,10 +271,12 @@ fn activations() {
 
 #[test]
 fn pieces_have_the_weights_and_the_bias_of_the_whole() {
-    let (mut rng, mut cpu) = (Rng::with_seed(11), cpus().next().unwrap());
+    let mut rng = Rng::with_seed(11);
+    let mut cpu = cpus().next().unwrap();
     for format in Format::ALL {
-        let (table, bias, squares) =
-            (weights(&mut rng, 200, 300, format), random(&mut rng, 1, 200), vec![[1.0, 9.0, 0.2]; 100]);
+        let table = weights(&mut rng, 200, 300, format);
+        let bias = random(&mut rng, 1, 200);
+        let squares = vec![[1.0, 9.0, 0.2]; 100];
         let part = Part { out_features: 200, read: &reader(&table), bias: Some(&bias[0]) };
         let whole = cpu.pack(Fusion::Stacked(&[part]), 300, format, Some(squares.as_flattened())).unwrap();
         let all = columns(&whole);
@@ -283,7 +293,8 @@ fn pieces_have_the_weights_and_the_bias_of_the_whole() {
                 Piece::InFeatures(range) => (Vec::from_iter(0..200), range.clone()),
                 Piece::Whole => unreachable!(),
             };
-            let (cut, context) = (cpu.cut(&whole, &piece).unwrap(), format!("{format:?} {piece:?}"));
+            let cut = cpu.cut(&whole, &piece).unwrap();
+            let context = format!("{format:?} {piece:?}");
             let is_rounded = format.is_integer() && !is_along_slabs;
             assert_eq!(cut.shape().format, if is_rounded { Format::F16 } else { format }, "{context}");
             let weight = |column: usize, depth: usize| f64::from(all[kept[column]][depths.start + depth]);

@@ -4,16 +4,19 @@ use super::*;
 fn norms() {
     let mut rng = Rng::with_seed(5);
     for (mut cpu, width) in cpus().flat_map(|cpu| [(cpu.with_same_threads(), 150), (cpu, 128)]) {
-        let (mut x, weight, bias) =
-            (random(&mut rng, 40, width), random(&mut rng, 1, width), random(&mut rng, 1, width));
+        let mut x = random(&mut rng, 40, width);
+        let weight = random(&mut rng, 1, width);
+        let bias = random(&mut rng, 1, width);
         x.iter_mut().flatten().for_each(|value| *value += 1.0);
         for has_bias in [false, true] {
-            let (mut out, bias_row) = (Rows::new(40, width), to_rows(&bias));
+            let mut out = Rows::new(40, width);
+            let bias_row = to_rows(&bias);
             let norm = Norm { weight: &to_rows(&weight), bias: has_bias.then_some(&bias_row), epsilon: 0.01 };
             cpu.norm(&to_rows(&x), 3..40, norm, &mut out);
             assert_eq!(out.count(), 37);
             assert_close(&to_table(&out), 1e-6, cpu.isa().name(), |row, column| {
-                let (x, centred) = (&x[row + 3], f64::from(u8::from(has_bias)));
+                let x = &x[row + 3];
+                let centred = f64::from(u8::from(has_bias));
                 let mean = centred * dot(x, &vec![1.0; width]) / width as f64;
                 let deviation = (dot(x, x) / width as f64 - mean * mean + 0.01).sqrt();
                 (f64::from(x[column]) - mean) / deviation * f64::from(weight[0][column])
@@ -30,7 +33,9 @@ fn each_row_gets_its_likeliest_experts() {
         [(false, [304.0 / 8.0, 2.0 * 520.0 / 8.0]), (true, [304.0 / 7.0, 2.0 * 520.0 / 7.0])]
     {
         let mut routing = Routing::new(2, 3, 2, renormalises);
-        let (x, mut picked, mut out) = (to_rows(&[vec![1.0], vec![2.0]]), Rows::new(2, 1), Rows::new(2, 1));
+        let x = to_rows(&[vec![1.0], vec![2.0]]);
+        let mut picked = Rows::new(2, 1);
+        let mut out = Rows::new(2, 1);
         routing.route(&logits);
         for (expert, factor) in [1.0, 10.0, 100.0].into_iter().enumerate() {
             assert!(routing.gather(expert, &x, &mut picked));

@@ -30,7 +30,8 @@ fn assert_same_everywhere<T: PartialEq>(context: &str, work: impl Fn(&mut Cpu) -
 #[test]
 fn packing_and_products() {
     let mut rng = Rng::with_seed(20);
-    let (mut weights, x) = (random(&mut rng, 70, 150), of_all_sizes(&mut rng, 150));
+    let mut weights = random(&mut rng, 70, 150);
+    let x = of_all_sizes(&mut rng, 150);
     weights.extend(of_all_sizes(&mut rng, 150));
     (weights[1][7], weights[2][100]) = (f32::INFINITY, f32::NAN);
     let activations =
@@ -39,7 +40,8 @@ fn packing_and_products() {
         assert_same_everywhere(&format!("{format:?}"), |cpu| {
             let part = Part { out_features: weights.len(), read: &reader(&weights), bias: None };
             let matrix = cpu.pack(Fusion::Stacked(&[part]), 150, format, None).unwrap();
-            let (mut out, mut products) = (Rows::new(x.len(), weights.len()), Vec::new());
+            let mut out = Rows::new(x.len(), weights.len());
+            let mut products = Vec::new();
             for epilogue in activations.map(Epilogue::Activate).into_iter().chain([Epilogue::Store]) {
                 cpu.matmul(&to_rows(&x), &matrix, epilogue, &mut out);
                 products.push(bits(&to_table(&out)));
@@ -54,7 +56,8 @@ fn packing_and_products() {
 fn norms_and_softmaxes() {
     let mut rng = Rng::with_seed(21);
     for width in [1, 17, 64, 200, 4096] {
-        let (x, weight) = (of_all_sizes(&mut rng, width), to_rows(&random(&mut rng, 1, width)));
+        let x = of_all_sizes(&mut rng, width);
+        let weight = to_rows(&random(&mut rng, 1, width));
         for bias in [None, Some(&weight)] {
             assert_same_everywhere(&format!("norm of {width}"), |cpu| {
                 let mut out = Rows::new(x.len(), width);

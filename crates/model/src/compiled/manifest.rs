@@ -98,7 +98,8 @@ impl Manifest {
     }
 
     pub fn read(folder: &Path) -> Result<Self, Error> {
-        let (path, mut text) = (folder.join(MANIFEST_FILE), String::new());
+        let path = folder.join(MANIFEST_FILE);
+        let mut text = String::new();
         let read = File::open(&path).and_then(|file| file.take(MAX_MANIFEST_BYTES).read_to_string(&mut text));
         read.map_err(Error::io(&path))?;
         let mut value: Value =

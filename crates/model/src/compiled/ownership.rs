@@ -25,7 +25,8 @@ impl Written {
         // A manifest that cannot be read is the reason why the other files are unknown.
         names.sort_by_key(|name| name != MANIFEST_FILE);
         for name in names {
-            let (path, name) = (folder.join(&name), name.to_string_lossy());
+            let path = folder.join(&name);
+            let name = name.to_string_lossy();
             if let Some(objection) = self.objection(folder, &path, &name).map_err(Error::io(&path))? {
                 return Err(Error::Compiled(format!(
                     "{} holds `{name}`, which {objection}, or choose a new or empty folder",

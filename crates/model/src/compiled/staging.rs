@@ -65,7 +65,8 @@ impl Staging {
     }
 
     fn inside(target: PathBuf) -> Result<Self, Error> {
-        let (folder, old) = (target.join(PARTIAL), target.join(OLD));
+        let folder = target.join(PARTIAL);
+        let old = target.join(OLD);
         refuse_link(&folder)?;
         refuse_link(&old)?;
         let lock = lock(&target, &target)?;

@@ -24,7 +24,8 @@ pub(crate) fn write(
     packer: Packer<'_>,
     progress: &mut dyn FnMut(usize),
 ) -> Result<usize, Error> {
-    let (weights, weights_file) = (packer.precision.to_string(), weights_file(packer.precision));
+    let weights = packer.precision.to_string();
+    let weights_file = weights_file(packer.precision);
     let path = staging.path(&weights_file);
     let file = File::create(&path).map_err(Error::io(&path))?;
     let mut writer = Writer { packer, path, file, len: 0, tensors: BTreeMap::new(), progress };
@@ -83,7 +84,8 @@ impl Writer<'_, '_> {
 
     fn matrix(&mut self, found: &FoundMatrix) -> Result<(), Error> {
         let matrix = self.packer.matrix(found)?;
-        let (shape, (slabs, rest)) = (matrix.shape(), matrix.to_bytes());
+        let shape = matrix.shape();
+        let (slabs, rest) = matrix.to_bytes();
         self.add(
             &found.spec.name(),
             &layout(shape.format),

@@ -49,7 +49,8 @@ impl Budget {
             Some((remedy, needed)) => format!("{remedy}, which needs {}", gibibytes(needed)),
             None => "no --weights would fit; use a smaller model or a larger machine".to_owned(),
         };
-        let (needed, available) = (gibibytes(self.needed()), gibibytes(self.available.unwrap_or_default()));
+        let needed = gibibytes(self.needed());
+        let available = gibibytes(self.available.unwrap_or_default());
         let tell =
             |memory: &str| format!("the model needs {needed} of {memory}, and {available} is available; {remedy}");
         match (self.is_dedicated, shards) {

@@ -72,7 +72,8 @@ pub fn run(backend: &mut dyn Backend, sequences: &[&[u32]], mut chunk: impl FnMu
         (0..300usize.div_ceil(BLOCK_TOKENS)).map(|block| (block * sequences.len() + index) as u32).collect()
     };
     let tables: Vec<Vec<u32>> = (0..sequences.len()).map(table).collect();
-    let (mut batch, mut logits) = (Batch::new(backend.capacity()), vec![Logits::new(); sequences.len()]);
+    let mut batch = Batch::new(backend.capacity());
+    let mut logits = vec![Logits::new(); sequences.len()];
     while sequences.iter().zip(&logits).any(|(tokens, done)| done.len() < tokens.len()) {
         batch.clear();
         let mut owners = Vec::new();
@@ -144,10 +145,12 @@ pub fn random_llama(changes: Value) -> TempDir {
     let layers =
         (0..layers).flat_map(|layer| of_layer.clone().map(|(name, shape)| (format!("layers.{layer}.{name}"), shape)));
     let ends = [("embed_tokens".to_owned(), vec![vocabulary, width]), ("norm".to_owned(), vec![width])];
-    let (mut header, mut data, mut rng) = (json!({}), Vec::new(), fastrand::Rng::with_seed(3));
+    let mut header = json!({});
+    let mut data = Vec::new();
+    let mut rng = fastrand::Rng::with_seed(3);
     for (name, shape) in layers.chain(ends) {
-        let (start, (mean, spread)) =
-            (data.len(), shape.get(1).map_or((1.0, 1.0), |&in_features| (0.0, 3.5 / (in_features as f32).sqrt())));
+        let start = data.len();
+        let (mean, spread) = shape.get(1).map_or((1.0, 1.0), |&in_features| (0.0, 3.5 / (in_features as f32).sqrt()));
         for _ in 0..shape.iter().product() {
             data.extend_from_slice(&(mean + spread * (rng.f32() - 0.5)).to_le_bytes()[2..]);
         }
@@ -181,7 +184,8 @@ pub fn assert_as_accurate(ours: &Logits, theirs: &Logits, exact: &Logits) {
 
 /// The logits of the last text.
 pub fn classify(backend: &mut dyn Backend, texts: &[&[u32]]) -> Vec<f32> {
-    let (mut batch, mut last) = (Batch::new(backend.capacity()), Vec::new());
+    let mut batch = Batch::new(backend.capacity());
+    let mut last = Vec::new();
     for (index, text) in (0..).zip(texts) {
         let wants = [Want::Logits].into_iter().chain(std::iter::repeat(Want::Nothing));
         batch.push_with_blocks(0, &Vec::from_iter(index * 20..index * 20 + 20), text.iter().copied().zip(wants));
@@ -205,10 +209,12 @@ pub fn assert_refused(folder: impl AsRef<Path>, cause: &str) {
 /// `logits` gives ours at each position of the tokens.
 #[track_caller]
 pub fn assert_matches(expected: &Path, isa: Isa, logits: impl FnOnce(&[u32]) -> Logits) {
-    let (file, tolerance) = (read_json(expected), if isa.rounds_to_bf16() { BF16_TOLERANCE } else { TOLERANCE });
+    let file = read_json(expected);
+    let tolerance = if isa.rounds_to_bf16() { BF16_TOLERANCE } else { TOLERANCE };
     let logits = logits(&serde_json::from_value::<Vec<u32>>(file["tokens"].clone()).unwrap());
     for (position, row) in file["logits"].as_object().unwrap() {
-        let (ours, theirs) = (&logits[position.parse::<usize>().unwrap()], row.as_array().unwrap());
+        let ours = &logits[position.parse::<usize>().unwrap()];
+        let theirs = row.as_array().unwrap();
         let errors = Vec::from_iter(
             ours.iter().zip(theirs).map(|(&ours, theirs)| (f64::from(ours) - theirs.as_f64().unwrap()).abs()),
         );
