@@ -52,7 +52,7 @@ KERNEL(rotate_heads, Rotate, 32 * HEAD_WARPS, 1) {
 // each: `VALUES` of its weighted values, then its highest score and its weights' total. A prompt has many tasks because it
 // has many queries, and a decode step because its positions are split.
 template <int DIM, int VALUES> FUNCTION void attend(const Attend& a) {
-    const AttentionTask task = a.tasks[blockIdx.x * HEAD_WARPS + warp()];
+    const WarpTask task = a.tasks[blockIdx.x * HEAD_WARPS + warp()];
     if (task.first_query == task.end_query) return;
     const int kv_head = blockIdx.y, line = lane() / 4, quarter = lane() % 4;
 

@@ -7,10 +7,8 @@ use tailrace_backend::{
 use tailrace_model::Error;
 
 use crate::command_buffer::CommandBuffer;
-use crate::driver::{Address, Buffer, Op};
-use crate::kernels::{
-    self, Attend, AttentionTask, Bytes, HEAD_WARPS, Kernel, MOST_VALUES, Merge, Rotate, Struct, Token,
-};
+use crate::driver::{Address, GpuBuffer, GpuOp};
+use crate::kernels::{self, Attend, Bytes, HEAD_WARPS, Kernel, MOST_VALUES, Merge, Rotate, Struct, Token, WarpTask};
 use crate::rows::{GpuRows, GpuVector};
 
 /// A head is padded to the first of these that holds it.
@@ -56,15 +54,15 @@ pub struct GpuKvCache {
     mask: AttentionMask,
     score_cap: f32,
     rotary_scale: f32,
-    frequencies: Buffer,
+    frequencies: GpuBuffer,
     /// One for each layer.
-    layers: Vec<Buffer>,
-    queries: Buffer,
-    parts: Buffer,
+    layers: Vec<GpuBuffer>,
+    queries: GpuBuffer,
+    parts: GpuBuffer,
     /// The batch's tokens, tasks and tables, one list after the other.
-    plan: Buffer,
+    plan: GpuBuffer,
     tokens: Vec<Token>,
-    tasks: Vec<AttentionTask>,
+    tasks: Vec<WarpTask>,
     tables: Vec<u32>,
 }
 
@@ -76,7 +74,7 @@ impl GpuKvCache {
         let cache = |_| {
             let cache = stream.context.allocate::<u8>(room.num_blocks * block_bytes(heads, 1)?)?;
             // Unused positions are read too, and must be finite.
-            commands.push(Op::Zero { words: cache.address, count: cache.bytes / 4 });
+            commands.push(GpuOp::Zero { words: cache.address, count: cache.bytes / 4 });
             commands.run().map(|()| cache)
         };
         let queries = room.max_rows * heads.query / heads.kv;
@@ -117,7 +115,7 @@ impl GpuKvCache {
         self.tasks.clear();
         self.tables.clear();
         segments.into_iter().filter(|segment| segment.num_tokens > 0).for_each(|segment| self.add(segment, most_spans));
-        self.tasks.resize(padded_tasks(self.tasks.len()), AttentionTask::default());
+        self.tasks.resize(padded_tasks(self.tasks.len()), WarpTask::default());
 
         let records = self.tokens.iter().map(Struct::bytes).chain(self.tasks.iter().map(Struct::bytes));
         commands.upload(&self.plan, records.flat_map(Bytes::words).chain(self.tables.iter().copied()));
@@ -147,7 +145,7 @@ impl GpuKvCache {
             let end = (first + TASK_QUERIES).min(num_tokens * group);
             let seen = blocks_seen(first / group, (end - 1) / group);
             let edge = |span: usize| seen.start + seen.len() * span / spans;
-            self.tasks.extend((0..spans).map(|span| AttentionTask {
+            self.tasks.extend((0..spans).map(|span| WarpTask {
                 first_query: first_query + first,
                 end_query: first_query + end,
                 table,

@@ -6,7 +6,7 @@ use std::thread;
 
 use tailrace_model::Error;
 
-use crate::driver::{Address, Buffer, Op, Stream};
+use crate::driver::{Address, GpuBuffer, GpuOp, Stream};
 use crate::graphs::Graphs;
 use crate::kernels::{Kernel, Struct};
 
@@ -19,9 +19,9 @@ pub(crate) struct CommandBuffer {
     /// They go first, so that a graph holds none of the step's own data.
     uploads: Vec<(Address, Range<usize>)>,
     words: Vec<u32>,
-    ops: Vec<Op>,
+    ops: Vec<GpuOp>,
     /// For short lists that change with each step, and the words of it that are taken.
-    lists: Buffer,
+    lists: GpuBuffer,
     listed: usize,
     /// Of the step.
     pub rows: usize,
@@ -46,24 +46,26 @@ impl CommandBuffer {
         })
     }
 
-    pub fn push(&mut self, op: Op) {
+    pub fn push(&mut self, op: GpuOp) {
         let is_empty = match op {
-            Op::Launch { grid, .. } => grid.contains(&0),
-            Op::Zero { count, .. } | Op::AllReduce { count, .. } => count == 0,
-            Op::Gemm(_) => false,
+            GpuOp::Launch { grid, .. } => grid.contains(&0),
+            GpuOp::Zero { count, .. } | GpuOp::AllReduce { count, .. } => count == 0,
+            GpuOp::Gemm(_) => false,
         };
-        self.ops.extend((!is_empty).then_some(op));
+        if !is_empty {
+            self.ops.push(op);
+        }
         self.recorded += 1;
     }
 
     pub fn launch<A: Struct>(&mut self, kernel: Kernel<A>, grid: [usize; 3], threads: usize, arguments: A) {
         let grid = grid.map(|blocks| blocks as u32);
         let threads = threads as u32;
-        self.push(Op::Launch { kernel: kernel.0, grid, threads, arguments: arguments.bytes() });
+        self.push(GpuOp::Launch { kernel: kernel.0, grid, threads, arguments: arguments.bytes() });
     }
 
     /// Once for each buffer, until the tape has run.
-    pub fn upload(&mut self, to: &Buffer, words: impl IntoIterator<Item = u32>) {
+    pub fn upload(&mut self, to: &GpuBuffer, words: impl IntoIterator<Item = u32>) {
         self.add_upload(to.address, to.bytes, words);
     }
 
@@ -78,7 +80,9 @@ impl CommandBuffer {
         self.words.extend(words);
         let range = first..self.words.len();
         assert!(size_of_val(&self.words[first..]) <= room, "more words than there is room for");
-        self.uploads.extend((!range.is_empty()).then_some((to, range.clone())));
+        if !range.is_empty() {
+            self.uploads.push((to, range.clone()));
+        }
         range.len()
     }
 
@@ -88,13 +92,13 @@ impl CommandBuffer {
     }
 
     /// Runs the tapes of all of a model's GPUs. An error is left with their common failure.
-    pub fn run_together(mut buffers: Vec<&mut Self>, may_recur: bool) {
+    pub fn run_together(mut all: Vec<&mut Self>, may_recur: bool) {
         // NCCL warns that graphs on several GPUs of one process may deadlock.
-        let may_replay = may_recur && buffers.len() == 1 && buffers[0].rows <= GRAPH_ROWS;
-        let first = buffers.remove(0);
+        let may_replay = may_recur && all.len() == 1 && all[0].rows <= GRAPH_ROWS;
+        let first = all.remove(0);
         let failure = first.stream.context.failure.clone();
         thread::scope(|scope| {
-            for commands in buffers {
+            for commands in all {
                 let spawned = thread::Builder::new().name("gpu".to_owned()).spawn_scoped(scope, move || commands.run());
                 _ = failure.note(spawned.map_err(|cause| Error::Device(format!("cannot start a thread: {cause}"))));
             }
@@ -111,7 +115,8 @@ impl CommandBuffer {
         self.uploads.clear();
         self.words.clear();
         self.ops.clear();
-        (self.listed, self.rows) = (0, 0);
+        self.listed = 0;
+        self.rows = 0;
         result
     }
 }

@@ -42,7 +42,9 @@ fn read_or_compile(compiler: &Compiler, capability: u32, cache: Option<&Path>) -
         return Ok(cubin);
     }
     let cubin = compiler.compile(capability)?.cubin;
-    _ = cache.zip(path).map(|(folder, path)| write(folder, &path, &cubin));
+    if let Some((folder, path)) = cache.zip(path) {
+        _ = write(folder, &path, &cubin);
+    }
     Ok(cubin)
 }
 

@@ -13,7 +13,7 @@ use tailrace_model::hardware::Load;
 
 use crate::attention::GpuKvCache;
 use crate::command_buffer::CommandBuffer;
-use crate::driver::{Address, Buffer, Op, Stream};
+use crate::driver::{Address, GpuBuffer, GpuOp, Stream};
 use crate::kernels::{self, Embed, FindPeak, MoveRows, Normalise};
 use crate::matrix::GpuMatrix;
 use crate::product::{MatmulWorkspace, grow};
@@ -26,9 +26,9 @@ pub struct Gpu {
     workers: Vec<usize>,
     workspace: MatmulWorkspace,
     /// For rows on their way up their own buffer.
-    retained: Buffer,
+    retained: GpuBuffer,
     /// For each row of logits, its arg-max and the bits of its log-sum-exp.
-    peaks: Buffer,
+    peaks: GpuBuffer,
     downloaded: Vec<f32>,
     has_experts: bool,
     commands: CommandBuffer,
@@ -39,8 +39,8 @@ pub struct GpuRouting {
     routing: Routing,
     scores: Rows,
     /// Of all picks.
-    rows: Buffer,
-    weights: Buffer,
+    rows: GpuBuffer,
+    weights: GpuBuffer,
 }
 
 impl Gpu {
@@ -165,7 +165,7 @@ impl Device for Gpu {
         x.reset(rows);
         // Every shard's step begins so.
         self.commands.rows = self.commands.rows.max(rows);
-        self.commands.push(Op::Zero { words: x.address(), count: rows * x.width });
+        self.commands.push(GpuOp::Zero { words: x.address(), count: rows * x.width });
     }
 
     fn add(&mut self, x: &GpuRows, factor: f32, out: &mut GpuRows) {
@@ -234,7 +234,7 @@ impl Device for Gpu {
     fn all_reduce<S>(shards: &mut [S], rows_of: impl Fn(&mut S) -> (&mut Self, &mut GpuRows)) {
         if shards.len() > 1 {
             for (gpu, rows) in shards.iter_mut().map(rows_of) {
-                gpu.commands.push(Op::AllReduce { values: rows.address(), count: rows.count * rows.width });
+                gpu.commands.push(GpuOp::AllReduce { values: rows.address(), count: rows.count * rows.width });
             }
         }
     }

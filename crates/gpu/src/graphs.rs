@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tailrace_model::Error;
 
-use crate::driver::{Graph, Op, Stream};
+use crate::driver::{GpuOp, Graph, Stream};
 
 /// Of kinds of steps. Past it, all are forgotten.
 const MOST_REMEMBERED: usize = 512;
@@ -27,7 +27,7 @@ enum GraphState {
 pub(crate) struct Graphs(HashMap<u64, GraphState>);
 
 impl Graphs {
-    pub fn queue(&mut self, stream: &Arc<Stream>, ops: &[Op]) -> Result<(), Error> {
+    pub fn queue(&mut self, stream: &Arc<Stream>, ops: &[GpuOp]) -> Result<(), Error> {
         let key = self.0.hasher().hash_one(ops);
         if self.0.len() == MOST_REMEMBERED && !self.0.contains_key(&key) {
             self.0.clear();

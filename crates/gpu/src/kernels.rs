@@ -194,7 +194,7 @@ declare! {
     }
 
     /// One warp's work, for each KV head. Queries are counted by row, and then within the KV head's group.
-    struct AttentionTask {
+    struct WarpTask {
         first_query: i32,
         end_query: i32,
         /// Where the sequence's blocks are listed.
@@ -223,7 +223,7 @@ declare! {
 
     struct Attend for attend_32, attend_64, attend_96, attend_128, attend_256 {
         tokens: In<Token>,
-        tasks: In<AttentionTask>,
+        tasks: In<WarpTask>,
         tables: In<i32>,
         queries: In<Octet>,
         cache: In<Octet>,

@@ -25,8 +25,8 @@ use tailrace_model::{Error, check_against_cpu};
 
 use crate::cubins::Cubins;
 use crate::device::Gpu;
-use crate::driver::{Communicator, Context, Driver, Failure, Stream};
-pub use crate::driver::{Compiled, Compiler, Search, companions};
+use crate::driver::{Communicator, CudaContext, Driver, Failure, Stream};
+pub use crate::driver::{CompiledKernels, Compiler, Search, companions};
 
 /// For cuBLAS, NCCL and graphs, and for what the driver rounds the caches up by.
 const RESERVED_BYTES: usize = 1 << 30;
@@ -53,7 +53,7 @@ impl Hardware for Gpus {
     const STEP_TOKENS: usize = 2048;
 
     fn memory(&self) -> Result<Memory, Error> {
-        let free = |card| Context::open(&self.driver, card, &Failure::default())?.free_bytes();
+        let free = |card| CudaContext::open(&self.driver, card, &Failure::default())?.free_bytes();
         // One that another process has to itself matters only if it is needed.
         let others = (1..self.driver.cards.len()).map(|card| free(card).unwrap_or(0));
         Ok(Memory::Own([free(0)?].into_iter().chain(others).collect()))
@@ -84,7 +84,8 @@ impl Hardware for Gpus {
         let failure = Failure::default();
         cards.iter().try_for_each(|card| card.check_capability())?;
         let compiler = driver.compiler()?;
-        let contexts = (0..shards).map(|card| Context::open(driver, card, &failure)).collect::<Result<Vec<_>, _>>()?;
+        let contexts =
+            (0..shards).map(|card| CudaContext::open(driver, card, &failure)).collect::<Result<Vec<_>, _>>()?;
         let communicator = (shards > 1).then(|| Communicator::new(driver, &contexts)).transpose()?;
         let open = |rank: usize| {
             let cubin = self.cubins.get(&compiler, cards[rank].capability)?;

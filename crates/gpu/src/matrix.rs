@@ -11,7 +11,7 @@ use half::slice::HalfFloatSliceExt;
 use tailrace_kernels::{Cpu, Format, Matrix, Rows, Shape};
 use tailrace_model::Error;
 
-use crate::driver::{Buffer, Stream};
+use crate::driver::{GpuBuffer, Stream};
 use crate::kernels::GROUP;
 
 /// What the driver rounds a large allocation up to.
@@ -21,13 +21,13 @@ const WEIGHT_EXPONENT: i32 = 14;
 const SCALE_EXPONENT: i32 = 7;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Coding {
+pub(crate) enum GpuCoding {
     F16 = 16,
     Int8 = 8,
     Int4 = 4,
 }
 
-impl Coding {
+impl GpuCoding {
     fn of(format: Format) -> Self {
         match format {
             Format::Int8 => Self::Int8,
@@ -51,19 +51,19 @@ impl Coding {
 }
 
 pub struct GpuMatrix {
-    pub(crate) coding: Coding,
+    pub(crate) coding: GpuCoding,
     /// Padded.
     pub(crate) out_features: usize,
     pub(crate) groups: usize,
-    pub(crate) codes: Buffer,
-    pub(crate) group_scales: Buffer,
-    pub(crate) column_scales: Buffer,
-    pub(crate) bias: Buffer,
-    pub(crate) factors: Buffer,
+    pub(crate) codes: GpuBuffer,
+    pub(crate) group_scales: GpuBuffer,
+    pub(crate) column_scales: GpuBuffer,
+    pub(crate) bias: GpuBuffer,
+    pub(crate) factors: GpuBuffer,
 }
 
 /// One column's part of each buffer.
-struct Column<'a> {
+struct ColumnBuffers<'a> {
     index: usize,
     codes: &'a mut [u8],
     group_scales: &'a mut [f16],
@@ -71,7 +71,7 @@ struct Column<'a> {
 }
 
 pub(crate) fn bytes(Shape { format, out_features, in_features, .. }: Shape) -> usize {
-    let [codes, scales] = Coding::of(format).column_sizes(in_features.div_ceil(GROUP));
+    let [codes, scales] = GpuCoding::of(format).column_sizes(in_features.div_ceil(GROUP));
     let out_features = out_features.next_multiple_of(GROUP);
     let allocated = |bytes: usize| if bytes > PAGE_BYTES / 2 { bytes.next_multiple_of(PAGE_BYTES) } else { bytes };
     allocated(out_features * codes)
@@ -82,7 +82,7 @@ pub(crate) fn bytes(Shape { format, out_features, in_features, .. }: Shape) -> u
 impl GpuMatrix {
     pub(crate) fn upload(matrix: &Matrix, cpu: &mut Cpu, stream: &Stream) -> Result<Self, Error> {
         let shape = matrix.shape();
-        let coding = Coding::of(shape.format);
+        let coding = GpuCoding::of(shape.format);
         let out_features = shape.out_features.next_multiple_of(GROUP);
         let groups = shape.in_features.div_ceil(GROUP);
         let [code_bytes, scales] = coding.column_sizes(groups);
@@ -91,7 +91,7 @@ impl GpuMatrix {
         let mut column_scales = vec![0.0; out_features];
         let mut spare = &mut group_scales[..];
         let parts = codes.chunks_exact_mut(code_bytes).zip(&mut column_scales).take(shape.out_features).enumerate();
-        let mut parts = Vec::from_iter(parts.map(|(index, (codes, scale))| Column {
+        let mut parts = Vec::from_iter(parts.map(|(index, (codes, scale))| ColumnBuffers {
             index,
             codes,
             group_scales: spare.split_off_mut(..scales).unwrap_or_default(),
@@ -101,7 +101,7 @@ impl GpuMatrix {
         let Ok(()) = cpu.try_each(&Vec::from_iter(parts.chunks_mut(GROUP).map(Mutex::new)), |panel| {
             let mut panel = panel.lock().unwrap_or_else(PoisonError::into_inner);
             panel.iter_mut().for_each(|column| match coding {
-                Coding::F16 => column.fill_with_halves(matrix),
+                GpuCoding::F16 => column.fill_with_halves(matrix),
                 _ => column.fill_with_codes(matrix, coding),
             });
             Ok::<_, Infallible>(())
@@ -128,7 +128,7 @@ fn narrow(values: &mut [f32], exponent: i32, out: &mut [f16]) -> f32 {
     scale
 }
 
-impl Column<'_> {
+impl ColumnBuffers<'_> {
     fn fill_with_halves(&mut self, matrix: &Matrix) {
         let in_features = matrix.shape().in_features;
         let mut row = Rows::new(1, in_features);
@@ -140,11 +140,11 @@ impl Column<'_> {
         self.codes.as_chunks_mut().0.iter_mut().zip(halves).for_each(|(bytes, half)| *bytes = half.to_le_bytes());
     }
 
-    fn fill_with_codes(&mut self, matrix: &Matrix, coding: Coding) {
+    fn fill_with_codes(&mut self, matrix: &Matrix, coding: GpuCoding) {
         let mut scales = Vec::with_capacity(self.group_scales.len());
         for ((codes, scale), out) in matrix.codes(self.index).zip(self.codes.chunks_exact_mut(8 * coding as usize)) {
             match coding {
-                Coding::Int4 => {
+                GpuCoding::Int4 => {
                     out.iter_mut().zip(codes.as_chunks().0).for_each(|(byte, [low, high])| *byte = low | high << 4)
                 }
                 _ => out.copy_from_slice(&codes),

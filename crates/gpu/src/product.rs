@@ -6,9 +6,9 @@ use tailrace_model::Error;
 use tailrace_model::hardware::StepSize;
 
 use crate::command_buffer::CommandBuffer;
-use crate::driver::{Address, Buffer, Gemm, Op};
+use crate::driver::{Address, Gemm, GpuBuffer, GpuOp};
 use crate::kernels::{self, Convert, Expand, GROUP, PRODUCT_WARPS, Product};
-use crate::matrix::{Coding, GpuMatrix};
+use crate::matrix::{GpuCoding, GpuMatrix};
 use crate::rows::{GpuRows, row_threads};
 
 /// The most rows for our own kernels. Integers would have to be expanded for cuBLAS, which pays only later.
@@ -19,12 +19,12 @@ const CHUNK_COLUMNS: usize = 8192;
 /// The working memory of products. It grows while a model loads.
 pub(crate) struct MatmulWorkspace {
     /// The input as f16, and what each row was divided by.
-    pub halves: Buffer,
-    pub row_scales: Buffer,
+    pub halves: GpuBuffer,
+    pub row_scales: GpuBuffer,
     /// The rows that those hold, unturned, until the tape records more than so many operations.
     pub converted: Option<(Address, usize)>,
-    sums: Buffer,
-    expanded: Buffer,
+    sums: GpuBuffer,
+    expanded: GpuBuffer,
     step_tokens: usize,
 }
 
@@ -34,7 +34,7 @@ pub(crate) fn working_bytes(&StepSize { tokens, max_in_features, has_integers, .
 }
 
 /// What is on the tape may use the old one.
-pub(crate) fn grow<T>(buffer: &mut Buffer, items: usize, commands: &mut CommandBuffer) -> Result<(), Error> {
+pub(crate) fn grow<T>(buffer: &mut GpuBuffer, items: usize, commands: &mut CommandBuffer) -> Result<(), Error> {
     if buffer.bytes < items * size_of::<T>() {
         commands.run()?;
         *buffer = commands.stream.context.allocate::<T>(items)?;
@@ -72,7 +72,7 @@ impl MatmulWorkspace {
         let rows = x.count;
         let halves = self.halves.address;
         let row_scales = self.row_scales.address;
-        if self.converted.take() != Some((x.address(), commands.recorded)) || matrix.coding != Coding::F16 {
+        if self.converted.take() != Some((x.address(), commands.recorded)) || matrix.coding != GpuCoding::F16 {
             let convert =
                 Convert { x: x.address(), factors: matrix.factors.address, halves, scales: row_scales, width: x.width };
             commands.launch(kernels::convert, [rows, 1, 1], row_threads(x.width), convert);
@@ -125,7 +125,7 @@ impl MatmulWorkspace {
                     Expand { codes, group_scales, out: weights, first_column, groups },
                 );
             }
-            commands.push(Op::Gemm(Gemm { x, weights, sums, rows, out_features: columns, in_features }));
+            commands.push(GpuOp::Gemm(Gemm { x, weights, sums, rows, out_features: columns, in_features }));
             let threads = (columns / 2).min(256);
             let grid = [rows, (columns / 2).div_ceil(threads), 1];
             commands.launch(kernels::store_sums, grid, threads, Product { sums, first_column, columns, ..product });

@@ -1,19 +1,19 @@
 //! Activations and vectors of weights in a GPU's memory.
 
-use crate::driver::{Address, Buffer};
+use crate::driver::{Address, GpuBuffer};
 
 /// `[row, width]`, in f32.
 pub struct GpuRows {
-    buffer: Buffer,
+    buffer: GpuBuffer,
     pub(crate) count: usize,
     pub(crate) width: usize,
 }
 
-pub struct GpuVector(pub(crate) Buffer);
+pub struct GpuVector(pub(crate) GpuBuffer);
 
 impl GpuRows {
     /// Takes a buffer for its rows, of which none is in use yet.
-    pub(crate) fn new(buffer: Buffer, width: usize) -> Self {
+    pub(crate) fn new(buffer: GpuBuffer, width: usize) -> Self {
         Self { buffer, count: 0, width }
     }
 

@@ -94,7 +94,7 @@ fn attention(cpu: &mut Cpu) {
         let seconds = best_seconds(|| step(&qkv, sequences, position));
         let bytes = sequences * (position + tokens) * tailrace_kernels::kv_block_bytes(HEADS, LAYERS) / BLOCK_TOKENS;
         let products = LAYERS * sequences * tokens * (position + tokens / 2) * 2 * 960;
-        report(&format!("kv_cache, {sequences} x {tokens} at {position}"), seconds, bytes, products);
+        report(&format!("attention, {sequences} x {tokens} at {position}"), seconds, bytes, products);
     }
 }
 

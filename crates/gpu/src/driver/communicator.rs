@@ -7,18 +7,18 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use tailrace_model::Error;
 
 use super::api::{Handle, NCCL_FLOAT32, NCCL_SUM, Nccl, call};
-use super::{Address, Context, Driver};
+use super::{Address, CudaContext, Driver};
 
 pub(crate) struct Communicator {
     nccl: Nccl,
     handles: Vec<Handle>,
-    contexts: Vec<Arc<Context>>,
+    contexts: Vec<Arc<CudaContext>>,
     /// At meetings, over all time.
     arrivals: AtomicUsize,
 }
 
 impl Communicator {
-    pub fn new(driver: &Driver, contexts: &[Arc<Context>]) -> Result<Arc<Self>, Error> {
+    pub fn new(driver: &Driver, contexts: &[Arc<CudaContext>]) -> Result<Arc<Self>, Error> {
         let nccl = driver.nccl()?;
         let devices = Vec::from_iter(contexts.iter().map(|context| context.device));
         let mut handles = vec![Handle::NULL; devices.len()];
@@ -44,8 +44,8 @@ impl Communicator {
 
     /// Waits for all ranks, unless one has failed.
     fn barrier(&self) -> Result<(), Error> {
-        let all = (self.arrivals.fetch_add(1, Ordering::AcqRel) + 1).next_multiple_of(self.contexts.len());
-        while self.arrivals.load(Ordering::Acquire) < all {
+        let target = (self.arrivals.fetch_add(1, Ordering::AcqRel) + 1).next_multiple_of(self.contexts.len());
+        while self.arrivals.load(Ordering::Acquire) < target {
             self.contexts[0].failure.check()?;
             std::thread::yield_now();
         }

@@ -16,7 +16,7 @@ pub struct Compiler {
     pub(crate) version: [c_int; 2],
 }
 
-pub struct Compiled {
+pub struct CompiledKernels {
     /// Machine code. A driver would refuse PTX from a compiler newer than itself.
     pub cubin: Vec<u8>,
     /// It has each kernel's registers and spills.
@@ -38,7 +38,7 @@ impl Compiler {
     }
 
     /// All kernels, for `sm_90` if `capability` is 90.
-    pub fn compile(&self, capability: u32) -> Result<Compiled, Error> {
+    pub fn compile(&self, capability: u32) -> Result<CompiledKernels, Error> {
         let text = |text: String| CString::new(text).expect("our source and options have no NUL");
         let source = text(kernels::source());
         let architecture = text(format!("--gpu-architecture=sm_{capability}"));
@@ -68,7 +68,7 @@ impl Compiler {
         };
         let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
         match compiled {
-            Ok(()) => Ok(Compiled { cubin, log }),
+            Ok(()) => Ok(CompiledKernels { cubin, log }),
             Err(error) => {
                 let [major, minor] = self.version;
                 let cause = log.lines().find(|line| line.contains("error"));

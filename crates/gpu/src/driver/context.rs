@@ -34,14 +34,14 @@ impl Failure {
 }
 
 /// The primary context, which cuBLAS, NCCL and any PyTorch in the process use too.
-pub(crate) struct Context {
+pub(crate) struct CudaContext {
     pub(super) cuda: Cuda,
     pub(super) device: c_int,
     handle: Handle,
     pub failure: Failure,
 }
 
-impl Context {
+impl CudaContext {
     pub fn open(driver: &Driver, card: usize, failure: &Failure) -> Result<Arc<Self>, Error> {
         let cuda = driver.cuda;
         let device = driver.cards[card].device;
@@ -74,18 +74,18 @@ impl Context {
     }
 
     /// Its content is unspecified.
-    pub fn allocate<T>(self: &Arc<Self>, items: usize) -> Result<Buffer, Error> {
+    pub fn allocate<T>(self: &Arc<Self>, items: usize) -> Result<GpuBuffer, Error> {
         let bytes = items * size_of::<T>();
         let mut address = 0;
         if bytes > 0 {
             // SAFETY: it writes one address.
             self.enter(|cuda| unsafe { call!(cuda, cuMemAlloc_v2(&mut address, bytes)) })?;
         }
-        Ok(Buffer { address: Address(address), bytes, context: Arc::clone(self) })
+        Ok(GpuBuffer { address: Address(address), bytes, context: Arc::clone(self) })
     }
 }
 
-impl Drop for Context {
+impl Drop for CudaContext {
     fn drop(&mut self) {
         // SAFETY: all that was made in it holds it, and so is gone.
         _ = self.failure.check().and_then(|()| unsafe { call!(self.cuda, cuDevicePrimaryCtxRelease_v2(self.device)) });
@@ -93,13 +93,13 @@ impl Drop for Context {
 }
 
 /// An empty one has no address.
-pub(crate) struct Buffer {
+pub(crate) struct GpuBuffer {
     pub address: Address,
     pub bytes: usize,
-    context: Arc<Context>,
+    context: Arc<CudaContext>,
 }
 
-impl Drop for Buffer {
+impl Drop for GpuBuffer {
     fn drop(&mut self) {
         if self.bytes > 0 {
             // SAFETY: it is freed once.

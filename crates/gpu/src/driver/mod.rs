@@ -19,10 +19,10 @@ use self::api::{
     call,
 };
 pub(crate) use self::communicator::Communicator;
-pub use self::compiler::{Compiled, Compiler};
-pub(crate) use self::context::{Address, Buffer, Context, Failure};
+pub use self::compiler::{CompiledKernels, Compiler};
+pub(crate) use self::context::{Address, CudaContext, Failure, GpuBuffer};
 pub use self::search::{Search, companions};
-pub(crate) use self::stream::{Gemm, Graph, Op, Stream};
+pub(crate) use self::stream::{Gemm, GpuOp, Graph, Stream};
 
 /// The T4's. Older GPUs lack the tensor-core instructions.
 const LEAST_CAPABILITY: u32 = 75;

@@ -11,7 +11,7 @@ use super::api::{
     CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, CU_STREAM_NON_BLOCKING, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT, CUBLAS_OP_N,
     CUBLAS_OP_T, CUDA_ERROR_NOT_READY, CUDA_R_16F, CUDA_R_32F, Cublas, Cuda, Explain, Handle, call,
 };
-use super::{Address, Buffer, Communicator, Context, Driver};
+use super::{Address, Communicator, CudaContext, Driver, GpuBuffer};
 use crate::kernels::{Bytes, NAMES};
 
 /// What NVIDIA advises for Hopper. Without one, cuBLAS would allocate inside graphs.
@@ -25,7 +25,7 @@ impl Plain for f16 {}
 impl Plain for f32 {}
 
 #[derive(Hash)]
-pub(crate) enum Op {
+pub(crate) enum GpuOp {
     Launch {
         kernel: usize,
         grid: [u32; 3],
@@ -61,16 +61,16 @@ pub(crate) struct Stream {
     functions: Vec<Handle>,
     cublas: Cublas,
     blas: Handle,
-    workspace: Buffer,
+    workspace: GpuBuffer,
     /// With its rank there.
     communicator: Option<(Arc<Communicator>, usize)>,
-    pub context: Arc<Context>,
+    pub context: Arc<CudaContext>,
 }
 
 impl Stream {
     pub fn open(
         driver: &Driver,
-        context: &Arc<Context>,
+        context: &Arc<CudaContext>,
         cubin: &[u8],
         communicator: Option<(Arc<Communicator>, usize)>,
     ) -> Result<Arc<Self>, Error> {
@@ -107,7 +107,7 @@ impl Stream {
         unsafe { call!(cuda, cuMemcpyHtoDAsync_v2(to.0, items.as_ptr().cast(), size_of_val(items), self.handle)) }
     }
 
-    pub fn upload<T: Plain>(&self, items: &[T]) -> Result<Buffer, Error> {
+    pub fn upload<T: Plain>(&self, items: &[T]) -> Result<GpuBuffer, Error> {
         let buffer = self.context.allocate::<T>(items.len())?;
         let uploads = [(buffer.address, items)].into_iter().filter(|_| !items.is_empty());
         self.after_uploads(uploads, || Ok(())).map(|()| buffer)
@@ -157,14 +157,14 @@ impl Stream {
         })
     }
 
-    pub fn queue(&self, ops: &[Op]) -> Result<(), Error> {
+    pub fn queue(&self, ops: &[GpuOp]) -> Result<(), Error> {
         self.context.enter(|cuda| ops.iter().try_for_each(|op| self.queue_one(cuda, op)))
     }
 
-    fn queue_one(&self, cuda: Cuda, op: &Op) -> Result<(), Error> {
+    fn queue_one(&self, cuda: Cuda, op: &GpuOp) -> Result<(), Error> {
         let stream = self.handle;
         match *op {
-            Op::Launch { kernel, grid: [x, y, z], threads, mut arguments } => {
+            GpuOp::Launch { kernel, grid: [x, y, z], threads, mut arguments } => {
                 let function = self.functions[kernel];
                 let mut parameters = [(&raw mut arguments).cast::<c_void>()];
                 // SAFETY: a kernel has one parameter, which `arguments` begins with, and the call copies it.
@@ -188,12 +188,12 @@ impl Stream {
                 }
             }
             // SAFETY: it touches no host memory.
-            Op::Zero { words, count } => unsafe { call!(cuda, cuMemsetD32Async(words.0, 0, count, stream)) },
-            Op::Gemm(ref gemm) => self.gemm(gemm),
-            Op::AllReduce { values, count } => self
-                .communicator
-                .iter()
-                .try_for_each(|(communicator, rank)| communicator.all_reduce(*rank, values, count, stream)),
+            GpuOp::Zero { words, count } => unsafe { call!(cuda, cuMemsetD32Async(words.0, 0, count, stream)) },
+            GpuOp::Gemm(ref gemm) => self.gemm(gemm),
+            GpuOp::AllReduce { values, count } => match &self.communicator {
+                Some((communicator, rank)) => communicator.all_reduce(*rank, values, count, stream),
+                None => Ok(()),
+            },
         }
     }
 
@@ -213,7 +213,7 @@ impl Stream {
     }
 
     /// Records the operations, and runs none.
-    pub fn capture(self: &Arc<Self>, ops: &[Op]) -> Result<Graph, Error> {
+    pub fn capture(self: &Arc<Self>, ops: &[GpuOp]) -> Result<Graph, Error> {
         let [mut graph, mut executable] = [Handle::NULL; 2];
         // SAFETY: each call writes one handle at most, and the capture is ended whatever happens in it.
         self.context.enter(|cuda| unsafe {

@@ -52,8 +52,8 @@ impl Layout {
     #[inline(always)]
     pub fn block_offset(self, block: u32) -> usize {
         let within = block as usize & (self.shelf_blocks - 1);
-        let place = within % BLOCKS_PER_SLAB * (self.shelf_blocks / BLOCKS_PER_SLAB) + within / BLOCKS_PER_SLAB;
-        (block as usize - within) * self.block_len + place * 2 * self.keys_len()
+        let shelf_index = within % BLOCKS_PER_SLAB * (self.shelf_blocks / BLOCKS_PER_SLAB) + within / BLOCKS_PER_SLAB;
+        (block as usize - within) * self.block_len + shelf_index * 2 * self.keys_len()
     }
 
     /// Stores one token's key and value, each `padded_dim` long, in the entry that starts at `entry`.

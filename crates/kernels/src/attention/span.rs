@@ -35,8 +35,11 @@ impl Upcoming<'_> {
     fn next_part(&mut self) -> Ahead {
         let Some(Span { past, index }) = self.span else { return Ahead::NOTHING };
         let ahead = past.ahead(index * SPAN_TILES + self.tile, self.part, self.parts);
-        (self.tile, self.part) =
-            if self.part + 1 < self.parts { (self.tile, self.part + 1) } else { (self.tile + 1, 0) };
+        self.part += 1;
+        if self.part >= self.parts {
+            self.part = 0;
+            self.tile += 1;
+        }
         ahead
     }
 }

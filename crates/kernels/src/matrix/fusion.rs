@@ -66,8 +66,8 @@ impl<'a, T: Copy + Default> Fusion<'a, T> {
     pub(super) fn read(self, panel: usize, [in_features, padded]: [usize; 2], weights: &mut Vec<T>) -> io::Result<()> {
         weights.clear();
         weights.resize(WIDTH * padded, T::default());
-        for (part, columns, place) in self.sources(panel) {
-            let target = &mut weights[place * padded..][..columns.len() * padded];
+        for (part, columns, panel_column) in self.sources(panel) {
+            let target = &mut weights[panel_column * padded..][..columns.len() * padded];
             if padded == in_features {
                 (part.read)(columns.start, target)?;
             } else {
@@ -83,10 +83,10 @@ impl<'a, T: Copy + Default> Fusion<'a, T> {
         let mut lines = Vec::new();
         let panels = self.out_features().div_ceil(WIDTH);
         for panel in 0..panels {
-            for (part, columns, place) in self.sources(panel) {
+            for (part, columns, panel_column) in self.sources(panel) {
                 if let Some(bias) = part.bias {
                     lines.resize(panels, Line::ZERO);
-                    lines[panel][place..place + columns.len()].copy_from_slice(&bias[columns]);
+                    lines[panel][panel_column..panel_column + columns.len()].copy_from_slice(&bias[columns]);
                 }
             }
         }

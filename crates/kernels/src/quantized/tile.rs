@@ -82,8 +82,9 @@ const fn tile_vectors<D: Dot>(rows: usize) -> usize {
 #[inline(always)]
 unsafe fn load<D: Dot, const NIBBLES: bool>(d: D, codes: Runs<'_>, run: usize, column: usize) -> Bits<D> {
     let s = d.simd();
+    let stored_run = if NIBBLES { run / 2 } else { run };
     // SAFETY: passed on to the caller.
-    let bits = unsafe { s.load_bits(codes.pointer(run >> u32::from(NIBBLES), column * 4)) };
+    let bits = unsafe { s.load_bits(codes.pointer(stored_run, column * 4)) };
     if !NIBBLES {
         return bits;
     }
@@ -124,7 +125,8 @@ fn tile<D: Dot, C: Coding, const NIBBLES: bool, const ROWS: usize>(
 ) {
     let x: &[QuantizedLine; ROWS] = x.try_into().expect("as many rows as the tile has");
     let sums: &mut [Line; ROWS] = sums.try_into().expect("as many rows as the tile has");
-    assert!(scales.len() == SCALE_BYTES && codes.count() == RUNS >> u32::from(NIBBLES));
+    let stored_runs = if NIBBLES { RUNS / 2 } else { RUNS };
+    assert!(scales.len() == SCALE_BYTES && codes.count() == stored_runs);
     enter_dot!(d, {
         let s = d.simd();
         let vectors = const { tile_vectors::<D>(ROWS) };

@@ -84,6 +84,8 @@ mod tests {
         }
         // No other test reaches this one on a processor that has VNNI.
         #[cfg(target_arch = "x86_64")]
-        crate::simd::avx512::Avx512::detect().into_iter().for_each(check);
+        if let Some(without_vnni) = crate::simd::avx512::Avx512::detect() {
+            check(without_vnni);
+        }
     }
 }
