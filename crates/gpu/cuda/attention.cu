@@ -9,10 +9,11 @@ FUNCTION int value_place(int token, int i, int dim) {
     return BLOCK_TOKENS * dim + (i / 16 * 32 + i % 8 * 4 + token % 8 / 2) * 8 + i % 16 / 8 * 4 + token / 8 * 2 + token % 2;
 }
 
-// NaN stays NaN.
+// Narrows a value to f16, clamped to its finite range. NaN stays NaN.
 FUNCTION f16 saturate(f32 value) { return narrow(value > 65504 ? 65504.0f : value < -65504 ? -65504.0f : value); }
 
-// A warp norms and rotates one head of one row: a query for `attend`, or a key, which it caches with its value.
+// A warp applies QK-norm and RoPE to one head of one row: a query for `attend`, or a key, which it caches with its
+// value.
 KERNEL(rotate_heads, Rotate, 32 * HEAD_WARPS, 1) {
     const int head = blockIdx.y * HEAD_WARPS + warp(), kv_head = head - a.query_heads;
     if (kv_head >= a.kv_heads) return;
@@ -48,7 +49,7 @@ KERNEL(rotate_heads, Rotate, 32 * HEAD_WARPS, 1) {
     }
 }
 
-// A warp takes up to 16 queries of one KV head through a span of blocks, with a running softmax, and leaves a part for
+// A warp takes up to 16 queries of one KV head through a span of blocks, with an online softmax, and leaves a part for
 // each: `VALUES` of its weighted values, then its highest score and its weights' total. A prompt has many tasks because it
 // has many queries, and a decode step because its positions are split.
 template <int DIM, int VALUES> FUNCTION void attend(const Attend& a) {
@@ -134,10 +135,10 @@ KERNEL(attend_32, Attend, 32 * HEAD_WARPS, 1) { attend<32, 32>(a); }
 KERNEL(attend_64, Attend, 32 * HEAD_WARPS, 1) { attend<64, 64>(a); }
 KERNEL(attend_96, Attend, 32 * HEAD_WARPS, 1) { attend<96, 96>(a); }
 KERNEL(attend_128, Attend, 32 * HEAD_WARPS, 1) { attend<128, 128>(a); }
-// All of its values would not fit in registers.
+// All the values of a head of 256 would not fit in registers.
 KERNEL(attend_256, Attend, 32 * HEAD_WARPS, 1) { attend<256, MOST_VALUES>(a); }
 
-// A warp joins the parts of one head of one row. Each lane weighs one of them.
+// A warp joins the parts of one head of one row, as flash-decoding does. Each lane weighs one of them.
 KERNEL(merge_parts, Merge, 32 * HEAD_WARPS, 1) {
     const int head = blockIdx.y * HEAD_WARPS + warp();
     if (head >= a.kv_heads * a.group) return;

@@ -2,11 +2,11 @@
 
 template <class T> using In = Out<const T>;
 
-// Read in one load.
+// These words are aligned so that they are read in one load.
 template <int N> struct alignas(N < 4 ? 4 * N : 16) Words {
     u32 at[N];
 };
-// Eight f16.
+// An octet is eight f16 values.
 typedef Words<4> Octet;
 
 constexpr u32 ALL_LANES = 0xffffffff;
@@ -16,7 +16,7 @@ FUNCTION int lane() { return threadIdx.x % 32; }
 FUNCTION int warp() { return threadIdx.x / 32; }
 FUNCTION u32 narrow_pair(f32 low, f32 high) { return narrow(low) | (u32)narrow(high) << 16; }
 FUNCTION f32 widen_at(const Octet& octet, int index) { return widen((f16)(octet.at[index / 2] >> index % 2 * 16)); }
-// Zero, or NaN if the value is not finite.
+// Returns zero, or NaN if the value is not finite.
 FUNCTION f32 taint(f32 value) { return value - value; }
 
 struct Sum {
@@ -35,7 +35,7 @@ template <int LANES, class T, class Join> FUNCTION T across_lanes(T value, Join 
     return value;
 }
 
-// It is a barrier, too.
+// Reduces a value over all threads of a block. It is a barrier, too.
 template <class T, class Join> FUNCTION T across_block(T value, Join join) {
     __shared__ T of_warp[32];
     value = across_lanes<32>(value, join);
@@ -47,7 +47,8 @@ template <class T, class Join> FUNCTION T across_block(T value, Join join) {
     return value;
 }
 
-// Multiplies 64 values, of which neighbouring lanes hold N each, by the orthonormal Hadamard matrix.
+// QuaRot's Hadamard rotation multiplies 64 values, of which neighbouring lanes hold N each, by the orthonormal Hadamard
+// matrix.
 template <int N> FUNCTION void hadamard_rotate(f32 (&values)[N]) {
 #pragma unroll
     for (int stride = 1; stride < GROUP; stride *= 2) {

@@ -1,6 +1,6 @@
-// Products with a matrix. Its codes are `[column, depth]`, in 16 bits (f16), 8 or 4, and both sizes are padded to 64.
-// A weight is its code's level, times its column's scale, and for integers times that of its group of 64 depths.
-// Four lanes read a group, as two octets each.
+// Products with a matrix. Its codes are `[out_features, in_features]`, in 16 bits (f16), 8 or 4, and both sizes are
+// padded to 64. A weight is its code's level, times its column's scale, and for integers times that of its group of 64
+// depths. Four lanes read a group, as two octets each.
 
 template <int BITS> FUNCTION int octet_index(int quarter, int half) {
     return BITS == 16 ? 4 * half + quarter : 2 * quarter + half;
@@ -16,7 +16,7 @@ template <int BITS> FUNCTION Words<BITS / 2> load_quarter(In<u32> codes, int col
     }
 }
 
-// From four int4 codes to the int8 codes of their levels.
+// Maps four int4 codes to the int8 codes of their levels.
 FUNCTION u32 look_up(u32 nibbles) {
     const u32 low = __byte_perm(LEVELS_0, LEVELS_1, nibbles & 0x7777), high = __byte_perm(LEVELS_2, LEVELS_3, nibbles & 0x7777);
     return __byte_perm(low, high, 0x3210 | (nibbles & 0x8888) >> 1);
@@ -163,7 +163,7 @@ template <int BITS> FUNCTION void expand(const Expand& a) {
 KERNEL(expand_int8, Expand, 128, 1) { expand<8>(a); }
 KERNEL(expand_int4, Expand, 128, 1) { expand<4>(a); }
 
-// Reads a column into a row, as the checkpoint had it. Lanes past the end only keep the others company in the turn.
+// Reads a column into a row, as the checkpoint had it. Lanes past the end only take part in the Hadamard rotation.
 template <int BITS> FUNCTION void embed(const Embed& a) {
     const int column = a.ids[blockIdx.x], index = blockIdx.y * blockDim.x + threadIdx.x;
     const int group = min(index / 4, a.groups - 1), quarter = index % 4;

@@ -3,7 +3,7 @@
 #define FOR_COLUMNS(column, end) for (int column = threadIdx.x; column < (end); column += blockDim.x)
 
 // Makes a row the input of a product: f16, padded with zeros, and divided by a power of two that puts its largest
-// value near 2^11. Nothing can then overflow, even in the turn that integer weights need.
+// value near 2^11. Nothing can then overflow, even in the Hadamard rotation that integer weights need.
 FUNCTION void convert_row(In<f32> x, int width, f32 peak, In<f32> factors, Out<u32> halves, Out<f32> scales) {
     const u32 exponent = max(__float_as_uint(across_block(peak, Largest())) >> 23, 32u) - 11;
     const f32 inverse = __uint_as_float((254 - exponent) << 23);
@@ -28,7 +28,7 @@ KERNEL(convert, Convert, 1024, 1) {
     convert_row(x, a.width, peak, a.factors, a.halves, a.scales);
 }
 
-// An RMS norm, or with a bias a layer norm. It also converts its result.
+// Applies an RMS norm, or with a bias a layer norm. It also converts its result.
 KERNEL(normalise, Normalise, 1024, 1) {
     const In<f32> x = a.x.row(blockIdx.x, a.width);
     const Out<f32> out = a.out.row(blockIdx.x, a.width);

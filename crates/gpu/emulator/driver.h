@@ -19,7 +19,7 @@ struct Stream {
 
 // Refuses unless the stream's context is this thread's.
 Status enqueue(Stream* stream, Work work);
-// -1 if this thread has no context.
+// Returns the current GPU, or -1 if this thread has no context.
 int current_gpu();
 // Says why, and makes every later call on that GPU fail.
 Status fault(int gpu, const std::string& cause);

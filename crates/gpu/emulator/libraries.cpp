@@ -49,7 +49,7 @@ API int nvrtcCompileProgram(Program* program, int, const char* const*) {
     return status ? 6 : 0;
 }
 
-// Not zero while only some ranks have launched a sum. A real cuBLAS might then deadlock.
+// This is not zero while only some ranks have launched an all-reduce. A real cuBLAS might then deadlock.
 static std::atomic<int> half_launched_sums;
 
 // cuBLAS, whose matrices are by columns.
@@ -65,7 +65,7 @@ API int cublasDestroy_v2(Blas* blas) { return delete blas, 0; }
 API int cublasSetStream_v2(Blas* blas, Stream* stream) { return blas->stream = stream, blas->gpu != stream->gpu; }
 API int cublasSetWorkspace_v2(Blas* blas, uint64_t address, size_t len) { return address % 256 || !bytes_at(blas->gpu, address, len); }
 
-// Only `C = alpha * transpose(A) * B`, from f16 to f32.
+// This supports only `C = alpha * transpose(A) * B`, from f16 to f32.
 API int cublasGemmEx(Blas* blas, int op_a, int op_b, int m, int n, int k, const float* alpha, uint64_t a, int type_a, int lda,
                      uint64_t b, int type_b, int ldb, const float* beta, uint64_t c, int type_c, int ldc, int compute, int) {
     const bool is_known = op_a == 1 && op_b == 0 && type_a == 2 && type_b == 2 && type_c == 0 && compute == 68 && *beta == 0;
@@ -89,7 +89,7 @@ API int cublasGemmEx(Blas* blas, int op_a, int op_b, int m, int n, int k, const 
     });
 }
 
-// NCCL. Where a real sum would hang, this one gives up after a while.
+// NCCL. Where a real all-reduce would hang, this one gives up after a while.
 
 struct Clique {
     size_t ranks, rounds = 0;

@@ -16,7 +16,7 @@ struct Allocation {
     int gpu;
 };
 
-// Null unless all of it lies in one allocation on this GPU.
+// The result is null unless the whole range lies in one allocation on this GPU.
 inline char* resolve(const Allocation* allocations, int gpu, uint64_t address, uint64_t len) {
     const Allocation& it = allocations[(address >> OFFSET_BITS) % MOST_ALLOCATIONS];
     const uint64_t offset = address & ((1ull << OFFSET_BITS) - 1);
@@ -51,7 +51,7 @@ inline float widen(uint16_t half) {
     return half & 0x8000 ? -size : size;
 }
 
-// To the nearest, ties to even.
+// Rounds to the nearest f16, ties to even.
 inline uint16_t narrow(float value) {
     const uint32_t sign = same_bits<uint32_t>(value) >> 16 & 0x8000, bits = same_bits<uint32_t>(std::fabs(value));
     if (std::isnan(value)) return 0x7fff;

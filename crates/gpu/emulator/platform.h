@@ -100,7 +100,7 @@ static void multiply_fragments() {
     }
 }
 
-// Until it is at a barrier, or done. Says which.
+// Runs a warp until it is at a barrier or done, and says which.
 static State run_warp(unsigned first) {
     for (;;) {
         int counts[4] = {};

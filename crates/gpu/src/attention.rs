@@ -11,7 +11,7 @@ use crate::driver::{Address, GpuBuffer, GpuOp};
 use crate::kernels::{self, Attend, Bytes, HEAD_WARPS, Kernel, MOST_VALUES, Merge, Rotate, Struct, Token, WarpTask};
 use crate::rows::{GpuRows, GpuVector};
 
-/// A head is padded to the first of these that holds it.
+/// The attention kernel for each head size. A head is padded to the first size that holds it.
 pub(crate) const KERNELS: [(usize, Kernel<Attend>); 5] = [
     (32, kernels::attend_32),
     (64, kernels::attend_64),
@@ -19,14 +19,15 @@ pub(crate) const KERNELS: [(usize, Kernel<Attend>); 5] = [
     (128, kernels::attend_128),
     (256, kernels::attend_256),
 ];
-/// The height of a tensor-core product.
+/// A task takes this many queries, the height of a tensor-core product.
 const TASK_QUERIES: usize = 16;
-/// Positions are split until there are about so many warps, which fill the largest GPU.
+/// Positions are split into spans, as in flash-decoding, until there are about this many warps, which fill the largest
+/// GPU.
 const AMPLE_WARPS: usize = 2048;
 const LEAST_SPAN_BLOCKS: usize = 2;
-/// Merging has a lane for each.
+/// The merging warp has one lane for each span.
 const MOST_SPANS: usize = 32;
-/// In a `Token`, and in a `Task`.
+/// A `Token` and a `WarpTask` each take this many 32-bit words.
 const RECORD_WORDS: usize = 6;
 
 fn kernel_for(heads: Heads) -> Result<(usize, Kernel<Attend>), Error> {
@@ -40,7 +41,7 @@ pub(crate) fn block_bytes(heads: Heads, layers: usize) -> Result<usize, Error> {
     Ok(layers * heads.kv * 2 * BLOCK_TOKENS * kernel_for(heads)?.0 * size_of::<f16>())
 }
 
-/// Queries and their parts, for one cache.
+/// Returns the bytes that one KV cache needs for a step's queries and their partial results.
 pub(crate) fn working_bytes(tokens: usize, heads: Heads) -> usize {
     let dim = kernel_for(heads).map_or(0, |(dim, _)| dim);
     let queries = tokens * heads.query;
@@ -55,7 +56,7 @@ pub struct GpuKvCache {
     score_cap: f32,
     rotary_scale: f32,
     frequencies: GpuBuffer,
-    /// One for each layer.
+    /// Each layer has one buffer of keys and values.
     layers: Vec<GpuBuffer>,
     queries: GpuBuffer,
     parts: GpuBuffer,
@@ -140,7 +141,7 @@ impl GpuKvCache {
             let first_part = self.tokens.last().map_or(0, |last| last.first_part + group * last.spans);
             self.tokens.push(Token { position, block, first_seen: seen.start, end_seen: seen.end, first_part, spans });
         }
-        // The longest first, so that none is left to run alone at the end.
+        // The longest tasks go first, so that none is left to run alone at the end.
         for first in (0..num_tokens * group).step_by(TASK_QUERIES).rev() {
             let end = (first + TASK_QUERIES).min(num_tokens * group);
             let seen = blocks_seen(first / group, (end - 1) / group);
@@ -210,7 +211,7 @@ impl GpuKvCache {
     }
 }
 
-/// To a power of two, so that a sequence's steps keep to a few graphs as it grows.
+/// Pads a number of tasks to a power of two, so that a sequence's steps keep to a few graphs as it grows.
 fn padded_tasks(tasks: usize) -> usize {
     tasks.next_power_of_two().max(HEAD_WARPS)
 }

@@ -12,20 +12,20 @@ use crate::kernels::{Kernel, Struct};
 
 /// Steps with more rows seldom recur, and are long beside their launches.
 const GRAPH_ROWS: usize = 256;
-/// Token ids, token types, positions, and the rows to keep of two buffers.
+/// A step uploads these lists: token ids, token types, positions, and the rows to keep of two buffers.
 const LISTS_PER_STEP: usize = 5;
 
 pub(crate) struct CommandBuffer {
-    /// They go first, so that a graph holds none of the step's own data.
+    /// Uploads run before all operations, so that a graph holds none of the step's own data.
     uploads: Vec<(Address, Range<usize>)>,
     words: Vec<u32>,
     ops: Vec<GpuOp>,
-    /// For short lists that change with each step, and the words of it that are taken.
+    /// This holds short lists that change with each step. Its first `listed` words are taken.
     lists: GpuBuffer,
     listed: usize,
-    /// Of the step.
+    /// The step that is being recorded has this many rows.
     pub rows: usize,
-    /// Operations so far, over all runs.
+    /// This counts the operations recorded so far, over all runs.
     pub recorded: usize,
     graphs: Graphs,
     pub stream: Arc<Stream>,
@@ -64,7 +64,7 @@ impl CommandBuffer {
         self.push(GpuOp::Launch { kernel: kernel.0, grid, threads, arguments: arguments.bytes() });
     }
 
-    /// Once for each buffer, until the tape has run.
+    /// Records an upload. A buffer may have only one until the commands have run.
     pub fn upload(&mut self, to: &GpuBuffer, words: impl IntoIterator<Item = u32>) {
         self.add_upload(to.address, to.bytes, words);
     }
@@ -86,12 +86,12 @@ impl CommandBuffer {
         range.len()
     }
 
-    /// Runs a tape that has no sums, and waits for it.
+    /// Runs the commands, which must include no all-reduce, and waits for them.
     pub fn run(&mut self) -> Result<(), Error> {
         self.run_as(false)
     }
 
-    /// Runs the tapes of all of a model's GPUs. An error is left with their common failure.
+    /// Runs the command buffers of all of a model's GPUs. An error is left with their common failure.
     pub fn run_together(mut all: Vec<&mut Self>, may_recur: bool) {
         // NCCL warns that graphs on several GPUs of one process may deadlock.
         let may_replay = may_recur && all.len() == 1 && all[0].rows <= GRAPH_ROWS;

@@ -14,7 +14,7 @@ use crate::kernels;
 
 pub(crate) struct Cubins {
     cache: Option<PathBuf>,
-    /// By capability, so that like GPUs share one even where there is no cache.
+    /// Cubins are held by compute capability, so that like GPUs share one even where there is no cache.
     held: RefCell<HashMap<u32, Vec<u8>>>,
 }
 

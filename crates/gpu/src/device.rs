@@ -1,4 +1,4 @@
-//! The device operations on a GPU. Each only adds to the tape.
+//! The device operations on a GPU. Each only adds to the command buffer.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ pub struct Gpu {
     /// The index of each of the CPU's threads, which do the sampling.
     workers: Vec<usize>,
     workspace: MatmulWorkspace,
-    /// For rows on their way up their own buffer.
+    /// `retain` gathers rows here before it copies them back to the start of their own buffer.
     retained: GpuBuffer,
     /// For each row of logits, its arg-max and the bits of its log-sum-exp.
     peaks: GpuBuffer,
@@ -38,7 +38,7 @@ pub struct Gpu {
 pub struct GpuRouting {
     routing: Routing,
     scores: Rows,
-    /// Of all picks.
+    /// Each pick of an expert has its row here, and its weight in `weights`.
     rows: GpuBuffer,
     weights: GpuBuffer,
 }
@@ -69,7 +69,7 @@ impl Gpu {
         self.commands.launch(kernels::move_rows, [rows, arguments.width.div_ceil(threads), 1], threads, arguments);
     }
 
-    /// Leaves those rows in `downloaded`, one after the other.
+    /// Leaves the given runs of rows in `downloaded`, one after the other.
     fn download(&mut self, x: &GpuRows, runs: impl Iterator<Item = Range<usize>> + Clone) -> Result<(), Error> {
         let len = runs.clone().map(|rows| rows.len() * x.width).sum();
         self.downloaded.resize(self.downloaded.len().max(len), 0.0);
@@ -163,7 +163,7 @@ impl Device for Gpu {
 
     fn clear(&mut self, x: &mut GpuRows, rows: usize) {
         x.reset(rows);
-        // Every shard's step begins so.
+        // Every shard begins a step by clearing rows, so this is where the step's size is learned.
         self.commands.rows = self.commands.rows.max(rows);
         self.commands.push(GpuOp::Zero { words: x.address(), count: rows * x.width });
     }
@@ -297,7 +297,7 @@ impl Device for Gpu {
 
 impl Load for Gpu {
     fn load_matrix(&mut self, whole: &Matrix, piece: &Piece) -> Result<GpuMatrix, Error> {
-        // In memory of its own, which is freed with it.
+        // The piece is cut into an arena of its own, which is freed with it.
         let cut = self.cpu.with_same_threads().cut(whole, piece)?;
         let matrix = GpuMatrix::upload(&cut, &mut self.cpu, &self.commands.stream)?;
         self.workspace.reserve_for(&matrix, &mut self.commands).map(|()| matrix)

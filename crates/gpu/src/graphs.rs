@@ -8,11 +8,11 @@ use tailrace_model::Error;
 
 use crate::driver::{GpuOp, Graph, Stream};
 
-/// Of kinds of steps. Past it, all are forgotten.
+/// This many kinds of steps are remembered. Past that, all are forgotten.
 const MOST_REMEMBERED: usize = 512;
-/// What each operation of a graph takes on drivers before 550.
+/// Each operation of a graph takes this much memory on drivers before 550.
 const OP_BYTES: usize = 64 << 10;
-/// Left free, for the kernels that cuBLAS has yet to load.
+/// This much memory is left free for the kernels that cuBLAS has yet to load.
 const MARGIN_BYTES: usize = 384 << 20;
 
 enum GraphState {
@@ -22,7 +22,7 @@ enum GraphState {
     Uncaptured,
 }
 
-/// By a hash of their operations.
+/// The steps that have been seen, by a hash of their operations.
 #[derive(Default)]
 pub(crate) struct Graphs(HashMap<u64, GraphState>);
 

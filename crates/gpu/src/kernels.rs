@@ -7,14 +7,14 @@ use tailrace_kernels::INT4_LEVELS;
 
 use crate::driver::Address;
 
-/// The depths that share a scale, and what a matrix's sizes are padded to.
+/// This many input features share a scale, and a matrix's sizes are padded to a multiple of it.
 pub(crate) const GROUP: usize = 64;
 pub(crate) const PRODUCT_WARPS: usize = 8;
-/// In a block of the attention kernels.
+/// A block of the attention kernels has this many warps.
 pub(crate) const HEAD_WARPS: usize = 4;
-/// Of a head, in one warp's registers.
+/// One warp's registers hold at most this many of a head's values.
 pub(crate) const MOST_VALUES: usize = 128;
-/// In the order of their numbers. Zero is none.
+/// The activations' names, in the order of their numbers from 1. Zero is none.
 const ACTIVATIONS: [&str; 5] = ["SILU", "GELU", "GELU_TANH", "RELU", "TANH"];
 
 /// A struct's bytes, as C lays them out.
@@ -104,7 +104,7 @@ macro_rules! declare {
 declare! {
     struct Convert for convert {
         x: In<f32>,
-        /// Only for integer weights.
+        /// Only integer weights have these smoothing factors.
         factors: In<f32>,
         halves: Out<u32>,
         scales: Out<f32>,
@@ -146,14 +146,14 @@ declare! {
         group_scales: In<f16>,
         column_scales: In<f32>,
         bias: In<f32>,
-        /// `[row, columns]`, from `first_column` on. Only for `store_sums`.
+        /// cuBLAS's results, `[row, columns]` from `first_column` on. Only `store_sums` reads them.
         sums: In<f32>,
         out: Out<f32>,
         first_column: i32,
         columns: i32,
         rows: i32,
         groups: i32,
-        /// Of `out`.
+        /// A row of `out` has this many values.
         width: i32,
         is_gated: i32,
         adds: i32,
@@ -183,12 +183,12 @@ declare! {
     /// One row of a batch.
     struct Token {
         position: i32,
-        /// Where its key and value go.
+        /// The KV block that the token's key and value go to.
         block: i32,
-        /// The positions that it attends to.
+        /// The token attends to the positions `first_seen..end_seen`.
         first_seen: i32,
         end_seen: i32,
-        /// Each of its queries has a part for each span.
+        /// Each of the token's queries has a partial result for each span.
         first_part: i32,
         spans: i32,
     }
@@ -197,7 +197,7 @@ declare! {
     struct WarpTask {
         first_query: i32,
         end_query: i32,
-        /// Where the sequence's blocks are listed.
+        /// The sequence's block table starts at this index of `tables`.
         table: i32,
         first_block: i32,
         end_block: i32,
@@ -231,7 +231,7 @@ declare! {
         kv_heads: i32,
         group: i32,
         score_scale: f32,
-        /// Zero for none.
+        /// The soft cap on scores, or zero if there is none.
         score_cap: f32,
     }
 
@@ -246,7 +246,7 @@ declare! {
     }
 }
 
-/// Its number and its cap.
+/// Returns the number by which the kernels know an activation, and its cap.
 pub(crate) fn activation(activation: tailrace_backend::Activation) -> (usize, f32) {
     use tailrace_backend::Activation::{Gelu, GeluTanh, Relu, Silu, Tanh};
     match activation {
@@ -258,7 +258,7 @@ pub(crate) fn activation(activation: tailrace_backend::Activation) -> (usize, f3
     }
 }
 
-/// One file, with no includes.
+/// Returns the source of all kernels as one file, with no includes.
 pub(crate) fn source() -> String {
     let mut source = include_str!("../cuda/platform.cu").to_owned();
     let sizes = [

@@ -28,19 +28,20 @@ use crate::device::Gpu;
 use crate::driver::{Communicator, CudaContext, Driver, Failure, Stream};
 pub use crate::driver::{CompiledKernels, Compiler, Search, companions};
 
-/// For cuBLAS, NCCL and graphs, and for what the driver rounds the caches up by.
+/// This much memory is kept for cuBLAS, NCCL and graphs, and for what the driver rounds the caches up by.
 const RESERVED_BYTES: usize = 1 << 30;
 
 /// A machine's GPUs. A model takes the first of them; `CUDA_VISIBLE_DEVICES` says which those are.
 pub struct Gpus {
     driver: Driver,
     cubins: Cubins,
-    /// How many last passed the check together. One alone is checked anew, since only then are graphs replayed.
+    /// This many GPUs last passed the check against the CPU together. One alone is checked anew, since only then are
+    /// graphs replayed.
     checked: Cell<usize>,
 }
 
 impl Gpus {
-    /// `None` on a machine that has none. Compiled kernels are kept in `cache`.
+    /// Finds the GPUs, or returns `None` on a machine that has none. Compiled kernels are kept in `cache`.
     pub fn find(search: Search, cache: Option<PathBuf>) -> Result<Option<Self>, Error> {
         Ok(Driver::open(search)?.map(|driver| Self { driver, cubins: Cubins::new(cache), checked: Cell::new(0) }))
     }
@@ -49,12 +50,12 @@ impl Gpus {
 impl Hardware for Gpus {
     type Device = Gpu;
 
-    /// Fewer would leave the tensor cores idle, and more would make running answers wait.
+    /// Fewer tokens would leave the tensor cores idle, and more would make running answers wait.
     const STEP_TOKENS: usize = 2048;
 
     fn memory(&self) -> Result<Memory, Error> {
         let free = |card| CudaContext::open(&self.driver, card, &Failure::default())?.free_bytes();
-        // One that another process has to itself matters only if it is needed.
+        // A GPU that another process has to itself matters only if it is needed.
         let others = (1..self.driver.cards.len()).map(|card| free(card).unwrap_or(0));
         Ok(Memory::Own([free(0)?].into_iter().chain(others).collect()))
     }
@@ -72,7 +73,7 @@ impl Hardware for Gpus {
     }
 
     fn working_bytes(step: &StepSize) -> usize {
-        // With the copy that `retain` makes.
+        // The rows include the copy that `retain` makes.
         let rows = (step.values + step.tokens * step.max_in_features) * size_of::<f32>();
         let attention: usize = step.caches.iter().map(|&heads| attention::working_bytes(step.tokens, heads)).sum();
         RESERVED_BYTES + rows + product::working_bytes(step) + attention

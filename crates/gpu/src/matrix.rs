@@ -16,7 +16,8 @@ use crate::kernels::GROUP;
 
 /// What the driver rounds a large allocation up to.
 const PAGE_BYTES: usize = 2 << 20;
-/// Of a column's largest weight, or of its largest scale, which a level of up to 2^7 multiplies.
+/// A column is scaled to give this exponent to its largest weight, or to its largest scale, which a level of up to 2^7
+/// multiplies.
 const WEIGHT_EXPONENT: i32 = 14;
 const SCALE_EXPONENT: i32 = 7;
 
@@ -44,7 +45,7 @@ impl GpuCoding {
         }
     }
 
-    /// The bytes of codes, and the scales, of one column.
+    /// Returns one column's bytes of codes, and its number of scales.
     fn column_sizes(self, groups: usize) -> [usize; 2] {
         [groups * GROUP * self as usize / 8, if self == Self::F16 { 0 } else { groups }]
     }
@@ -52,7 +53,7 @@ impl GpuCoding {
 
 pub struct GpuMatrix {
     pub(crate) coding: GpuCoding,
-    /// Padded.
+    /// The output features are padded to a multiple of `GROUP`.
     pub(crate) out_features: usize,
     pub(crate) groups: usize,
     pub(crate) codes: GpuBuffer,

@@ -11,9 +11,10 @@ use crate::kernels::{self, Convert, Expand, GROUP, PRODUCT_WARPS, Product};
 use crate::matrix::{GpuCoding, GpuMatrix};
 use crate::rows::{GpuRows, row_threads};
 
-/// The most rows for our own kernels. Integers would have to be expanded for cuBLAS, which pays only later.
+/// Our own kernels take up to this many rows, for f16, int8 and int4. Integers would have to be expanded for cuBLAS,
+/// which pays only later.
 const FEW_ROWS: [usize; 3] = [16, 64, 64];
-/// In one call of cuBLAS with a full step. It bounds the working memory.
+/// One call of cuBLAS computes this many output features of a full step. That bounds the working memory.
 const CHUNK_COLUMNS: usize = 8192;
 
 /// The working memory of products. It grows while a model loads.
@@ -21,7 +22,8 @@ pub(crate) struct MatmulWorkspace {
     /// The input as f16, and what each row was divided by.
     pub halves: GpuBuffer,
     pub row_scales: GpuBuffer,
-    /// The rows that those hold, unturned, until the tape records more than so many operations.
+    /// The rows that `halves` holds with no Hadamard rotation, and the count of recorded operations at that time. Any
+    /// later operation makes them stale.
     pub converted: Option<(Address, usize)>,
     sums: GpuBuffer,
     expanded: GpuBuffer,
@@ -33,7 +35,7 @@ pub(crate) fn working_bytes(&StepSize { tokens, max_in_features, has_integers, .
     halves * size_of::<f16>() + tokens * CHUNK_COLUMNS * size_of::<f32>()
 }
 
-/// What is on the tape may use the old one.
+/// Replaces a buffer that is too small. Recorded commands may use the old one, so they run first.
 pub(crate) fn grow<T>(buffer: &mut GpuBuffer, items: usize, commands: &mut CommandBuffer) -> Result<(), Error> {
     if buffer.bytes < items * size_of::<T>() {
         commands.run()?;
@@ -111,7 +113,7 @@ impl MatmulWorkspace {
         let in_features = groups * GROUP;
         let expand = matrix.coding.pick([None, Some(kernels::expand_int8), Some(kernels::expand_int4)]);
         let most = CHUNK_COLUMNS * if expand.is_some() { 1 } else { self.step_tokens / rows };
-        // Even chunks, of whole tiles of cuBLAS's.
+        // The chunks are even, and made of whole tiles of cuBLAS's.
         let chunk = matrix.out_features.div_ceil(matrix.out_features.div_ceil(most)).next_multiple_of(256);
         for first_column in (0..matrix.out_features).step_by(chunk) {
             let columns = chunk.min(matrix.out_features - first_column);

@@ -2,7 +2,7 @@
 
 use crate::driver::{Address, GpuBuffer};
 
-/// `[row, width]`, in f32.
+/// Activations, as `[row, width]` in f32.
 pub struct GpuRows {
     buffer: GpuBuffer,
     pub(crate) count: usize,
@@ -31,7 +31,7 @@ impl GpuRows {
     }
 }
 
-/// For a block that works on one row.
+/// Returns the number of threads for a block that works on one row.
 pub(crate) fn row_threads(width: usize) -> usize {
     width.div_ceil(4).next_multiple_of(32).min(1024)
 }

@@ -12,7 +12,7 @@ use tailrace_kernels::{Cpu, Format, Fusion, Isa, KvCache, Part, Rows};
 
 const LAYERS: usize = 32;
 const HEADS: Heads = Heads { query: 15, kv: 5, dim: 64 };
-/// Columns and depth of a layer's four matrices.
+/// The output and input features of a layer's four matrices.
 const SHAPES: [(usize, usize); 4] = [(1600, 960), (960, 960), (5120, 960), (960, 2560)];
 
 fn best_seconds(mut work: impl FnMut()) -> f64 {

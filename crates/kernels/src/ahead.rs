@@ -11,7 +11,7 @@ pub(crate) struct Ahead {
     runs: [*const u8; 4],
     len: usize,
     per_iteration: usize,
-    /// Bytes of each run that should have been asked for by now, and that have.
+    /// `due` bytes of each run should have been prefetched by now, and `done` bytes have been.
     due: usize,
     done: usize,
 }
@@ -24,7 +24,7 @@ impl Ahead {
         Self { runs, len, per_iteration: len, due: 0, done: 0 }
     }
 
-    /// Paces the requests evenly over `turns` calls of `advance`.
+    /// Paces the requests evenly over `iterations` calls of `advance`.
     #[inline(always)]
     pub fn spread_over(&mut self, iterations: usize) {
         self.per_iteration = (self.len as u32).div_ceil(iterations as u32) as usize;

@@ -4,7 +4,8 @@ use crate::quantized::QuantizedLine;
 use crate::rows::{Line, WIDTH};
 use crate::{Error, Isa};
 
-/// Rows in one task: enough to pay for widening each slab, few enough to stay in the L2 cache.
+/// One task of a product takes this many rows: enough to pay for widening each slab, few enough to stay in the L2
+/// cache.
 pub(crate) const BAND_ROWS: usize = 96;
 
 /// An instruction set and a pool of threads. The kernels are its methods.
@@ -26,7 +27,8 @@ impl Cpu {
         Ok(Self::on(isa, Pool::new(threads).map_err(Error::Thread)?))
     }
 
-    /// For a second model that takes turns with this one. Two pools would spin against each other.
+    /// Shares the thread pool, for a second model that alternates with this one. Two pools would spin against each
+    /// other.
     pub fn with_same_threads(&self) -> Self {
         Self::on(self.isa, self.pool.clone())
     }

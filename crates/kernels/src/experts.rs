@@ -21,7 +21,7 @@ impl Routing {
         Self { picks, scores: vec![0.0; experts], ranking: (0..experts).collect(), active, renormalises }
     }
 
-    /// `logits` is `[row, expert]`.
+    /// Picks each row's experts. `logits` is `[row, expert]`.
     pub fn route(&mut self, logits: &Rows) {
         let Self { picks, scores, ranking, .. } = self;
         picks.clear();
@@ -38,12 +38,12 @@ impl Routing {
         picks.sort_unstable_by_key(|&(expert, row, _)| (expert, row));
     }
 
-    /// `(expert, row, weight)`, sorted.
+    /// Returns every pick as `(expert, row, weight)`, sorted by expert and then by row.
     pub fn picks(&self) -> &[(usize, usize, f32)] {
         &self.picks
     }
 
-    /// Where an expert's are among them.
+    /// Returns the range of [`Routing::picks`] that belongs to one expert.
     pub fn range_of(&self, expert: usize) -> Range<usize> {
         let first = |expert| self.picks.partition_point(|pick| pick.0 < expert);
         first(expert)..first(expert + 1)

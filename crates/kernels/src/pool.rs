@@ -14,11 +14,12 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io, ptr, slice};
 
-/// Longer than the gap between two steps of a busy engine, and too short for an idle one to notice.
+/// A worker spins this long before it sleeps. That is longer than the gap between two steps of a busy engine, and too
+/// short for an idle one to notice.
 const SPIN_TIME: Duration = Duration::from_millis(1);
 const SPINS_BEFORE_YIELD: usize = 256;
 
-/// Called with a thread's index and a task's.
+/// A job is called with a thread's index and a task's.
 type Job<'a> = &'a (dyn Fn(usize, usize) + Sync);
 
 #[derive(Default)]
@@ -107,7 +108,7 @@ fn spin_for(ready: impl Fn() -> bool) -> bool {
     false
 }
 
-/// Clones share their threads, and take turns.
+/// Clones of a pool share its threads, and a lock lets one job run at a time.
 #[derive(Clone)]
 pub(crate) struct Pool(Arc<Threads>);
 

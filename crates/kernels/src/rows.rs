@@ -5,7 +5,7 @@ use std::slice;
 
 use crate::pool::Disjoint;
 
-/// Columns in a panel of weights, and in a strip of activations.
+/// A panel of weights and a strip of activations each have this many columns.
 pub(crate) const WIDTH: usize = 64;
 
 /// One row's values in one strip.
@@ -37,14 +37,14 @@ impl DerefMut for Line {
 /// input as it stands: nothing is repacked in between.
 #[derive(Clone)]
 pub struct Rows {
-    /// `[strip, row]`. Columns past `width` hold zero.
+    /// The lines are `[strip, row]`. Columns past `width` hold zero.
     lines: Box<[Line]>,
     count: usize,
     width: usize,
 }
 
 impl Rows {
-    /// Room for `capacity` rows, all of them in use and zero.
+    /// Makes room for `capacity` rows, all of them in use and zero.
     pub fn new(capacity: usize, width: usize) -> Self {
         Self { lines: vec![Line::ZERO; capacity * width.div_ceil(WIDTH)].into(), count: capacity, width }
     }
@@ -83,7 +83,7 @@ impl Rows {
         self.count = rows.len();
     }
 
-    /// Makes it `count` rows of zeros.
+    /// Sets the number of rows in use, and fills them with zeros.
     pub fn clear(&mut self, count: usize) {
         self.reset(count);
         let len = self.lines().len();
@@ -113,7 +113,7 @@ impl Rows {
         unsafe { self.share().write(row, column, values) }
     }
 
-    /// `[strip, row]`.
+    /// Returns the lines in use, as `[strip, row]`.
     pub(crate) fn lines(&self) -> &[Line] {
         &self.lines[..self.strips() * self.count]
     }

@@ -81,7 +81,7 @@ impl Cpu {
 }
 
 impl Isa {
-    /// `None` if any value is NaN or infinite.
+    /// Finds the largest value. Returns `None` if any value is NaN or infinite.
     pub fn peak(self, values: &[f32]) -> Option<Peak> {
         dispatch!(self, |s| peak(s, values))
     }

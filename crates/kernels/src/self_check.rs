@@ -9,7 +9,7 @@ const IN_FEATURES: usize = (HEADS.query + 2 * HEADS.kv) * HEADS.dim;
 const OUT_FEATURES: usize = HEADS.query * HEADS.dim;
 /// One row takes a product's direct path, and seven its widened one.
 const ROW_COUNTS: [usize; 2] = [1, 7];
-/// Enough positions that a softmax uses every lane.
+/// These are enough positions that a softmax uses every lane.
 const POSITIONS: usize = 20;
 
 /// A kernel's name, and the bits that it gave.
@@ -37,14 +37,15 @@ fn check(isa: Isa) -> Result<(), Error> {
     }
 }
 
-/// Multiples of 1/256. They fit bf16 and their products add up exactly, so even a kernel that rounds must match.
+/// Fills a slice with multiples of 1/256. They fit bf16 and their products add up exactly, so even a kernel that rounds
+/// must match.
 fn coarse(first: usize, values: &mut [f32]) {
     for (index, value) in values.iter_mut().enumerate() {
         *value = ((first * IN_FEATURES + index) * 7919 % 257) as f32 / 256.0 - 0.5;
     }
 }
 
-/// Values that use every bit of an f32, so that another order or rounding shows.
+/// Fills a slice with values that use every bit of an f32, so that another order or rounding shows.
 fn fine(first: usize, values: &mut [f32]) {
     coarse(first, values);
     values.iter_mut().for_each(|value| *value /= 0.9);

@@ -10,7 +10,7 @@ use crate::ahead::Ahead;
 use crate::rows::{Line, WIDTH};
 use crate::simd::Simd;
 
-/// Depth covered by one turn of the inner loop.
+/// One iteration of the inner loop covers this many depths.
 pub(crate) const STEP: usize = 8;
 pub(crate) const SLAB_STEPS: usize = WIDTH / STEP;
 pub(crate) const TILE_ROWS: usize = 6;
@@ -18,7 +18,7 @@ pub(crate) const TILE_ROWS: usize = 6;
 const DIRECT_ROWS: usize = 4;
 
 pub(crate) trait Slab: Copy {
-    /// What loading one vector needs.
+    /// Loading one vector needs this many registers.
     const DECODING_REGISTERS: usize = 1;
 
     /// How much of the depth is in use, in steps.

@@ -14,10 +14,11 @@ use crate::cpu::CpuDevice;
 use crate::hardware::Load;
 
 const MAX_ROWS: usize = 80;
-/// Neither is a whole number of slabs, and the depth has more of them than a GPU's block has warps.
+/// Neither size is a whole number of slabs, and the input features make more of them than a GPU's block has warps.
 const IN_FEATURES: usize = 600;
 const OUT_FEATURES: usize = 72;
-/// Of the largest value. The CPU rounds the input of an integer product to 8 bits, and a GPU rounds any input to 11.
+/// Tolerances are shares of the largest value. The CPU rounds the input of an integer product to 8 bits, and a GPU
+/// rounds any input to 11.
 const INTEGER_TOLERANCE: f32 = 0.03;
 const TOLERANCE: f32 = 0.004;
 
@@ -32,7 +33,8 @@ pub fn check_against_cpu<D: Load>(devices: &mut [D], head_dims: &[usize]) -> Res
     let cpu = Cpu::new(Isa::PORTABLE, 1)?;
     let mut references = Vec::from_iter(devices.iter().map(|_| CpuDevice::<Matrix>::new(cpu.with_same_threads())));
     let expected = Probe::all(&mut references[0], &cpu, head_dims)?;
-    // Run first, since a device that has routed to experts replays nothing. Compared last, since it names no one operation.
+    // The steps run first, since a device that has routed to experts replays nothing. They are compared last, since
+    // they name no one operation.
     let stepped = steps(devices, &cpu)?;
     for device in devices.iter_mut() {
         compare(&Probe::all(device, &cpu, head_dims)?, &expected)?;
@@ -51,7 +53,7 @@ fn compare(found: &[Finding], expected: &[Finding]) -> Result<(), Error> {
     Ok(())
 }
 
-/// The same step three times, which a device may by then replay from a recording.
+/// Runs the same step three times, which a device may by then replay from a recording.
 fn steps<D: Load>(devices: &mut [D], cpu: &Cpu) -> Result<Vec<Finding>, Error> {
     let mut shards = Vec::new();
     for (seed, device) in devices.iter_mut().enumerate() {
@@ -212,7 +214,7 @@ impl<'a, D: Load> Probe<'a, D> {
         self.note("experts", TOLERANCE, &out, 6)
     }
 
-    /// A prompt, and then its next token beside another prompt.
+    /// Attends over a prompt, and then over its next token beside another prompt.
     fn attention(&mut self, dim: usize, mask: AttentionMask) -> Result<(), Error> {
         let heads = Heads { query: 4, kv: 2, dim };
         let frequencies = self.values(dim / 4);

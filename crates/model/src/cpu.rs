@@ -12,13 +12,13 @@ use tailrace_kernels::{ConvStates, Cpu, Format, KvCache, Matrix, Norm, Piece, Ro
 use crate::hardware::{Hardware, Load, Memory, StepSize};
 use crate::{Error, memory};
 
-/// All the cores, as one device. Its shards take turns on them.
+/// All the cores, as one device. Its shards run on them one after the other.
 pub(crate) struct Processor;
 
 impl Hardware for Processor {
     type Device = CpuDevice<Matrix>;
 
-    /// More would not multiply any faster, and would make running answers wait longer behind a new prompt.
+    /// More tokens would not multiply any faster, and would make running answers wait longer behind a new prompt.
     const STEP_TOKENS: usize = 192;
 
     fn memory(&self) -> Result<Memory, Error> {
@@ -37,7 +37,7 @@ impl Hardware for Processor {
         Ok(tailrace_kernels::kv_block_bytes(heads, layers))
     }
 
-    /// The tokenizer and the server take most of it.
+    /// The tokenizer and the server take most of this memory.
     fn working_bytes(_step: &StepSize) -> usize {
         200 << 20
     }
@@ -52,7 +52,7 @@ pub(crate) trait CpuMatrix: Send {
     fn read_column(&self, column: usize, out: &mut Rows, row: usize);
     fn multiply_in_f32(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows);
 
-    /// May round `x` to bf16, if the instruction set does.
+    /// Multiplies, and may round `x` to bf16, if the instruction set does.
     fn multiply(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows) {
         self.multiply_in_f32(cpu, x, epilogue, out);
     }
@@ -74,7 +74,7 @@ impl CpuMatrix for Matrix {
 
 pub(crate) struct CpuDevice<M> {
     cpu: Cpu,
-    /// One for each thread.
+    /// Each thread has its own worker.
     workers: Vec<Worker>,
     matrices: PhantomData<M>,
 }

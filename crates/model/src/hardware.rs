@@ -13,21 +13,21 @@ pub trait Load: Device {
 
 /// What is free for weights and caches.
 pub enum Memory {
-    /// The machine's, which all shards share with everything else. `None` where the system does not say.
+    /// The machine's memory, which all shards share with everything else. `None` where the system does not say.
     Shared(Option<usize>),
-    /// That of each device that there is.
+    /// Each device has memory of its own, with this many bytes free.
     Own(Vec<usize>),
 }
 
 /// What one shard works on in the largest step.
 pub struct StepSize {
     pub tokens: usize,
-    /// The values in all of its rows.
+    /// All of the shard's activations hold this many values.
     pub values: usize,
-    /// The most input features that any of its matrices has.
+    /// The most input features that any of the shard's matrices has.
     pub max_in_features: usize,
     pub has_integers: bool,
-    /// Its heads in each paged cache group.
+    /// The shard's heads in each paged cache group.
     pub caches: Vec<Heads>,
 }
 
@@ -35,7 +35,7 @@ pub struct StepSize {
 pub trait Hardware {
     type Device: Load;
 
-    /// Tokens in one step, unless more sequences than half of this run at once.
+    /// One step takes this many tokens, unless more sequences than half of this run at once.
     const STEP_TOKENS: usize;
 
     fn memory(&self) -> Result<Memory, Error>;
@@ -46,6 +46,6 @@ pub trait Hardware {
     fn block_bytes(heads: Heads, layers: usize) -> Result<usize, Error>;
     /// What a device needs beside weights and caches.
     fn working_bytes(step: &StepSize) -> usize;
-    /// A device for each shard, sharing the threads of `cpu`.
+    /// Opens a device for each shard, sharing the threads of `cpu`.
     fn open(&self, shards: usize, step_tokens: usize, cpu: &Cpu) -> Result<Vec<Self::Device>, Error>;
 }

@@ -8,7 +8,7 @@ use tailrace_backend::{Activation, Batch, Capacity, Device, Epilogue, Error, Sin
 use crate::shard::Shard;
 
 pub(crate) struct HeadRunner<D: Device> {
-    /// `[LOGIT_ROWS, outputs]`.
+    /// The logits of one chunk of rows, as `[LOGIT_ROWS, outputs]`.
     logits: D::Rows,
     /// The batch's rows that want an output. `wants` and `owners` have what each wants, and its segment.
     rows: Vec<usize>,

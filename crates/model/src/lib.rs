@@ -65,14 +65,14 @@ impl Error {
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// `None` is exact, or whatever a compiled model holds.
+    /// The precision of the weights. `None` is exact, or whatever a compiled model holds.
     pub precision: Option<Precision>,
-    /// `None` is the fastest that the precision allows.
+    /// The instruction set. `None` is the fastest that the precision allows.
     pub isa: Option<Isa>,
     pub threads: usize,
-    /// `None` is the model's own.
+    /// The context length, in tokens. `None` is the model's own.
     pub context: Option<usize>,
-    /// `None` sizes the cache from the memory that is free.
+    /// The size of the KV cache. `None` sizes it from the memory that is free.
     pub kv_cache_bytes: Option<usize>,
     pub max_batch: usize,
     pub shards: Shards,
@@ -81,11 +81,11 @@ pub struct Options {
 /// How many devices a model is split over.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Shards {
-    /// The fewest that hold it.
+    /// The model takes the fewest devices that hold it.
     AsNeeded,
-    /// A CPU makes any number.
+    /// The model has exactly this many shards. A CPU makes any number.
     Exactly(NonZero<usize>),
-    /// Cut to the devices that exist. A CPU is one.
+    /// The model has this many shards, or one for each device if there are fewer. A CPU is one device.
     AtMost(NonZero<usize>),
 }
 

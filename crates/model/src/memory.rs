@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-/// `None` where the system does not say.
+/// Returns the free bytes, or `None` where the system does not say.
 pub(crate) fn available() -> Option<usize> {
     available_under(Path::new("/"))
 }

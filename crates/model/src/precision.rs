@@ -18,7 +18,7 @@ pub enum Precision {
 }
 
 impl Precision {
-    /// Largest first.
+    /// These are all the precisions, largest first.
     pub const ALL: [Self; 4] = [Self::Exact, Self::Bf16, Self::Int8, Self::Int4];
 
     /// The instruction set to run on. Activations are rounded to bf16 only if this precision or `asked` says so.
@@ -36,7 +36,7 @@ impl Precision {
             (Self::Exact, Dtype::F16) => Format::F16,
             (Self::Exact, Dtype::Quantized(quant)) => Format::Coded(quant.bits()),
             (Self::Exact | Self::Bf16, _) => Format::Bf16In12,
-            // Its errors would go straight into the logits.
+            // The vocabulary stays in int8, since its errors would go straight into the logits.
             (Self::Int4, _) if role != Role::Vocabulary => Format::Int4,
             (Self::Int8 | Self::Int4, _) => Format::Int8,
         }

@@ -24,7 +24,7 @@ impl Rank {
         self.index == 0
     }
 
-    /// Its heads in a cache group. There may be none.
+    /// Returns this shard's heads in a cache group. There may be none.
     pub fn heads(self, cache: &PagedCache) -> Heads {
         let [query, kv] = match cache.is_sharded {
             true => heads_part(cache.heads, self.index, self.count).map(|heads| heads.len()),
@@ -34,14 +34,15 @@ impl Rank {
         Heads { query, kv, dim: cache.heads.dim }
     }
 
-    /// Its part of an MLP's features: in whole slabs where there are enough, and never cutting the 32 columns of a gate.
+    /// Returns this shard's part of an MLP's features: in whole slabs where there are enough, and never cutting the 32
+    /// columns of a gate.
     pub fn intermediate(self, size: usize) -> Range<usize> {
         let unit = if size >= 64 * self.count { 64 } else { 32 };
         let units = part(size.div_ceil(unit), self.index, self.count);
         (units.start * unit).min(size)..(units.end * unit).min(size)
     }
 
-    /// Its piece of a packed matrix, if it has any.
+    /// Returns this shard's piece of a packed matrix, if it has any.
     pub fn piece(self, matrix: &MatrixSpec) -> Option<Piece> {
         match matrix.sharding {
             Sharding::Replicated => Some(Piece::Whole),
@@ -81,7 +82,7 @@ fn features(heads: Heads, first: usize, own: &Range<usize>) -> Range<usize> {
     (first + own.start) * heads.dim..(first + own.end) * heads.dim
 }
 
-/// `piece`, for a shard that has `own` of `total` units.
+/// Returns `piece` for a shard that has `own` of `total` units, but nothing if it has none and the whole if it has all.
 fn unless_none_or_all(own: usize, total: usize, piece: Piece) -> Option<Piece> {
     (own > 0).then_some(if own == total { Piece::Whole } else { piece })
 }
@@ -91,7 +92,8 @@ fn part(len: usize, index: usize, count: usize) -> Range<usize> {
     len * index / count..len * (index + 1) / count
 }
 
-/// Query heads and KV heads. With more shards than KV heads, several hold the same one and divide its queries.
+/// Returns one shard's query heads and KV heads. With more shards than KV heads, several hold the same one and divide
+/// its queries.
 fn heads_part(Heads { query, kv, .. }: Heads, index: usize, count: usize) -> [Range<usize>; 2] {
     let group = query / kv;
     if count <= kv {

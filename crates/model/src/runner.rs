@@ -11,7 +11,7 @@ use crate::shard::{Shard, Sum};
 pub(crate) struct Runner<D: Device> {
     spec: ModelSpec,
     capacity: Capacity,
-    /// It runs on the first shard.
+    /// The head runs on the first shard.
     head: HeadRunner<D>,
     shards: Vec<Shard<D>>,
     /// The block and the branch of the last op that writes to a cache.

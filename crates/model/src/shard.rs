@@ -10,9 +10,9 @@ use crate::weights::ShardWeights;
 /// Where the shards' parts of a branch's result are summed.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Sum {
-    /// Straight in the residual stream, which saves a pass over it.
+    /// The parts are summed straight in the residual stream, which saves a pass over it.
     Residual,
-    /// In `result`, for a norm or a scale to come first.
+    /// The parts are summed in `result`, so that a post-norm or a scale can come first.
     Apart,
 }
 

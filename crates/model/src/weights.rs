@@ -39,7 +39,8 @@ impl<M, V> ShardWeights<M, V> {
     }
 }
 
-/// The columns of the packed matrix. A gate and what it gates are interleaved, and padded to whole panels.
+/// Returns the output features of the packed matrix. A gate and what it gates are interleaved, and padded to whole
+/// panels.
 pub(crate) fn packed_out_features(matrix: &MatrixSpec) -> usize {
     match matrix.role {
         Role::Gated => Fusion::gated_out_features(matrix.parts[0].out_features()),

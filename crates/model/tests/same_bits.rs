@@ -46,7 +46,7 @@ fn folder_digest(folder: &Path) -> u64 {
     hasher.finish()
 }
 
-/// Of all that the sampler is given, at every position.
+/// Returns a hash of all that the sampler is given, at every position.
 fn logits_digest(backend: &mut dyn Backend, steps: &[usize]) -> u64 {
     let capacity = backend.capacity();
     let tokens = Vec::from_iter(tokens().into_iter().map(|token| token % capacity.vocab_size as u32));

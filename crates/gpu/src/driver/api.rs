@@ -27,7 +27,7 @@ impl Handle {
 
 /// Zero is success, in all four libraries.
 type Status = c_int;
-/// In a GPU's memory.
+/// An address in a GPU's memory.
 type Pointer = u64;
 
 pub(super) const CUDA_ERROR_STUB_LIBRARY: Status = 34;
@@ -138,7 +138,7 @@ library!(Nccl {
 });
 
 pub(super) trait Explain {
-    /// A static string, or null.
+    /// Returns a static string that describes the status, or null.
     fn explain(&self, status: Status) -> *const c_char;
 
     fn check(&self, function: &str, status: Status) -> Result<(), Error> {
@@ -185,7 +185,7 @@ impl Explain for Nccl {
     }
 }
 
-/// Calls a function, and turns its status into a result. It is as unsafe as the function.
+/// Calls a function, and converts its status to a result. It is as unsafe as the function.
 macro_rules! call {
     ($library:expr, $function:ident($($argument:expr),* $(,)?)) => {
         $crate::driver::api::Explain::check(&$library, stringify!($function), ($library.$function)($($argument),*))

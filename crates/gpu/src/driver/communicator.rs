@@ -1,4 +1,4 @@
-//! NCCL's communicators, one for each of a model's GPUs.
+//! An NCCL communicator, with a handle for each of a model's GPUs.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ pub(crate) struct Communicator {
     nccl: Nccl,
     handles: Vec<Handle>,
     contexts: Vec<Arc<CudaContext>>,
-    /// At meetings, over all time.
+    /// This counts every arrival of a rank at a barrier, and is never reset.
     arrivals: AtomicUsize,
 }
 
@@ -29,10 +29,10 @@ impl Communicator {
         Ok(Arc::new(Self { nccl, handles, contexts: contexts.to_vec(), arrivals: AtomicUsize::new(0) }))
     }
 
-    /// In place. Each rank needs a thread of its own.
+    /// Sums `values` over all ranks, in place. Each rank needs a thread of its own.
     ///
     /// A call that loads a kernel, as cuBLAS may at any time, waits for its GPU with a lock held that the other ranks
-    /// need. So none may go on while a sum has been launched by only some.
+    /// need. So none may go on while an all-reduce has been launched by only some.
     pub(super) fn all_reduce(&self, rank: usize, values: Address, count: usize, stream: Handle) -> Result<(), Error> {
         let nccl = self.nccl;
         let handle = self.handles[rank];
@@ -56,7 +56,7 @@ impl Communicator {
 impl Drop for Communicator {
     fn drop(&mut self) {
         for (&handle, context) in self.handles.iter().zip(&self.contexts) {
-            // SAFETY: streams hold the ring, so nothing uses it any more.
+            // SAFETY: streams hold the communicator, so nothing uses it any more.
             context.clean_up(|_| unsafe { call!(self.nccl, ncclCommDestroy(handle)) });
         }
     }

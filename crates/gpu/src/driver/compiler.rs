@@ -12,19 +12,19 @@ use crate::kernels;
 
 pub struct Compiler {
     nvrtc: Nvrtc,
-    /// Major and minor.
+    /// NVRTC's major and minor version.
     pub(crate) version: [c_int; 2],
 }
 
 pub struct CompiledKernels {
-    /// Machine code. A driver would refuse PTX from a compiler newer than itself.
+    /// The kernels as machine code. A driver would refuse PTX from a compiler newer than itself.
     pub cubin: Vec<u8>,
-    /// It has each kernel's registers and spills.
+    /// The compiler's log, which has each kernel's registers and spills.
     pub log: String,
 }
 
 impl Compiler {
-    /// The library of this name, whatever the driver.
+    /// Opens the NVRTC library of this name, whatever the driver's version.
     pub fn open(search: &Search, name: &str) -> Result<Self, Error> {
         Self::of(search.open(name).and_then(|found| found.ok_or(format!("found no {name}"))).map_err(Error::Device)?)
     }
@@ -37,7 +37,7 @@ impl Compiler {
         Ok(Self { nvrtc, version: [major, minor] })
     }
 
-    /// All kernels, for `sm_90` if `capability` is 90.
+    /// Compiles all kernels, for `sm_90` if `capability` is 90.
     pub fn compile(&self, capability: u32) -> Result<CompiledKernels, Error> {
         let text = |text: String| CString::new(text).expect("our source and options have no NUL");
         let source = text(kernels::source());

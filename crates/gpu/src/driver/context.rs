@@ -8,7 +8,7 @@ use tailrace_model::Error;
 use super::Driver;
 use super::api::{Cuda, Handle, call};
 
-/// In a GPU's memory. Zero is none.
+/// An address in a GPU's memory. Zero is the null pointer.
 #[derive(Clone, Copy, Default, Hash, PartialEq)]
 pub(crate) struct Address(pub u64);
 
@@ -18,8 +18,8 @@ impl Address {
     }
 }
 
-/// The first thing that went wrong in a step, on any of a model's GPUs. The others may then be stuck in a sum, and
-/// freeing anything would wait for them, so all is left to the end of the process.
+/// The first thing that went wrong in a step, on any of a model's GPUs. The others may then be stuck in an all-reduce,
+/// and freeing anything would wait for them, so all is left to the end of the process.
 #[derive(Clone, Default)]
 pub(crate) struct Failure(Arc<OnceLock<String>>);
 
@@ -51,7 +51,7 @@ impl CudaContext {
         Ok(Arc::new(Self { cuda, device, handle, failure: failure.clone() }))
     }
 
-    /// Makes it this thread's for as long as the work takes.
+    /// Makes this context the thread's current one for as long as the work takes.
     pub(super) fn enter<T>(&self, work: impl FnOnce(Cuda) -> Result<T, Error>) -> Result<T, Error> {
         // SAFETY: the context is retained.
         unsafe { call!(self.cuda, cuCtxPushCurrent_v2(self.handle)) }?;
@@ -62,7 +62,7 @@ impl CudaContext {
         result.and_then(|value| left.map(|()| value))
     }
 
-    /// For dropping, which has nobody to tell of an error.
+    /// Runs the work of a `Drop`, which has nobody to tell of an error. After a failure it does nothing.
     pub(super) fn clean_up(&self, work: impl FnOnce(Cuda) -> Result<(), Error>) {
         _ = self.failure.check().and_then(|()| self.enter(work));
     }
@@ -73,7 +73,7 @@ impl CudaContext {
         self.enter(|cuda| unsafe { call!(cuda, cuMemGetInfo_v2(&mut free, &mut total)) }).map(|()| free)
     }
 
-    /// Its content is unspecified.
+    /// Allocates a buffer, whose content is unspecified.
     pub fn allocate<T>(self: &Arc<Self>, items: usize) -> Result<GpuBuffer, Error> {
         let bytes = items * size_of::<T>();
         let mut address = 0;
@@ -92,7 +92,7 @@ impl Drop for CudaContext {
     }
 }
 
-/// An empty one has no address.
+/// An allocation in a GPU's memory. An empty one has no address.
 pub(crate) struct GpuBuffer {
     pub address: Address,
     pub bytes: usize,

@@ -24,27 +24,27 @@ pub(crate) use self::context::{Address, CudaContext, Failure, GpuBuffer};
 pub use self::search::{Search, companions};
 pub(crate) use self::stream::{Gemm, GpuOp, Graph, Stream};
 
-/// The T4's. Older GPUs lack the tensor-core instructions.
+/// This is the T4's compute capability. Older GPUs lack the tensor-core instructions.
 const LEAST_CAPABILITY: u32 = 75;
 
 /// A GPU, before it is used.
 pub(crate) struct Card {
     device: c_int,
     pub name: String,
-    /// 90 for `sm_90`.
+    /// The compute capability, such as 90 for `sm_90`.
     pub capability: u32,
 }
 
 pub(crate) struct Driver {
     cuda: Cuda,
     search: Search,
-    /// The major versions of the libraries that it can run, newest first.
+    /// The major versions of the libraries that the driver can run, newest first.
     majors: &'static [u32],
     pub cards: Vec<Card>,
 }
 
 impl Driver {
-    /// `None` on a machine with no driver or no GPU.
+    /// Opens the driver. Returns `None` on a machine with no driver or no GPU.
     pub fn open(search: Search) -> Result<Option<Self>, Error> {
         let Some(library) = search.open("libcuda.so.1").map_err(Error::Device)? else { return Ok(None) };
         let cuda = Cuda::of(library)?;
@@ -68,7 +68,7 @@ impl Driver {
         Ok((count > 0).then_some(Self { cuda, search, majors, cards }))
     }
 
-    /// The first of `names` that there is. `wheel` is its package.
+    /// Opens the first library of `names` that is installed. `wheel` is its package.
     fn library(&self, names: impl Iterator<Item = String> + Clone, wheel: &str) -> Result<Library, Error> {
         let found = names.clone().find_map(|name| self.search.open(&name).transpose());
         found.map(|library| library.map_err(Error::Device)).unwrap_or_else(|| {

@@ -5,14 +5,14 @@ use std::{env, fs};
 
 use libloading::Library;
 
-/// Loaded before a library that would look for them by name alone.
+/// Each library's companion is loaded first, since the library would look for it by name alone.
 const COMPANIONS: [(&str, &str); 2] = [("libnvrtc.", "libnvrtc-builtins.so."), ("libcublas.", "libcublasLt.so.")];
 
 #[derive(Clone, Debug, Default)]
 pub struct Search {
-    /// Before the system's.
+    /// These folders are searched before the system's.
     pub named: Vec<PathBuf>,
-    /// After the system's.
+    /// These folders are searched after the system's.
     pub usual: Vec<PathBuf>,
 }
 
@@ -22,7 +22,7 @@ fn children(folder: &Path) -> Vec<PathBuf> {
     paths
 }
 
-/// A folder of libraries, or one into which pip has put NVIDIA's wheels.
+/// Returns a folder, and the library folders of any NVIDIA wheels that pip has put into it.
 fn with_wheels(folder: PathBuf) -> Vec<PathBuf> {
     let wheels = children(&folder.join("nvidia")).into_iter().map(|wheel| wheel.join("lib"));
     [folder].into_iter().chain(wheels).collect()
@@ -47,12 +47,12 @@ impl Search {
         Self { named: env::split_paths(&named).filter(|path| path != Path::new("")).collect(), usual }
     }
 
-    /// The first place that has a file of this name.
+    /// Returns the first file of this name.
     pub fn file(&self, name: &str) -> Option<PathBuf> {
         find(&self.named, name).or_else(|| find(&self.usual, name))
     }
 
-    /// `Ok(None)` if there is none.
+    /// Loads the library of this name. Returns `Ok(None)` if there is none.
     pub(super) fn open(&self, name: &str) -> Result<Option<Library>, String> {
         if let Some(path) = find(&self.named, name) {
             return open_with_companions(&path, name).map(Some);

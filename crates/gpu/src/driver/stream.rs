@@ -1,4 +1,4 @@
-//! A GPU's queue of work: copies, kernels, cuBLAS products, sums, and graphs of those.
+//! A GPU's queue of work: copies, kernels, cuBLAS products, all-reduces, and graphs of those.
 
 use std::ffi::{CString, c_int, c_void};
 use std::ptr::null_mut;
@@ -14,10 +14,10 @@ use super::api::{
 use super::{Address, Communicator, CudaContext, Driver, GpuBuffer};
 use crate::kernels::{Bytes, NAMES};
 
-/// What NVIDIA advises for Hopper. Without one, cuBLAS would allocate inside graphs.
+/// This is the cuBLAS workspace that NVIDIA advises for Hopper. Without one, cuBLAS would allocate inside graphs.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
-/// Has no padding, and any bytes are one.
+/// Marks a type that has no padding, and of which any bytes are a valid value.
 pub(crate) trait Plain: Copy {}
 impl Plain for u8 {}
 impl Plain for u32 {}
@@ -37,14 +37,14 @@ pub(crate) enum GpuOp {
         count: usize,
     },
     Gemm(Gemm),
-    /// Of f32, over all of the model's GPUs.
+    /// Sums f32 values in place, over all of the model's GPUs.
     AllReduce {
         values: Address,
         count: usize,
     },
 }
 
-/// `sums[row, column] = x[row, depth] · weights[column, depth]`, from f16 to f32.
+/// `sums[rows, out_features] = x[rows, in_features] · weights[out_features, in_features]ᵀ`, from f16 to f32.
 #[derive(Hash)]
 pub(crate) struct Gemm {
     pub x: Address,
@@ -62,7 +62,7 @@ pub(crate) struct Stream {
     cublas: Cublas,
     blas: Handle,
     workspace: GpuBuffer,
-    /// With its rank there.
+    /// The communicator of a model on several GPUs, and this stream's rank in it.
     communicator: Option<(Arc<Communicator>, usize)>,
     pub context: Arc<CudaContext>,
 }
@@ -94,7 +94,7 @@ impl Stream {
                 call!(cuda, cuModuleGetFunction(function, *module, name.as_ptr()))?;
             }
             call!(*cublas, cublasCreate_v2(blas))?;
-            // In this order: setting the stream resets the workspace.
+            // The order matters: setting the stream resets the workspace.
             call!(*cublas, cublasSetStream_v2(*blas, *handle))?;
             call!(*cublas, cublasSetWorkspace_v2(*blas, workspace.address.0, workspace.bytes))
         })?;
@@ -133,7 +133,7 @@ impl Stream {
         unsafe { call!(cuda, cuStreamSynchronize(self.handle)) }
     }
 
-    /// Waits, but not for a sum that a GPU which has failed will never join.
+    /// Waits for the stream, but not for an all-reduce that a GPU which has failed will never join.
     fn poll(&self, cuda: Cuda) -> Result<(), Error> {
         loop {
             // SAFETY: the stream is alive.

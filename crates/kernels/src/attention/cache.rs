@@ -19,13 +19,13 @@ const MAX_SHELF_BLOCKS: usize = 64;
 ///
 /// Blocks with neighbouring numbers share a shelf, which is `[layer, kv_head, block % 4, block / 4]`.
 /// A sequence mostly gets such blocks, and a head then reads its past as four long streams. Each
-/// entry is keys `[dim, slot]`, already rotated, then values `[dim / 16, slot, dim % 16]`.
+/// entry is keys `[dim, slot]`, after RoPE, then values `[dim / 16, slot, dim % 16]`.
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
     pub padded_dim: usize,
     kv_heads: usize,
     pub block_len: usize,
-    /// A power of two, and at least 4.
+    /// The number of blocks on a shelf is a power of two, and at least 4.
     pub shelf_blocks: usize,
 }
 
@@ -48,7 +48,7 @@ impl Layout {
         (layer * self.kv_heads + kv_head) * self.shelf_blocks * 2 * self.keys_len()
     }
 
-    /// From a head's offset to its entry in this block.
+    /// Returns the distance from a head's offset to its entry in this block.
     #[inline(always)]
     pub fn block_offset(self, block: u32) -> usize {
         let within = block as usize & (self.shelf_blocks - 1);
@@ -58,7 +58,7 @@ impl Layout {
 
     /// Stores one token's key and value, each `padded_dim` long, in the entry that starts at `entry`.
     ///
-    /// Both saturate. A value that is not finite fails its request by making the key NaN. It cannot
+    /// Key and value both saturate. A value that is not finite fails its request by making the key NaN. It cannot
     /// stay NaN itself, because the block's next owner multiplies the slots past its end by zero.
     ///
     /// # Safety
@@ -114,7 +114,7 @@ impl<'a> Past<'a> {
         )
     }
 
-    /// One strip of a tile's dimensions as depth, its positions as columns.
+    /// Returns a tile's keys as a slab: one strip of dimensions is its depth, and positions are its columns.
     #[inline(always)]
     pub fn keys(self, tile: usize, strip: usize) -> Keys<'a> {
         let steps = (self.layout.padded_dim - strip * WIDTH).min(WIDTH) / STEP;
@@ -122,7 +122,7 @@ impl<'a> Past<'a> {
         Keys { blocks: from_fn(|i| &blocks[i][strip * WIDTH * BLOCK_TOKENS..]), steps }
     }
 
-    /// A tile's first `positions` as depth, one strip of its dimensions as columns.
+    /// Returns a tile's values as a slab: the first `positions` are its depth, and one strip of dimensions its columns.
     #[inline(always)]
     pub fn values(self, tile: usize, strip: usize, positions: usize) -> Values<'a> {
         let last_group = self.layout.padded_dim / GROUP - 1;
@@ -133,7 +133,7 @@ impl<'a> Past<'a> {
         }
     }
 
-    /// One of `parts` equal parts of a tile's entries, keys and values alike.
+    /// Returns the prefetch of one of `parts` equal parts of a tile's entries, keys and values alike.
     #[inline(always)]
     pub fn ahead(self, tile: usize, part: usize, parts: usize) -> Ahead {
         if tile * BLOCKS_PER_SLAB >= self.blocks.len() {

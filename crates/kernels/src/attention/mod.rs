@@ -1,4 +1,4 @@
-//! Grouped-query attention with rotary positions, over a paged f16 KV cache.
+//! Grouped-query attention with RoPE, over a paged f16 KV cache.
 
 mod cache;
 mod job;
@@ -18,7 +18,7 @@ use crate::pool::Disjoint;
 use crate::simd::dispatch;
 use crate::{Cpu, Error, Rows};
 
-/// Room for the results of split spans, over all KV heads. Sequences that find none are not split.
+/// There is room for this many results of split spans, over all KV heads. Sequences that find none are not split.
 const SPLIT_RESULTS: usize = 512;
 
 type AttentionLayer<'a> = tailrace_backend::AttentionLayer<'a, Rows>;
@@ -36,19 +36,19 @@ pub struct KvCache {
     plan: AttentionPlan,
     rope: Rope,
     score_cap: Option<f32>,
-    /// `[kv_head, slot]`.
+    /// The results of split spans wait here to be merged, as `[kv_head, slot]`.
     split_results: Vec<PartialAttention>,
-    /// One for each thread.
+    /// Each thread has its own scratch.
     scratch: Vec<Scratch>,
 }
 
 #[derive(Clone)]
 struct Scratch {
-    /// Two heads' worth, each padded with zeros.
+    /// This is room for two heads, each padded with zeros.
     heads: [Box<[f32]>; 2],
-    /// `[token * group + head, dim]`, rotated and scaled.
+    /// A task's queries are `[token * group + head, dim]`, after RoPE and scaling.
     queries: Rows,
-    /// `[query, position in the span]`.
+    /// The scores are `[query, position in the span]`.
     scores: Rows,
     part: PartialAttention,
     total: PartialAttention,
@@ -123,7 +123,7 @@ impl Cpu {
             dispatch!(isa, |s| unsafe { job.store(s, &shared_cache, kv_head, scratch) })
         });
 
-        // By head first, so that a thread's tasks read the same keys and values, or the next ones.
+        // Tasks are ordered by head first, so that a thread's tasks read the same keys and values, or the next ones.
         let cache = &*cache;
         let results = Disjoint::new(split_results);
         self.pool.run_with(scratch, heads.kv * plan.tasks.len(), |scratch, index| {

@@ -5,9 +5,10 @@ use std::ops::Range;
 use super::span::SPAN;
 use tailrace_backend::{AttentionMask, AttentionSegment, BLOCK_TOKENS, Heads};
 
-/// Queries (tokens times the heads that share a KV head) in one task.
+/// One task takes this many queries (tokens times the heads that share a KV head).
 const TASK_QUERIES: usize = 48;
-/// Up to this many, the spans become tasks of their own: one long sequence then keeps all cores busy.
+/// With up to this many queries, each span becomes a task of its own, as in flash-decoding: one long sequence then
+/// keeps all cores busy.
 const SPLIT_QUERIES: usize = 24;
 
 /// Consecutive tokens of one sequence.
@@ -15,9 +16,9 @@ const SPLIT_QUERIES: usize = 24;
 pub(super) struct TokenRun {
     pub rows: Range<usize>,
     pub position: usize,
-    /// The positions that any of them attends to.
+    /// The positions that any of these tokens attends to.
     pub seen: Range<usize>,
-    /// In [`Plan::blocks`].
+    /// The sequence's block table is this range of [`AttentionPlan::blocks`].
     pub blocks: Range<usize>,
 }
 

@@ -1,9 +1,9 @@
-//! Rotary positions: dimension `i` of a head turns together with `i + frequencies.len()`.
+//! Rotary position embedding (RoPE): dimension `i` of a head rotates together with `i + frequencies.len()`.
 
 pub(super) struct Rope {
     frequencies: Box<[f32]>,
     scale: f32,
-    /// `[row, cosines then sines]`.
+    /// The batch's angles are held as `[row, cosines then sines]`.
     angles: Vec<f32>,
 }
 

@@ -1,8 +1,8 @@
-//! Attention over one span of positions, and the merging of spans.
+//! Attention over one span of positions, and the merging of spans by online softmax (Milakov and Gimelshein, 2018).
 //!
 //! Spans are fixed, each is computed from nothing, and they are merged first to last. So a query
 //! gets the same bits in prefill, where one task walks its spans, and in decode, where they are
-//! spread over threads.
+//! spread over threads as in flash-decoding (Dao et al., 2023).
 
 use std::ops::Range;
 
@@ -26,7 +26,7 @@ struct Upcoming<'a> {
     span: Option<Span<'a>>,
     tile: usize,
     part: usize,
-    /// Of a tile.
+    /// Each tile is prefetched in this many parts.
     parts: usize,
 }
 
@@ -52,18 +52,18 @@ pub(super) struct Queries<'a, F> {
     pub cap: Option<f32>,
 }
 
-/// A softmax that is not yet divided through. Scores are in base 2.
+/// The state of an online softmax, which is not yet divided through. Scores are in base 2.
 #[derive(Clone, Copy, Default)]
 pub(super) struct SoftmaxState {
     max: f32,
-    /// Of `2^(score - max)`; zero if the query sees no position of the span.
+    /// This is the sum of `2^(score - max)`. It is zero if the query sees no position of the span.
     pub sum: f32,
 }
 
 /// What some queries have gathered from one span or several.
 #[derive(Clone)]
 pub(super) struct PartialAttention {
-    /// `[query, dim]`.
+    /// The weighted sums of values are `[query, dim]`.
     pub values: Rows,
     pub softmax: Box<[SoftmaxState]>,
 }
@@ -128,7 +128,7 @@ impl PartialAttention {
         }
     }
 
-    /// Takes in the next span.
+    /// Takes in the next span, and rescales both to their common maximum.
     #[inline(always)]
     pub fn merge(&mut self, next: &Self) {
         for query in 0..self.values.count() {
@@ -152,7 +152,7 @@ impl PartialAttention {
     }
 }
 
-/// Turns a query's `visible` scores into `2^(score - max)`, and the rest of `tiles` into zero.
+/// Replaces a query's `visible` scores by `2^(score - max)`, and the rest of `tiles` by zero.
 #[inline(always)]
 fn exponentiate<S: Simd>(
     s: S,

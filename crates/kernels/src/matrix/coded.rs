@@ -15,7 +15,7 @@ use crate::rows::{Line, Rows, WIDTH};
 use crate::simd::{Isa, Simd, dispatch};
 use crate::tile::{self, STEP, Slab, Sums};
 
-/// The columns that share a [`Scaling`], and also the depth that shares a scale.
+/// This many columns share a [`Scaling`], and this many depths share a scale.
 const GROUP: usize = 16;
 pub(super) const GROUPS: usize = WIDTH / GROUP;
 const GROUP_BYTES: usize = 128;
@@ -36,14 +36,14 @@ pub struct CodedBlock {
 /// What the rest of a group's scales is. The discriminants are stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum Scaling {
-    /// There are no steps: it is the scales and offsets of the slab's second half.
+    /// There are no steps: the rest is the scales and offsets of the slab's second half.
     #[default]
     Halves = 0,
-    /// A word for each column, with a byte of scale step and one of offset step for each half.
+    /// The rest is a word for each column, with a byte of scale step and one of offset step for each half.
     BytePairs = 1,
-    /// The same, with one byte for both steps of each quarter.
+    /// Each column's word has one byte for both steps of each quarter.
     Bytes = 2,
-    /// The same, with a nibble for either step of each quarter.
+    /// Each column's word has a nibble for either step of each quarter.
     NibblePairs = 3,
 }
 
@@ -171,10 +171,10 @@ pub(super) fn column(
     })
 }
 
-/// `[quarter of the depth, scales or offsets]`.
+/// A slab's decoded scales are `[quarter of the depth, scales or offsets]`.
 type Factors = [[Line; 2]; GROUPS];
 
-/// What [`Scaling::read`] gives, for a whole slab.
+/// Computes what [`Scaling::read`] gives, for a whole slab.
 #[inline(always)]
 fn expand<S: Simd>(s: S, scales: &[u8], scalings: [Scaling; GROUPS], out: &mut Factors) {
     assert!(scales.len() == SCALE_BYTES);
@@ -191,7 +191,7 @@ fn expand<S: Simd>(s: S, scales: &[u8], scalings: [Scaling; GROUPS], out: &mut F
                         s.load_f16(group.add(quarter / 2 * REST_AT + at).cast())
                     } else {
                         let field = s.shift_right(s.load_bits(group.add(REST_AT + column % GROUP * 4)), shifts[index]);
-                        // In the top byte, it has its sign.
+                        // Shifted into the top byte, the step keeps its sign.
                         let step =
                             s.mul(s.convert(s.shift_left(s.and(field, mask), 24)), s.splat(1.0 / (1 << 24) as f32));
                         s.mul(s.load_f16(group.add(at).cast()), step)
@@ -211,7 +211,7 @@ struct Coded<'a, const BITS: u8> {
 
 impl<const BITS: u8> Coded<'_, BITS> {
     /// # Safety
-    /// That of [`Slab::load`], and the run is in the slab.
+    /// The conditions of [`Slab::load`] hold, and the run is in the slab.
     #[inline(always)]
     unsafe fn field<S: Simd>(&self, s: S, first_run: usize, bits: u8, depth: usize, column: usize) -> S::Floats {
         let (run, shift) = locate(bits, depth);

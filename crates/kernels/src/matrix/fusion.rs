@@ -19,14 +19,14 @@ pub struct Part<'a, T = f32> {
 /// How layers with the same input become one matrix.
 #[derive(Clone, Copy)]
 pub enum Fusion<'a, T = f32> {
-    /// Their columns follow each other.
+    /// The parts' output features follow each other.
     Stacked(&'a [Part<'a, T>]),
     /// Each panel has 32 columns of `gate`, then the same 32 of `up`, for [`Epilogue::Gate`](crate::Epilogue).
     Gated { gate: Part<'a, T>, up: Part<'a, T> },
 }
 
 impl Fusion<'_> {
-    /// The columns of a gated matrix whose gate has this many.
+    /// Returns the output features of a gated matrix, padding included, from those of its gate.
     pub fn gated_out_features(gate_out_features: usize) -> usize {
         gate_out_features.div_ceil(WIDTH / 2) * WIDTH
     }
@@ -40,7 +40,7 @@ impl<'a, T: Copy + Default> Fusion<'a, T> {
         }
     }
 
-    /// What fills a panel: a part, which of its columns, and where in the panel they go.
+    /// Returns what fills a panel: a part, which of its columns, and where in the panel they go.
     fn sources(self, panel: usize) -> Vec<(Part<'a, T>, Range<usize>, usize)> {
         let mut sources = Vec::new();
         match self {
@@ -62,7 +62,7 @@ impl<'a, T: Copy + Default> Fusion<'a, T> {
         sources
     }
 
-    /// Reads a panel into `weights` as `[column, padded]`. A column is `depth` items before its padding.
+    /// Reads a panel into `weights` as `[column, padded]`. A column is `in_features` items before its padding.
     pub(super) fn read(self, panel: usize, [in_features, padded]: [usize; 2], weights: &mut Vec<T>) -> io::Result<()> {
         weights.clear();
         weights.resize(WIDTH * padded, T::default());

@@ -1,7 +1,8 @@
 //! Weight matrices, packed once into the order in which they are read.
 //!
-//! A matrix is a row of panels, each 64 output columns wide; a panel is a stack of slabs, each 64
-//! deep. Both dimensions are padded with zeros. Every instruction set reads the same bytes.
+//! A *column* is one output feature, and a *depth* is one input feature. A matrix is a row of panels, each 64 output
+//! columns wide; a panel is a stack of slabs, each 64 deep. Both dimensions are padded with zeros. Every instruction
+//! set reads the same bytes.
 
 pub(crate) mod coded;
 mod fusion;
@@ -33,16 +34,16 @@ pub enum Format {
     Bf16,
     /// bf16 values in 12 bits, with nothing lost.
     Bf16In12,
-    /// 8.25 bits a weight.
+    /// Integer codes and their scales take 8.25 bits a weight.
     Int8,
-    /// 4.25 bits a weight.
+    /// Integer codes and their scales take 4.25 bits a weight.
     Int4,
     /// A checkpoint's own codes of this many bits, and a bit a weight of scales.
     Coded(u8),
 }
 
 impl Format {
-    /// Those that any weights can be packed into.
+    /// Any weights can be packed into these formats.
     pub const ALL: [Self; 6] = [Self::F32, Self::F16, Self::Bf16, Self::Bf16In12, Self::Int8, Self::Int4];
     pub const CODED: [Self; 6] =
         [Self::Coded(2), Self::Coded(3), Self::Coded(4), Self::Coded(5), Self::Coded(6), Self::Coded(8)];
@@ -82,15 +83,15 @@ pub struct Matrix {
     pub(crate) format: Format,
     pub(crate) out_features: usize,
     pub(crate) in_features: usize,
-    /// `[panel, slab]`, in planes.
+    /// The slabs are in the order `[panel, slab]`, and dealt out to planes.
     pub(crate) slabs: Mapped,
-    /// One for each panel of a `Bf16In12` matrix.
+    /// A `Bf16In12` matrix has one codebook for each panel.
     pub(crate) codebooks: Vec<twelve::Codebook>,
-    /// One for each panel of a `Coded` matrix.
+    /// A `Coded` matrix has one set of scalings for each panel.
     pub(crate) scalings: Vec<[coded::Scaling; coded::GROUPS]>,
-    /// For each strip of an integer matrix, what its inputs are multiplied by.
+    /// An integer matrix has a line of SmoothQuant factors for each strip, which multiply its inputs.
     pub(crate) factors: Vec<Line>,
-    /// One line for each panel, or none at all.
+    /// The bias has one line for each panel, or is empty.
     pub(crate) bias: Vec<Line>,
 }
 
@@ -129,17 +130,18 @@ impl Matrix {
         counted.map(move |(first, count)| (planes.slabs(bytes, first, count), count))
     }
 
-    /// For each column and its padding, or empty.
+    /// Returns the bias of each output feature and of the padding. It is empty if the matrix has none.
     pub fn bias(&self) -> Vec<f32> {
         self.bias.iter().flat_map(|line| line.0).collect()
     }
 
-    /// What an integer matrix's inputs, and their padding, are multiplied by before they are turned. Otherwise empty.
+    /// Returns what an integer matrix's inputs, and their padding, are multiplied by before the Hadamard rotation.
+    /// Other formats have no factors.
     pub fn factors(&self) -> Vec<f32> {
         self.factors.iter().flat_map(|line| line.0).collect()
     }
 
-    /// One column of an integer matrix: for each 64 turned depths, their codes and their scale.
+    /// Returns one column of an integer matrix: for each 64 rotated depths, their codes and their scale.
     pub fn codes(&self, column: usize) -> impl Iterator<Item = ([u8; WIDTH], f32)> {
         assert!(self.format.is_integer());
         self.panel(column / WIDTH).map(move |(slab, scales)| match self.format {

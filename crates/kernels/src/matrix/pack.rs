@@ -35,7 +35,7 @@ impl Fusion<'_> {
         Ok(balance::factors(&squares, input_squares))
     }
 
-    /// Judged on a few panels. A wrong guess costs speed, never a weight.
+    /// Judges from a few panels whether `Bf16In12` pays. A wrong guess costs speed, never a weight.
     fn suits_twelve_bits(self, in_features: usize) -> io::Result<bool> {
         let mut seen = 0;
         let mut outliers = 0;

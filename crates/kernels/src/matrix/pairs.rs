@@ -8,14 +8,14 @@ use crate::tile::{SLAB_STEPS, STEP, Slab};
 pub(crate) trait PairSlab: Copy {
     const DECODING_REGISTERS: usize;
 
-    /// The depths `step * STEP + 2 * pair` and the next, in the low and high half of each lane.
+    /// Loads the depths `step * STEP + 2 * pair` and the next, in the low and high half of each lane.
     ///
     /// # Safety
     /// `step` is within the runs, `pair < STEP / 2`, and `column` is a multiple of `LANES` below 64.
     unsafe fn load_pairs<S: Simd>(&self, s: S, step: usize, pair: usize, column: usize) -> S::Bits;
 }
 
-/// Each weight as an f32.
+/// A bf16 slab that loads each weight as an f32.
 #[derive(Clone, Copy)]
 pub(crate) struct Apart<W>(pub W);
 
@@ -30,12 +30,12 @@ impl<W: PairSlab> Slab for Apart<W> {
     }
 }
 
-/// Each pair as it is. Two slabs then make one.
+/// A bf16 slab that loads each pair of weights as it is. Two slabs then make one.
 #[derive(Clone, Copy)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub(crate) struct Together<W> {
     pub slabs: W,
-    /// 1 or 2.
+    /// This many slabs are joined: 1 or 2.
     pub count: usize,
 }
 
@@ -54,7 +54,7 @@ impl<W: PairSlab> Slab for Together<W> {
     }
 }
 
-/// Two lines of activations as one, with two bf16 in each lane.
+/// Rounds two lines of activations into one, with two bf16 in each lane.
 #[inline(always)]
 pub(crate) fn round_together(lines: [&Line; 2]) -> Line {
     let mut pairs = Line::ZERO;
@@ -65,14 +65,14 @@ pub(crate) fn round_together(lines: [&Line; 2]) -> Line {
     pairs
 }
 
-/// The value at a depth of such a line, counted from that of any even strip.
+/// Returns one value of a line from [`round_together`]. `depth` counts from the start of any even strip.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 pub(crate) fn rounded_value(pairs: &Line, depth: usize) -> f32 {
     f32::from_bits(pairs[depth / 2 % WIDTH].to_bits() >> (depth % 2 * 16) << 16)
 }
 
-/// To nearest, ties to even. It has no branch, so that it vectorises.
+/// Rounds to nearest, ties to even. It has no branch, so that it vectorises.
 #[inline(always)]
 pub(super) fn round_to_bf16(values: &[f32; WIDTH]) -> [u16; WIDTH] {
     let mut rounded = [0; WIDTH];

@@ -11,9 +11,10 @@ use crate::{Cpu, Error};
 #[derive(Clone, Debug, PartialEq)]
 pub enum Piece {
     Whole,
-    /// These, one after the other.
+    /// The piece has these ranges of output features, one after the other (column parallelism).
     OutFeatures(Vec<Range<usize>>),
-    /// The products of such pieces add up to that of the whole, so only the first has the bias.
+    /// The piece has this range of input features (row parallelism). The products of such pieces add up to that of the
+    /// whole, so only the first has the bias.
     InFeatures(Range<usize>),
 }
 
@@ -34,7 +35,8 @@ impl Piece {
         }
     }
 
-    /// If not, the weights are packed anew, in a format that needs no scales.
+    /// Says whether the piece is made of whole slabs. If not, the weights are packed anew, in a format that needs no
+    /// scales.
     fn follows_slabs(&self, whole: Shape) -> bool {
         let follows = |range: &Range<usize>, len| {
             range.start.is_multiple_of(WIDTH) && (range.end.is_multiple_of(WIDTH) || range.end == len)
@@ -48,7 +50,7 @@ impl Piece {
 }
 
 impl Cpu {
-    /// The whole is shared, and any other piece is copied.
+    /// Cuts a piece from a matrix. [`Piece::Whole`] shares its slabs, and any other piece is copied.
     pub fn cut(&mut self, whole: &Matrix, piece: &Piece) -> Result<Matrix, Error> {
         let (columns, in_features): (Vec<usize>, _) = match piece {
             Piece::Whole => return Ok(whole.clone()),
@@ -114,7 +116,7 @@ impl Cpu {
     }
 }
 
-/// From a list that has an item for each panel, or none at all.
+/// Picks the given panels' items from a list that has an item for each panel, or none at all.
 fn pick<'a, T>(items: &'a [T], panels: &'a [usize]) -> impl Iterator<Item = &'a T> {
     panels.iter().filter_map(|&panel| items.get(panel))
 }

@@ -8,15 +8,16 @@ use crate::rows::WIDTH;
 use crate::simd::Simd;
 use crate::tile::{STEP, Slab};
 
-/// `[depth, column]`.
+/// A slab of f32 weights, as `[depth, column]`.
 #[derive(Clone, Copy)]
 pub(crate) struct F32<'a>(pub Runs<'a>);
 
-/// `[depth, column]`.
+/// A slab of f16 weights, as `[depth, column]`.
 #[derive(Clone, Copy)]
 pub(crate) struct F16<'a>(pub Runs<'a>);
 
-/// `[depth / 2, column, depth % 2]`: a lane holds two weights, and one shift or mask widens either.
+/// A slab of bf16 weights, as `[depth / 2, column, depth % 2]`: a lane holds two weights, and one shift or mask widens
+/// either.
 #[derive(Clone, Copy)]
 pub(crate) struct Bf16<'a>(pub Runs<'a>);
 

@@ -16,7 +16,7 @@ const LINE: usize = RUN / PLANES;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Planes {
-    /// Of one slab in one plane.
+    /// One slab has this many bytes in each plane.
     piece_len: usize,
     scales_len: usize,
     plane_len: usize,
@@ -45,7 +45,7 @@ impl Planes {
         part(PLANES * self.plane_len, self.scales_len).copy_from_slice(scales);
     }
 
-    /// The same, from a slab of another matrix.
+    /// Stores the slab with this index, by copying a slab of another matrix.
     ///
     /// # Safety
     /// No other task stores the same slab.
@@ -63,7 +63,7 @@ impl Planes {
         self.slabs(matrix, index, 1)
     }
 
-    /// Several that follow each other, as one.
+    /// Returns the runs of several consecutive slabs, as if they were one slab.
     #[inline(always)]
     pub fn slabs(self, matrix: &[u8], first: usize, count: usize) -> Runs<'_> {
         let bytes = &matrix[first * self.piece_len..][..(PLANES - 1) * self.plane_len + count * self.piece_len];
@@ -79,13 +79,13 @@ impl Planes {
 /// One slab's runs.
 #[derive(Clone, Copy)]
 pub(crate) struct Runs<'a> {
-    /// From the start of its piece in the first plane to the end of that in the last.
+    /// These bytes reach from the start of the slab's piece in the first plane to the end of that in the last.
     bytes: &'a [u8],
     plane_len: usize,
 }
 
 impl<'a> Runs<'a> {
-    /// The four pieces of a slab that lie end to end.
+    /// Views a slab whose four pieces lie end to end.
     #[inline(always)]
     pub fn packed(bytes: &'a [u8]) -> Self {
         Self { bytes, plane_len: bytes.len() / PLANES }
@@ -106,13 +106,14 @@ impl<'a> Runs<'a> {
         self.bytes[Self::offset(self.plane_len, at / RUN, at % RUN)]
     }
 
-    /// It is valid to the end of its cache line if `run < self.count()` and `at < RUN`.
+    /// Returns a pointer into a run, which is valid to the end of its cache line if `run < self.count()` and `at <
+    /// RUN`.
     #[inline(always)]
     pub fn pointer(self, run: usize, at: usize) -> *const u8 {
         self.bytes.as_ptr().wrapping_add(Self::offset(self.plane_len, run, at))
     }
 
-    /// The next slab: a thread's next panel follows its last.
+    /// Returns the prefetch of the next slab: a thread's next panel follows its last.
     #[inline(always)]
     pub fn ahead(self) -> Ahead {
         let next = |plane: usize| self.pointer(self.count(), plane * LINE);

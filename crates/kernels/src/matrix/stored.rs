@@ -20,7 +20,7 @@ pub struct Shape {
 }
 
 impl Matrix {
-    /// The slabs, and what follows them.
+    /// Returns the slabs, and the bytes that follow them in a file.
     pub fn to_bytes(&self) -> (&[u8], Vec<u8>) {
         let mut rest: Vec<u8> =
             self.bias.iter().chain(&self.factors).flat_map(|line| line.0).flat_map(f32::to_le_bytes).collect();

@@ -32,7 +32,7 @@ struct Outlier {
 /// What a panel needs beside its slabs.
 #[derive(Clone, Default)]
 pub(crate) struct Codebook {
-    /// By rising magnitude.
+    /// The panel's sixteen most common high bytes, by rising magnitude.
     high_bytes: [u8; 16],
     outliers: Vec<Outlier>,
 }
@@ -90,7 +90,7 @@ impl Codebook {
         book
     }
 
-    /// The table, the number of outliers as a u32, and for each its depth (u32), column (u8) and weight.
+    /// Writes the table, the number of outliers as a u32, and for each its depth (u32), column (u8) and weight.
     pub fn write_to(&self, out: &mut Vec<u8>) {
         out.extend(self.high_bytes.into_iter().chain((self.outliers.len() as u32).to_le_bytes()));
         for Outlier { depth, column, weight } in &self.outliers {
@@ -112,7 +112,7 @@ impl Codebook {
         Some(Self { high_bytes, outliers: outliers.as_chunks().0.iter().map(outlier).collect::<Option<_>>()? })
     }
 
-    /// For the slabs of these depths alone.
+    /// Returns the codebook for the slabs of these depths alone.
     pub fn within(&self, depths: &Range<usize>) -> Self {
         let end = depths.end.next_multiple_of(WIDTH);
         let inside = self.outliers.iter().filter(|outlier| (depths.start..end).contains(&(outlier.depth as usize)));
@@ -129,7 +129,7 @@ impl Codebook {
         Twelve { runs, high_bytes: self.high_bytes }
     }
 
-    /// A weight as its slab has it: for an outlier, the stand-in.
+    /// Returns a weight as its slab has it: for an outlier, the stand-in.
     pub fn weight(&self, slab: Runs<'_>, depth: usize, column: usize) -> f32 {
         let (low_at, nibble_at, shift) = locate(depth, column);
         bf16::from_le_bytes([slab.byte(low_at), self.high_bytes[usize::from(slab.byte(nibble_at) >> shift & 15)]])
@@ -157,9 +157,9 @@ impl Codebook {
     }
 }
 
-/// And how many weights have one of them.
+/// Returns the sixteen most common high bytes, and how many weights have one of them.
 fn most_common_high_bytes(weights: &[f32]) -> ([u8; 16], usize) {
-    // Several counters for each byte, or every increment would wait for the one before.
+    // Each byte has several counters, or every increment would wait for the one before.
     let mut counts = [[0u32; 4]; 256];
     for four in weights.as_chunks::<4>().0 {
         for (counter, weight) in four.iter().enumerate() {

@@ -15,9 +15,9 @@ pub(crate) struct QuantizedLine {
     /// The four signed bytes of each run.
     pub runs: [u32; RUNS],
     pub scale: f32,
-    /// Sums start from these, to take the weights' bias out again. In 32 bits:
+    /// A 32-bit sum starts from this value, which takes the weights' bias out again.
     pub start: u32,
-    /// As a pair of 16-bit sums over all runs, and over each half of them.
+    /// A pair of 16-bit sums starts from `paired_start` over all runs, and from `half_starts` over each half of them.
     pub paired_start: u32,
     pub half_starts: [u32; 2],
 }
@@ -25,7 +25,7 @@ pub(crate) struct QuantizedLine {
 impl QuantizedLine {
     pub const ZERO: Self = Self { runs: [0; RUNS], scale: 0.0, start: 0, paired_start: 0, half_starts: [0; 2] };
 
-    /// A NaN fills the whole turned line, and so ends up in the scale.
+    /// Smooths, rotates and quantises a line. A NaN fills the whole rotated line, and so ends up in the scale.
     #[inline(always)]
     pub fn new(line: &Line, factors: &Line) -> Self {
         let rotated = hadamard_rotate(&from_fn(|depth| line[depth] * factors[depth]));
@@ -49,7 +49,7 @@ impl QuantizedLine {
         let codes: [i32; 4 * RUNS] =
             from_fn(|depth| (rotated[depth] * inverse + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
         let code = |byte: usize, run: usize| codes[byte * RUNS + run];
-        // Two sums in one integer. Each is far within 16 bits.
+        // Two sums share one integer. Each is far within 16 bits.
         let pairs = from_fn(|run| {
             Wrapping(code(0, run)) + Wrapping(code(1, run)) + ((Wrapping(code(2, run)) + Wrapping(code(3, run))) << 16)
         });
@@ -69,7 +69,7 @@ impl QuantizedLine {
     }
 }
 
-/// One instruction, unlike `f32::max`, and NaN if both are.
+/// Returns the larger value in one instruction, unlike `f32::max`. The result is NaN if both are.
 #[inline(always)]
 fn larger(a: f32, b: f32) -> f32 {
     if a > b { a } else { b }

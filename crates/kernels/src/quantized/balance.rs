@@ -1,4 +1,4 @@
-//! Moves precision to the inputs that matter most.
+//! Moves precision to the inputs that matter most, as SmoothQuant does (Xiao et al., 2023).
 //!
 //! Each input is multiplied by a factor, and its weights are divided by it. A group's rounding error
 //! is its weights' length times its inputs', which is least where each input's mean square equals
@@ -6,7 +6,8 @@
 
 use crate::rows::{Line, WIDTH};
 
-/// Added to every mean square, as a share of their median: an input that was quiet in the sample may not stay so.
+/// This is added to every mean square, as a share of their median: an input that was quiet in the sample may not stay
+/// so.
 const FLOOR: f32 = 0.3;
 
 /// Adds a panel's weights, `[column, padded depth]`, to the `squares` of each depth. Every column counts alike.
@@ -17,7 +18,7 @@ pub(crate) fn add_squares(weights: &[f32], squares: &mut [f32]) {
     }
 }
 
-/// One line of factors for each strip. A factor is 1 where the sample says nothing of use.
+/// Returns one line of factors for each strip. A factor is 1 where the sample says nothing of use.
 pub(crate) fn factors(weight_squares: &[f32], input_squares: &[f32]) -> Vec<Line> {
     let relative = |squares: &[f32]| {
         // The sign of a NaN depends on the processor, and would move the median.

@@ -70,7 +70,7 @@ impl Squares {
     }
 }
 
-/// For each column, the scale with the least squared error among a few, refitted once.
+/// Returns for each column the scale with the least squared error among a few, refitted once.
 #[inline(always)]
 fn best_scales<C: Coding>(rotated: &[Across; WIDTH]) -> Across {
     let mut peaks = [0.0f32; WIDTH];
@@ -82,7 +82,7 @@ fn best_scales<C: Coding>(rotated: &[Across; WIDTH]) -> Across {
         }
     }
     let lengths: Across = from_fn(|column| squares.length::<C>(column));
-    // Zero for weights too small for any scale, and NaN for those that are not finite.
+    // The scale starts as zero for weights too small for any scale, and NaN for those that are not finite.
     let mut best = peaks.map(|peak| peak * 0.0);
     let mut refitted = best;
     let mut least = [f32::INFINITY; WIDTH];

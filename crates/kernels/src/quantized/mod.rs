@@ -1,11 +1,12 @@
 //! int8 and int4 weights, multiplied with int8 activations on integer dot products.
 //!
-//! Every group of 64 values along the depth has its own scale, and is first turned by a Hadamard
-//! matrix, in the weights and the activations alike. The turn leaves their dot product as it was,
-//! and spreads any outlier over its whole group, so that it no longer sets the scale for the rest.
+//! Every group of 64 input features has its own scale, and is first rotated by a Hadamard
+//! matrix, in the weights and the activations alike, as in QuaRot (Ashkboos et al., 2024). The rotation leaves their
+//! dot product as it was, and spreads any outlier over its whole group, so that it no longer sets the scale for the
+//! rest.
 //!
 //! A slab is 16 runs of `[column, 4]` codes, and 64 f16 scales, one for each column. Run `r` has the
-//! turned depths `r`, `r + 16`, `r + 32` and `r + 48`. In int4 a byte holds the codes of two runs.
+//! rotated depths `r`, `r + 16`, `r + 32` and `r + 48`. In int4 a byte holds the codes of two runs.
 //!
 //! AVX2 multiplies pairs of bytes into 16-bit lanes, and widening each product would cost as much
 //! as making it. So it adds up eight runs in 16 bits, or all sixteen in int4. The 16 depths that
@@ -31,12 +32,12 @@ use crate::tile::unroll;
 pub(crate) const SCALE_BYTES: usize = WIDTH * 2;
 
 const RUNS: usize = WIDTH / 4;
-/// Added to a weight's level to make it the unsigned byte that is multiplied.
+/// This is added to a weight's level to make it the unsigned byte that is multiplied.
 const BIAS: i32 = 128;
-/// Its square fits an `i16`.
+/// No quarter may be longer than this, whose square fits an `i16`.
 const MAX_LENGTH: f32 = 181.0;
 
-/// Which pair of a run's bytes a turned depth is in, and which half of the runs.
+/// Returns which pair of a run's bytes a rotated depth is in, and which half of the runs.
 const fn quarter(depth: usize) -> (usize, usize) {
     (depth / (2 * RUNS), depth % RUNS / (RUNS / 2))
 }
@@ -63,7 +64,7 @@ pub(crate) trait Coding {
         (run / per_byte * RUN + column * 4 + depth / RUNS, run % per_byte * Self::BITS)
     }
 
-    /// Those of one column of a slab, and their scale.
+    /// Returns the codes of one column of a slab, and their scale.
     #[inline(always)]
     fn codes(slab: Runs<'_>, scales: &[u8], column: usize) -> ([u8; WIDTH], f32) {
         let codes = from_fn(|depth| {
@@ -112,7 +113,7 @@ impl Coding for Int8 {
 pub(crate) struct Int4;
 
 impl Int4 {
-    /// Turned weights are close to normal, so the levels are denser near zero. These minimise the
+    /// Rotated weights are close to normal, so the levels are denser near zero. These minimise the
     /// squared error of normal samples under our search for a scale (Lloyd's algorithm).
     const LEVELS: [i8; 16] = [-42, -31, -24, -19, -14, -10, -6, -2, 2, 6, 10, 14, 18, 23, 29, 37];
     const BYTES: [u8; 16] = {

@@ -89,7 +89,7 @@ fn opaque(mut sums: __m512) -> __m512 {
     sums
 }
 
-/// Skylake's, which has no VNNI.
+/// This is the dot product for Skylake, which has no VNNI.
 impl Dot for Avx512 {
     type Simd = Self;
     const SUMS: DotSums = DotSums::Paired;

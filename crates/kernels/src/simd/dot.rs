@@ -6,11 +6,11 @@ use super::Simd;
 #[derive(Clone, Copy, PartialEq)]
 #[allow(dead_code, reason = "no processor has all three")]
 pub(crate) enum DotSums {
-    /// One sum, with the weights as the unsigned bytes that they are.
+    /// A lane holds one sum, with the weights as the unsigned bytes that they are.
     Biased,
-    /// One sum, with 128 taken off each weight.
+    /// A lane holds one sum, with 128 taken off each weight.
     Centred,
-    /// A biased sum for each pair of bytes, in 16 bits that wrap.
+    /// A lane holds a biased sum for each pair of bytes, in 16 bits that wrap.
     Paired,
 }
 

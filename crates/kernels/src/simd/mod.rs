@@ -27,7 +27,7 @@ use crate::Error;
 /// They compile to single instructions only inside [`Simd::enter`], so whatever lies between that
 /// call and them must be `#[inline(always)]`.
 pub(crate) trait Simd: Copy + Send + Sync {
-    /// 32-bit lanes in a vector: 4, 8 or 16.
+    /// A vector has this many 32-bit lanes: 4, 8 or 16.
     const LANES: usize;
     const REGISTERS: usize;
     type Floats: Copy;
@@ -199,7 +199,7 @@ pub(crate) use {dispatch, dispatch_dot, enter};
 impl Isa {
     pub const PORTABLE: Self = Self(Detected::Portable(portable::Portable));
 
-    /// All that this processor has, fastest first.
+    /// Returns all instruction sets that this processor has, fastest first.
     pub fn available() -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
         let bf16_dot = avx512::Avx512::detect().and_then(avx512::Avx512::bf16_dot);
@@ -219,17 +219,18 @@ impl Isa {
         detected.into_iter().flatten().map(Self)
     }
 
-    /// Those of this processor that keep activations in f32, fastest first. They all give the same bits.
+    /// Returns this processor's instruction sets that keep activations in f32, fastest first. They all give the same
+    /// bits.
     pub fn exact() -> impl Iterator<Item = Self> {
         Self::available().filter(|isa| !isa.rounds_to_bf16())
     }
 
-    /// The fastest that keeps activations in f32.
+    /// Returns the fastest instruction set that keeps activations in f32.
     pub fn best() -> Self {
         Self::exact().next().unwrap_or(Self::PORTABLE)
     }
 
-    /// The fastest of all, which may round activations to bf16.
+    /// Returns the fastest instruction set of all, which may round activations to bf16.
     pub fn best_for_bf16() -> Self {
         Self::available().next().unwrap_or(Self::PORTABLE)
     }
@@ -257,7 +258,7 @@ impl Isa {
         }
     }
 
-    /// The same instructions, less any that round to bf16.
+    /// Returns the same instruction set, less any that round to bf16.
     pub fn without_rounding(self) -> Self {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
@@ -266,7 +267,8 @@ impl Isa {
         }
     }
 
-    /// For plain loops that permute their values. With AVX-512, compilers make them gathers, which are five times slower.
+    /// Returns the instruction set for plain loops that permute their values. With AVX-512, compilers make them
+    /// gathers, which are five times slower.
     pub(crate) fn for_shuffles(self) -> Self {
         match self.0 {
             #[cfg(target_arch = "x86_64")]

@@ -5,7 +5,7 @@ use super::dot::{Dot, DotSums};
 use super::portable::Portable;
 use super::{Simd, intrinsics};
 
-/// Every 64-bit Arm processor has it.
+/// Every 64-bit Arm processor has NEON.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Neon;
 

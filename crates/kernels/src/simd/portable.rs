@@ -52,7 +52,7 @@ impl Simd for Portable {
     unsafe fn load_f16(self, from: *const u16) -> Floats {
         // SAFETY: the caller vouches for the pointer.
         let halves = unsafe { from.cast::<[u16; 4]>().read_unaligned() };
-        // Without branches, so that it vectorises: move the fields into place, then rebias the exponent.
+        // This has no branches, so that it vectorises: it moves the fields into place, then rebiases the exponent.
         from_fn(|i| {
             let half = u32::from(halves[i]);
             let magnitude = f32::from_bits((half & 0x7fff) << 13) * f32::from_bits(239 << 23);

@@ -5,7 +5,7 @@ use crate::rows::WIDTH;
 
 /// The lanes of the widest vector. Narrower ones stand side by side to make up as many.
 const LOGICAL_LANES: usize = 16;
-/// How many of the narrowest vectors that takes.
+/// It takes this many of the narrowest vectors to make up the logical lanes.
 const MAX_VECTORS: usize = 4;
 
 /// Sixteen running sums. Sum `i` takes the columns `i`, `i + 16`, `i + 32` and `i + 48` of each line, in that order.

@@ -185,7 +185,8 @@ fn quantised_products_survive_zeros_extremes_and_nan() {
     for (mut cpu, format) in
         [Format::Int8, Format::Int4].into_iter().flat_map(|format| cpus().map(move |cpu| (cpu, format)))
     {
-        // A lone value turns into 64 equal ones, of which 16 share a length of 179. Each is half a step off at most.
+        // The Hadamard rotation makes a lone value 64 equal ones, of which 16 share a length of 179. Each is half a
+        // step off at most.
         let rounding = 6.0 * 0.5 / (179.0 / 4.0);
         let lone = |value: f32| Vec::from_iter((0..64).map(|at| if at == 0 { value } else { 0.0 }));
         let matrix = pack(&mut cpu, &vec![lone(2.0), lone(0.0), lone(f32::NAN)], format);
@@ -198,7 +199,7 @@ fn quantised_products_survive_zeros_extremes_and_nan() {
 #[test]
 fn sums_do_not_overflow_when_a_row_lines_up_with_a_column() {
     let mut rng = Rng::with_seed(11);
-    // Few values make the turned ones flat, which gives the longest quarters for their peak.
+    // Few values make the rotated ones flat, which gives the longest quarters for their peak.
     let sparse = |count| Vec::from_iter((0..64).map(|_| if rng.usize(..64) < count { rng.f32() - 0.5 } else { 0.0 }));
     let table: Table = [1, 2, 3, 8, 64].repeat(60).into_iter().map(sparse).collect();
     for format in [Format::Int8, Format::Int4] {

@@ -13,10 +13,10 @@ use twox_hash::XxHash3_64;
 
 use crate::{Error, Precision};
 
-/// A folder that has it is a compiled model.
+/// A folder that has this file is a compiled model.
 pub const MANIFEST_FILE: &str = "tailrace.json";
 pub(super) const FORMAT_VERSION: u64 = 1;
-/// Little-endian, one value after the other.
+/// A vector is stored little-endian, one value after the other.
 pub(super) const VECTOR_LAYOUT: &str = "f32";
 /// A tensor takes about 200 bytes.
 const MAX_MANIFEST_BYTES: u64 = 64 << 20;
@@ -24,7 +24,7 @@ const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 #[derive(Serialize, Deserialize)]
 pub(super) struct Manifest {
     pub format_version: u64,
-    /// The `--weights` that it was compiled with.
+    /// The `--weights` that the model was compiled with.
     pub weights: String,
     pub weights_file: String,
     /// The checksum of each other file, by name.
@@ -35,14 +35,15 @@ pub(super) struct Manifest {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Entry {
     pub layout: String,
-    /// `[columns, depth]` or `[len]`.
+    /// A matrix's shape is `[out_features, in_features]`, and a vector's is `[len]`.
     pub shape: Vec<usize>,
     pub offset: usize,
     pub bytes: usize,
     pub checksum: String,
 }
 
-/// A change to how a format lays out its bytes needs a new name here.
+/// Returns a format's stored name, in which "turned" means Hadamard-rotated. A change to how a format lays out its
+/// bytes needs a new name here.
 pub(super) fn layout(format: Format) -> String {
     let name = match format {
         Format::F32 => "panel64-f32",
@@ -85,7 +86,7 @@ fn too_new(path: &Path, what: String) -> Error {
     Error::Compiled(format!("{} has {what}; upgrade, or compile the model again", path.display()))
 }
 
-/// Over all other fields, in their order and without white space.
+/// The manifest's checksum covers all its other fields, in their order and without white space.
 fn own_checksum(manifest: &Value) -> Value {
     checksum(&[manifest.to_string().as_bytes()]).into()
 }

@@ -20,7 +20,7 @@ use crate::Error;
 
 const PARTIAL: &str = ".tailrace-partial";
 const OLD: &str = ".tailrace-old";
-/// Within `OLD`: a link on its way to replace a file.
+/// This names a link within `OLD` that is on its way to replace a file.
 const LINK: &str = ".link";
 
 /// Where the whole model is, if a compile was killed while it replaced the one in `folder`.
@@ -43,7 +43,8 @@ impl Staging {
     pub fn begin(target: &Path) -> Result<Self, Error> {
         let target: PathBuf = target.components().collect();
         match fs::read_dir(&target) {
-            // Not a dangling link, and not a path such as `missing/..`, which creating `missing` would bring to life.
+            // The target may be neither a dangling link nor a path such as `missing/..`, which creating `missing` would
+            // bring to life.
             Err(error)
                 if error.kind() == ErrorKind::NotFound && !target.is_symlink() && target.file_name().is_some() =>
             {

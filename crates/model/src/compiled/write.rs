@@ -13,7 +13,7 @@ use crate::load::find::{Found, FoundMatrix, FoundVector};
 use crate::load::pack::Packer;
 use crate::weights::Weight;
 
-/// A cache line, so that no vector load straddles two.
+/// Tensors start on a cache line, so that no vector load straddles two.
 const ALIGNMENT: usize = 64;
 
 /// Returns the size of the weights. `progress` is told the bytes written so far.

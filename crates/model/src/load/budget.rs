@@ -12,22 +12,23 @@ const AMPLE_BLOCKS: usize = 1 << 19;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Budget {
-    /// `None` where the system does not say.
+    /// The free bytes, or `None` where the system does not say.
     pub available: Option<usize>,
-    /// It is a GPU's, which nothing else is waiting for.
+    /// The memory is a GPU's, which nothing else is waiting for.
     pub is_dedicated: bool,
     pub weight_bytes: usize,
     pub working_bytes: usize,
     /// The recurrent states of running sequences, and their snapshots.
     pub state_bytes: usize,
-    /// One block of every full-attention group, and one of every group with a sliding window. Either may be zero.
+    /// The bytes of one block of every full-attention group, and of one of every group with a sliding window. Either
+    /// may be zero.
     pub block_bytes: [usize; 2],
     /// The most of the window's blocks that one sequence needs.
     pub window_span: usize,
 }
 
 impl Budget {
-    /// Adds the weights and caches of another that is in the same memory.
+    /// Adds the weights and caches of another budget that is in the same memory.
     pub fn take_in(&mut self, other: &Self) {
         self.weight_bytes += other.weight_bytes;
         self.state_bytes += other.state_bytes;
@@ -43,7 +44,8 @@ impl Budget {
         self.available.is_none_or(|available| available >= self.needed())
     }
 
-    /// `remedy` is what would make it fit, and what it would then need.
+    /// Returns the error for a model that does not fit. `remedy` is what would make it fit, and what it would then
+    /// need.
     pub fn shortage(&self, shards: usize, remedy: Option<(&str, usize)>) -> Error {
         let remedy = match remedy {
             Some((remedy, needed)) => format!("{remedy}, which needs {}", gibibytes(needed)),
@@ -60,8 +62,9 @@ impl Budget {
         }
     }
 
-    /// The blocks of the two caches. Unless told a size, they take nine tenths of what the weights leave on a GPU.
-    /// Elsewhere they are ample, within half of it; they take up to three quarters only to hold one full context.
+    /// Returns the numbers of full-attention and sliding-window blocks. Unless told a size, they take nine tenths of
+    /// what the weights leave on a GPU. Elsewhere they are ample, within half of it; they take up to three quarters
+    /// only to hold one full context.
     pub fn kv_blocks(&self, kv_cache_bytes: Option<usize>, context: usize) -> Result<[usize; 2], Error> {
         let [main, window] = self.block_bytes;
         let spare = self.available.unwrap_or(usize::MAX).saturating_sub(self.needed()) + main + window;

@@ -17,7 +17,7 @@ use crate::shard::Shard;
 use crate::weights::{ShardWeights, Weight};
 
 const TOKENS: usize = 64;
-/// An expert that gets fewer has too small a sample.
+/// An expert that gets fewer rows has too small a sample.
 const FEWEST_ROWS: usize = 8;
 
 pub(crate) fn calibrate(spec: &ModelSpec, found: &Found, cpu: &Cpu) -> Result<(), Error> {
@@ -66,7 +66,7 @@ impl CpuMatrix for FoundMatrix {
         if x.count() >= FEWEST_ROWS {
             self.input_squares.get_or_init(|| mean_squares(x));
         }
-        // In memory of its own, which is freed with it.
+        // The matrix is packed into an arena of its own, which is freed with it.
         match self.pack(&mut cpu.with_same_threads(), Format::Bf16) {
             Ok(matrix) => cpu.matmul_in_f32(x, &matrix, epilogue, out),
             Err(_) => out.reset(x.count()),

@@ -57,12 +57,12 @@ impl Model {
         self.spec.classifier()
     }
 
-    /// On the CPU.
+    /// Loads the model on the CPU.
     pub fn load(&self, options: &Options) -> Result<Box<dyn Backend>, Error> {
         Ok(self.load_with_draft(None, options)?.model)
     }
 
-    /// On the CPU.
+    /// Loads the model, and its draft if it has one, on the CPU.
     pub fn load_with_draft(&self, draft: Option<&Self>, options: &Options) -> Result<Loaded, Error> {
         self.load_on(&Processor, draft, options)
     }
@@ -136,18 +136,20 @@ impl Model {
         Precision::ALL[1..].iter().map(form).collect()
     }
 
-    /// From the config alone. An exact checkpoint that is not in bf16 takes more.
+    /// Estimates the size of the weights on a CPU, from the config alone. An exact checkpoint that is not in bf16 takes
+    /// more.
     pub fn least_bytes(&self, precision: Precision) -> usize {
         self.bytes_on::<Processor>(Some(precision))
     }
 
-    /// The same, on any hardware. `None` is exact, or whatever a compiled model holds.
+    /// Estimates the size of the weights on any hardware, from the config alone. `None` is exact, or whatever a
+    /// compiled model holds.
     pub fn bytes_on<H: Hardware>(&self, precision: Option<Precision>) -> usize {
         let precision = precision.or(self.compiled.as_ref().map(|compiled| compiled.precision)).unwrap_or_default();
         self.spec.matrices().map(|matrix| H::matrix_bytes(assumed_shape(matrix, precision))).sum()
     }
 
-    /// On a CPU. It is the true size where that takes no download.
+    /// Returns the size of the weights on a CPU. It is the true size where that takes no download.
     pub fn expected_bytes(&self, precision: Option<Precision>) -> Result<usize, Error> {
         match self.compiled.is_some() || self.source.is_gguf() {
             true => Ok(self.locate(precision)?.bytes()),
@@ -155,7 +157,7 @@ impl Model {
         }
     }
 
-    /// Where it is, if it is compiled.
+    /// Returns the model's folder, if it is a compiled model.
     pub fn compiled_folder(&self) -> Option<&Path> {
         self.compiled.as_ref().map(|compiled| &*compiled.folder)
     }

@@ -11,7 +11,8 @@ use crate::{Error, Precision};
 pub(crate) struct Packer<'a> {
     cpu: &'a mut Cpu,
     pub precision: Precision,
-    /// For matrices that are only on their way to shards: each gets memory of its own, which is freed with it.
+    /// This is set for matrices that are only on their way to shards: each gets memory of its own, which is freed with
+    /// it.
     pub in_passing: Option<fn(Format) -> Format>,
 }
 

@@ -18,7 +18,7 @@ pub(super) struct MemoryPlan {
 /// A model, as far as its size goes.
 pub(super) struct Outline<'a> {
     pub spec: &'a ModelSpec,
-    /// One for each matrix of the spec.
+    /// Each matrix of the spec has its shape here.
     pub shapes: Vec<Shape>,
 }
 
@@ -27,9 +27,9 @@ pub(super) type Remedies<'a> = Vec<(String, Outline<'a>)>;
 
 pub(super) struct Planner<'a> {
     pub model: Outline<'a>,
-    /// It runs whole, on the first device.
+    /// The draft runs whole, on the first device.
     pub draft: Option<Outline<'a>>,
-    /// Asked only if the model does not fit.
+    /// The smaller forms are asked for only if the model does not fit.
     pub smaller: &'a dyn Fn() -> Remedies<'a>,
     pub limits: StepLimits,
 }
@@ -80,13 +80,13 @@ impl Planner<'_> {
             (Shards::Exactly(asked), _) => asked.get(),
             (Shards::AtMost(asked), _) => asked.get().min(devices),
             (Shards::AsNeeded, _) => {
-                // With room for one full context, or else for as much of one as can be had.
+                // Take the fewest shards with room for one full context, or else for as much of one as can be had.
                 let is_sized = options.kv_cache_bytes.is_some() || self.model.spec.classifier().is_some();
                 let wanted = if is_sized { 0 } else { self.limits.context.div_ceil(BLOCK_TOKENS) };
                 let plans = (1..=devices).filter_map(|shards| self.with::<H>(shards, memory, options).ok());
                 match plans.min_by_key(|plan| wanted.saturating_sub(plan.blocks.full)) {
                     Some(plan) => return Ok(plan),
-                    // To say what is short even with all of them.
+                    // Planning with all devices gives the error that says what is short.
                     None => devices,
                 }
             }
@@ -119,7 +119,7 @@ impl Planner<'_> {
         Ok(MemoryPlan { shards, blocks })
     }
 
-    /// One for each memory that the model would be in.
+    /// Returns a budget for each memory that the model would be in.
     fn budgets<H: Hardware>(&self, model: &Outline<'_>, shards: usize, memory: &Memory) -> Result<Vec<Budget>, Error> {
         let budgets = Rank::all(shards).map(|rank| model.budget::<H>(rank, self.limits));
         let mut budgets = budgets.collect::<Result<Vec<_>, _>>()?;

@@ -12,11 +12,11 @@ pub(crate) struct Context<'a, D: Device> {
     pub rank: Rank,
     pub device: &'a mut D,
     pub weights: &'a ShardWeights<D::Matrix, D::Vector>,
-    /// By cache group.
+    /// The shard has one entry for each cache group.
     pub caches: &'a mut [Cache<D>],
     pub routings: &'a mut [(Mixture, D::Routing)],
     pub buffers: &'a mut Buffers<D>,
-    /// `[row, hidden_size]`, as is `sum`.
+    /// The branch's input is `[row, hidden_size]`, as is `sum`.
     pub input: &'a D::Rows,
     pub sum: &'a mut D::Rows,
 }
@@ -34,7 +34,7 @@ pub(crate) enum Cache<D: Device> {
 pub(crate) struct Buffer {
     pub name: &'static str,
     pub width: usize,
-    /// A matrix product reads it.
+    /// A matrix product reads this buffer.
     pub is_input: bool,
 }
 
@@ -48,7 +48,7 @@ impl Buffer {
     }
 }
 
-/// They are allocated once, with room for the largest step.
+/// The ops' buffers are allocated once, with room for the largest step.
 pub(crate) struct Buffers<D: Device> {
     keys: Vec<Buffer>,
     rows: Vec<D::Rows>,
