@@ -7,7 +7,7 @@ use tailrace_backend::{
     self as backend, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, Device, Epilogue, Logits, Mixture,
     Norm, OptionalOp, Output, Sink, Want,
 };
-use tailrace_kernels::{Cpu, Matrix, Piece, Routing, Rows};
+use tailrace_kernels::{Cpu, Matrix, MatrixPiece, Routing, Rows};
 use tailrace_model::Error;
 use tailrace_model::hardware::Load;
 
@@ -296,7 +296,7 @@ impl Device for Gpu {
 }
 
 impl Load for Gpu {
-    fn load_matrix(&mut self, whole: &Matrix, piece: &Piece) -> Result<GpuMatrix, Error> {
+    fn load_matrix(&mut self, whole: &Matrix, piece: &MatrixPiece) -> Result<GpuMatrix, Error> {
         // The piece is cut into an arena of its own, which is freed with it.
         let cut = self.cpu.with_same_threads().cut(whole, piece)?;
         let matrix = GpuMatrix::upload(&cut, &mut self.cpu, &self.commands.stream)?;

@@ -20,9 +20,9 @@ use tailrace_model::hardware::Hardware;
 use tailrace_model::{Error, Isa, Options, Precision, Shards};
 use tempfile::TempDir;
 
-/// Either is within 0.01 of transformers.
+/// The CPU and the GPU are each within 0.01 of transformers.
 const TOLERANCE: f32 = 0.02;
-/// Enough for what a GPU holds back, and a tiny model.
+/// This is enough for what a GPU holds back, and a tiny model.
 const AMPLE_MIB: usize = 1400;
 
 /// The families that need an op which a GPU lacks, and that op.
@@ -38,7 +38,7 @@ struct Machine {
 }
 
 impl Machine {
-    /// With a GPU of each size.
+    /// Makes a machine with a GPU of each size.
     fn new(mebibytes: &[usize]) -> Self {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let mut install = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/emulator/install"));
@@ -47,7 +47,7 @@ impl Machine {
         Self { gpus: Self::find(folder.path(), true), folder }
     }
 
-    /// As a new process would.
+    /// Finds the GPUs as a new process would.
     fn find(folder: &Path, has_cache: bool) -> Gpus {
         let search = Search { named: vec![folder.to_owned()], usual: Vec::new() };
         Gpus::find(search, has_cache.then(|| folder.join("cache"))).unwrap().unwrap()
@@ -147,7 +147,7 @@ fn integer_weights_odd_heads_and_a_wide_vocabulary_match_the_cpu() {
             "hidden_size": 80, "intermediate_size": 200, "num_hidden_layers": 1,
         }))
     };
-    // It takes cuBLAS two calls.
+    // A matrix this wide takes cuBLAS two calls.
     machine.assert_like_cpu(llama(2, 2, 64, 8300).path(), 1, Precision::Int8);
     machine.assert_like_cpu(llama(7, 1, 64, 70).path(), 3, Precision::Int4);
     // One of the GPUs has no head.

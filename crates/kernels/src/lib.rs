@@ -27,7 +27,7 @@ pub use attention::{KvCache, kv_block_bytes};
 pub use cpu::Cpu;
 pub use experts::Routing;
 pub use heap::keep_heap_lean;
-pub use matrix::{CodedBlock, Format, Fusion, Matrix, Part, Piece, Shape};
+pub use matrix::{CodedBlock, Format, Fusion, Matrix, MatrixPiece, Part, Shape};
 pub use memory::Mapped;
 pub use quantized::INT4_LEVELS;
 pub use rows::Rows;

@@ -24,7 +24,7 @@ impl Cpu {
         self.matmul_on(self.isa, x, matrix, epilogue, out);
     }
 
-    /// As [`Cpu::matmul`], but `x` is never rounded to bf16.
+    /// Multiplies as [`Cpu::matmul`] does, but `x` is never rounded to bf16.
     pub fn matmul_in_f32(&mut self, x: &Rows, matrix: &Matrix, epilogue: Epilogue, out: &mut Rows) {
         self.matmul_on(self.isa.without_rounding(), x, matrix, epilogue, out);
     }

@@ -7,7 +7,7 @@ use tailrace_backend::{
     Activation, AttentionLayer, AttentionMask, AttentionSegment, AttentionSpec, CacheRoom, Epilogue, Heads, Mixture,
     Norm, Output, Want,
 };
-use tailrace_kernels::{Cpu, Format, Fusion, Isa, Matrix, Part, Piece, Rows};
+use tailrace_kernels::{Cpu, Format, Fusion, Isa, Matrix, MatrixPiece, Part, Rows};
 
 use crate::Error;
 use crate::cpu::CpuDevice;
@@ -120,7 +120,7 @@ impl<'a, D: Load> Probe<'a, D> {
         let squares = Vec::from_iter(inputs.iter().map(|input| input * input));
         let part = Part { out_features, read: &read, bias: Some(&bias) };
         let packed = self.cpu.pack(Fusion::Stacked(slice::from_ref(&part)), in_features, format, Some(&squares))?;
-        self.device.load_matrix(&packed, &Piece::Whole)
+        self.device.load_matrix(&packed, &MatrixPiece::Whole)
     }
 
     fn rows(&mut self, count: usize, width: usize) -> Result<D::Rows, Error> {

@@ -7,7 +7,7 @@ use tailrace_backend::{
     self as backend, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, ConvLayer, ConvSpec, Device, Epilogue,
     Heads, Logits, Mixture, OptionalOp, Output, Sink, StateSegment, Want,
 };
-use tailrace_kernels::{ConvStates, Cpu, Format, KvCache, Matrix, Norm, Piece, Routing, Rows, Shape};
+use tailrace_kernels::{ConvStates, Cpu, Format, KvCache, Matrix, MatrixPiece, Norm, Routing, Rows, Shape};
 
 use crate::hardware::{Hardware, Load, Memory, StepSize};
 use crate::{Error, memory};
@@ -241,7 +241,7 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
 }
 
 impl Load for CpuDevice<Matrix> {
-    fn load_matrix(&mut self, whole: &Matrix, piece: &Piece) -> Result<Matrix, Error> {
+    fn load_matrix(&mut self, whole: &Matrix, piece: &MatrixPiece) -> Result<Matrix, Error> {
         Ok(self.cpu.cut(whole, piece)?)
     }
 

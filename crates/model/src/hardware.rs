@@ -1,13 +1,13 @@
 //! What a kind of device must provide beside its operations: its memory, its sizes, and a way to load weights.
 
 use tailrace_backend::{Device, Heads};
-use tailrace_kernels::{Cpu, Format, Matrix, Piece, Rows, Shape};
+use tailrace_kernels::{Cpu, Format, Matrix, MatrixPiece, Rows, Shape};
 
 use crate::Error;
 
 /// A device that takes its weights from those that the CPU has packed.
 pub trait Load: Device {
-    fn load_matrix(&mut self, whole: &Matrix, piece: &Piece) -> Result<Self::Matrix, Error>;
+    fn load_matrix(&mut self, whole: &Matrix, piece: &MatrixPiece) -> Result<Self::Matrix, Error>;
     fn load_vector(&mut self, vector: &Rows) -> Result<Self::Vector, Error>;
 }
 

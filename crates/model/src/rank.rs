@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tailrace_arch::{MatrixSpec, PagedCache, Role, Sharding};
 use tailrace_backend::Heads;
-use tailrace_kernels::{Fusion, Piece};
+use tailrace_kernels::{Fusion, MatrixPiece};
 
 /// One shard's place among all.
 #[derive(Clone, Copy)]
@@ -43,10 +43,10 @@ impl Rank {
     }
 
     /// Returns this shard's piece of a packed matrix, if it has any.
-    pub fn piece(self, matrix: &MatrixSpec) -> Option<Piece> {
+    pub fn piece(self, matrix: &MatrixSpec) -> Option<MatrixPiece> {
         match matrix.sharding {
-            Sharding::Replicated => Some(Piece::Whole),
-            Sharding::FirstShard => self.is_first().then_some(Piece::Whole),
+            Sharding::Replicated => Some(MatrixPiece::Whole),
+            Sharding::FirstShard => self.is_first().then_some(MatrixPiece::Whole),
             Sharding::QkvByHeads(heads) => {
                 let [queries, kv] = heads_part(heads, self.index, self.count);
                 let ranges = vec![
@@ -54,11 +54,11 @@ impl Rank {
                     features(heads, heads.query, &kv),
                     features(heads, heads.query + heads.kv, &kv),
                 ];
-                unless_none_or_all(queries.len(), heads.query, Piece::OutFeatures(ranges))
+                unless_none_or_all(queries.len(), heads.query, MatrixPiece::OutFeatures(ranges))
             }
             Sharding::InputsByHeads(heads) => {
                 let [queries, _] = heads_part(heads, self.index, self.count);
-                unless_none_or_all(queries.len(), heads.query, Piece::InFeatures(features(heads, 0, &queries)))
+                unless_none_or_all(queries.len(), heads.query, MatrixPiece::InFeatures(features(heads, 0, &queries)))
             }
             Sharding::OutputsOfMlp => {
                 let size = matrix.parts[0].out_features();
@@ -67,11 +67,11 @@ impl Rank {
                     Role::Gated => Fusion::gated_out_features(own.start)..Fusion::gated_out_features(own.end),
                     _ => own.clone(),
                 };
-                unless_none_or_all(own.len(), size, Piece::OutFeatures(vec![columns]))
+                unless_none_or_all(own.len(), size, MatrixPiece::OutFeatures(vec![columns]))
             }
             Sharding::InputsOfMlp => {
                 let own = self.intermediate(matrix.in_features);
-                unless_none_or_all(own.len(), matrix.in_features, Piece::InFeatures(own))
+                unless_none_or_all(own.len(), matrix.in_features, MatrixPiece::InFeatures(own))
             }
         }
     }
@@ -83,8 +83,8 @@ fn features(heads: Heads, first: usize, own: &Range<usize>) -> Range<usize> {
 }
 
 /// Returns `piece` for a shard that has `own` of `total` units, but nothing if it has none and the whole if it has all.
-fn unless_none_or_all(own: usize, total: usize, piece: Piece) -> Option<Piece> {
-    (own > 0).then_some(if own == total { Piece::Whole } else { piece })
+fn unless_none_or_all(own: usize, total: usize, piece: MatrixPiece) -> Option<MatrixPiece> {
+    (own > 0).then_some(if own == total { MatrixPiece::Whole } else { piece })
 }
 
 /// The `index`th of `count` parts of `0..len`. The longer parts come last, since the first shard has the vocabulary too.

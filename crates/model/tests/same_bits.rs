@@ -23,7 +23,7 @@ const GGUFS: [&str; 6] = ["Q2_K", "Q3_K_M", "Q4_1", "Q4_K_M", "Q5_K_M", "Q8_0"];
 /// The tokens of each step: two chunks of a prompt that passes the first attention span of 256 positions, a step for
 /// each smaller height of tile, and two of decoding.
 const STEPS: [usize; 7] = [150, 113, 4, 3, 2, 1, 1];
-/// For models that are here for their matrices alone.
+/// These steps are for models that are here for their matrices alone.
 const FEW_STEPS: [usize; 5] = [13, 4, 3, 2, 1];
 /// A classifier reads its text in one step.
 const ONE_STEP: [usize; 1] = [270];

@@ -20,7 +20,7 @@ fn options(shards: usize, precision: Precision) -> Options {
     Options { shards: Shards::Exactly(NonZero::new(shards).unwrap()), precision: Some(precision), ..Options::default() }
 }
 
-/// Of a prompt and of the steps after it, beside another sequence.
+/// Returns the logits of a prompt and of the steps after it, beside another sequence.
 fn logits(folder: &Path, shards: usize, precision: Precision) -> Logits {
     let tokens = tokens();
     let mut backend = load(folder, options(shards, precision)).unwrap();

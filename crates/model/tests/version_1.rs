@@ -46,7 +46,7 @@ fn sample(name: &str) -> PathBuf {
     tiny("../compiled-1").join(name)
 }
 
-/// Of the name, layout, shape and bytes of each tensor that the checkpoint compiles to.
+/// Returns a hash of the name, layout, shape and bytes of each tensor that the checkpoint compiles to.
 fn digest(checkpoint: &Path, isa: Isa) -> u64 {
     let folder = tempfile::tempdir().unwrap();
     open(checkpoint)

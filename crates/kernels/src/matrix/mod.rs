@@ -18,7 +18,7 @@ use std::array::from_fn;
 
 pub use coded::CodedBlock;
 pub use fusion::{Fusion, Part};
-pub use piece::Piece;
+pub use piece::MatrixPiece;
 pub use stored::Shape;
 
 use self::planes::{Planes, Runs};

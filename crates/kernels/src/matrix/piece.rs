@@ -9,7 +9,7 @@ use crate::rows::{Rows, WIDTH};
 use crate::{Cpu, Error};
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Piece {
+pub enum MatrixPiece {
     Whole,
     /// The piece has these ranges of output features, one after the other (column parallelism).
     OutFeatures(Vec<Range<usize>>),
@@ -18,7 +18,7 @@ pub enum Piece {
     InFeatures(Range<usize>),
 }
 
-impl Piece {
+impl MatrixPiece {
     pub fn shape(&self, whole: Shape) -> Shape {
         let format = match whole.format {
             format if self.follows_slabs(whole) => format,
@@ -50,12 +50,12 @@ impl Piece {
 }
 
 impl Cpu {
-    /// Cuts a piece from a matrix. [`Piece::Whole`] shares its slabs, and any other piece is copied.
-    pub fn cut(&mut self, whole: &Matrix, piece: &Piece) -> Result<Matrix, Error> {
+    /// Cuts a piece from a matrix. The whole shares its slabs, and any other piece is copied.
+    pub fn cut(&mut self, whole: &Matrix, piece: &MatrixPiece) -> Result<Matrix, Error> {
         let (columns, in_features): (Vec<usize>, _) = match piece {
-            Piece::Whole => return Ok(whole.clone()),
-            Piece::OutFeatures(ranges) => (ranges.iter().cloned().flatten().collect(), 0..whole.in_features),
-            Piece::InFeatures(range) => ((0..whole.out_features).collect(), range.clone()),
+            MatrixPiece::Whole => return Ok(whole.clone()),
+            MatrixPiece::OutFeatures(ranges) => (ranges.iter().cloned().flatten().collect(), 0..whole.in_features),
+            MatrixPiece::InFeatures(range) => ((0..whole.out_features).collect(), range.clone()),
         };
         let shape = piece.shape(whole.shape());
         match piece.follows_slabs(whole.shape()) {

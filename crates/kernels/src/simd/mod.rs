@@ -24,7 +24,7 @@ use crate::Error;
 /// Each operation gives the same bits in every implementation, apart from the sign and payload of a NaN. None adds
 /// across lanes, since the result would depend on their number: [`LaneSums`] does that.
 ///
-/// They compile to single instructions only inside [`Simd::enter`], so whatever lies between that
+/// The operations compile to single instructions only inside [`Simd::enter`], so whatever lies between that
 /// call and them must be `#[inline(always)]`.
 pub(crate) trait Simd: Copy + Send + Sync {
     /// A vector has this many 32-bit lanes: 4, 8 or 16.

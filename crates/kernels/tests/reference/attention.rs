@@ -18,7 +18,7 @@ fn attend(cpu: &mut Cpu, spec: AttentionSpec<'_>, qkv: &Table, chunk: usize) -> 
     let mut feed = |position: usize, rows: &[Vec<f32>]| {
         let mut table = blocks.clone();
         if let AttentionMask::SlidingWindow(window) = spec.mask {
-            // Those behind the window have gone to another owner.
+            // The blocks behind the window have gone to another owner.
             table[..(position + 1).saturating_sub(window) / BLOCK_TOKENS].fill(blocks[blocks.len() - 1]);
         }
         kv_cache.begin([AttentionSegment { num_tokens: rows.len(), position, blocks: &table }].into_iter());

@@ -282,17 +282,17 @@ fn pieces_have_the_weights_and_the_bias_of_the_whole() {
         let whole = cpu.pack(Fusion::Stacked(&[part]), 300, format, Some(squares.as_flattened())).unwrap();
         let all = columns(&whole);
         for (piece, is_along_slabs) in [
-            (Piece::OutFeatures(vec![0..64, 128..200]), true),
-            (Piece::OutFeatures(vec![8..40, 100..101]), false),
-            (Piece::InFeatures(0..128), true),
-            (Piece::InFeatures(128..300), true),
-            (Piece::InFeatures(0..70), false),
-            (Piece::InFeatures(70..256), false),
+            (MatrixPiece::OutFeatures(vec![0..64, 128..200]), true),
+            (MatrixPiece::OutFeatures(vec![8..40, 100..101]), false),
+            (MatrixPiece::InFeatures(0..128), true),
+            (MatrixPiece::InFeatures(128..300), true),
+            (MatrixPiece::InFeatures(0..70), false),
+            (MatrixPiece::InFeatures(70..256), false),
         ] {
             let (kept, depths) = match &piece {
-                Piece::OutFeatures(ranges) => (Vec::from_iter(ranges.iter().cloned().flatten()), 0..300),
-                Piece::InFeatures(range) => (Vec::from_iter(0..200), range.clone()),
-                Piece::Whole => unreachable!(),
+                MatrixPiece::OutFeatures(ranges) => (Vec::from_iter(ranges.iter().cloned().flatten()), 0..300),
+                MatrixPiece::InFeatures(range) => (Vec::from_iter(0..200), range.clone()),
+                MatrixPiece::Whole => unreachable!(),
             };
             let cut = cpu.cut(&whole, &piece).unwrap();
             let context = format!("{format:?} {piece:?}");

@@ -60,8 +60,8 @@ impl Written {
     }
 }
 
-/// The entries are in order. Hidden files, and the folder that a file system keeps at its root, are neither checked nor
-/// touched.
+/// Returns the names in a folder, sorted. Hidden files, and the folder that a file system keeps at its root, are
+/// neither checked nor touched.
 pub(super) fn visible_names(folder: &Path) -> io::Result<Vec<OsString>> {
     let mut names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     names.retain(|name| !name.as_encoded_bytes().starts_with(b".") && name != "lost+found");

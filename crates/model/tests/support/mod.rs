@@ -163,7 +163,7 @@ pub fn random_llama(changes: Value) -> TempDir {
     folder
 }
 
-/// Any that is not a number is the largest.
+/// A difference that is not a number counts as the largest.
 pub fn largest_difference(ours: &Logits, theirs: &Logits) -> f32 {
     assert!(ours.len() == theirs.len() && !ours.is_empty());
     let pairs = ours.iter().flatten().zip(theirs.iter().flatten());
