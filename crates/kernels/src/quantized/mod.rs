@@ -1,9 +1,8 @@
 //! int8 and int4 weights, multiplied with int8 activations on integer dot products.
 //!
-//! Every group of 64 input features has its own scale, and is first rotated by a Hadamard
-//! matrix, in the weights and the activations alike, as in QuaRot (Ashkboos et al., 2024). The rotation leaves their
-//! dot product as it was, and spreads any outlier over its whole group, so that it no longer sets the scale for the
-//! rest.
+//! Every group of 64 input features has its own scale, and is first rotated by a Hadamard matrix, in the weights and
+//! the activations alike, as in QuaRot (Ashkboos et al., 2024). The rotation leaves their dot product as it was, and
+//! spreads any outlier over its whole group, so that it no longer sets the scale for the rest.
 //!
 //! A slab is 16 runs of `[column, 4]` codes, and 64 f16 scales, one for each column. Run `r` has the
 //! rotated depths `r`, `r + 16`, `r + 32` and `r + 48`. In int4 a byte holds the codes of two runs.
