@@ -182,12 +182,12 @@ fn a_weight_that_is_not_finite_fails_its_own_sequence_and_no_later_one() {
     let machine = Machine::new(&[AMPLE_MIB]);
     let folder = edited("f32-biased", json!({}));
     let path = folder.path().join("model.safetensors");
-    let width = support::read_json(&folder.path().join("config.json"));
+    let config = support::read_json(&folder.path().join("config.json"));
     let mut file = fs::read(&path).unwrap();
     let data = 8 + u64::from_le_bytes(file[..8].try_into().unwrap()) as usize;
     let header: serde_json::Value = serde_json::from_slice(&file[8..data]).unwrap();
     let table = data + header["model.embed_tokens.weight"]["data_offsets"][0].as_u64().unwrap() as usize;
-    file[table + 5 * 4 * width["hidden_size"].as_u64().unwrap() as usize..][..4]
+    file[table + 5 * 4 * config["hidden_size"].as_u64().unwrap() as usize..][..4]
         .copy_from_slice(&f32::INFINITY.to_le_bytes());
     fs::write(path, file).unwrap();
 
@@ -198,8 +198,11 @@ fn a_weight_that_is_not_finite_fails_its_own_sequence_and_no_later_one() {
         for (block, tokens) in sequences {
             batch.push_with_blocks(0, &[*block], tokens.iter().map(|&token| (token, Want::ArgMax)));
         }
-        backend.step_serially(&batch, &mut |_, output| found.push(!matches!(output, Output::NotFinite))).unwrap();
-        found
+        let mut note = |row, output: Output<'_>| found.push((row, !matches!(output, Output::NotFinite)));
+        backend.step_serially(&batch, &mut note).unwrap();
+        // Sequences finish on different threads, in any order.
+        found.sort_unstable();
+        Vec::from_iter(found.into_iter().map(|(_, is_finite)| is_finite))
     };
     assert_eq!(are_finite(&[(0, &[1, 5, 2]), (1, &[1, 2])]), [true, false, false, true, true]);
     assert_eq!(are_finite(&[(0, &[3])]), [true]);
