@@ -4,9 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use tailrace_fetch::{HubSettings};
-use tailrace_checkpoint::{Source};
 use tailrace_backend::{Batch, Want};
+use tailrace_checkpoint::Source;
+use tailrace_fetch::HubSettings;
 use tailrace_model::{Error, Isa, Model, Options};
 use tempfile::TempDir;
 

@@ -2,8 +2,8 @@
 
 #![no_main]
 
-use tailrace_package::{Package};
 use tailrace_fuzz::{folder_with, hub, load_and_run};
+use tailrace_package::Package;
 
 const WEIGHTS: &[u8] = include_bytes!("../../crates/model/tests/tiny/bf16-tied/model.safetensors");
 

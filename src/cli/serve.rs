@@ -53,7 +53,7 @@ pub struct Args {
 }
 
 /// The flags, with the container's conventions applied.
-struct Plan {
+struct ServeSettings {
     /// It runs in a container, which names its model.
     is_container: bool,
     targets: Vec<Target>,
@@ -63,7 +63,7 @@ struct Plan {
     server: tailrace_server::Options,
 }
 
-impl Plan {
+impl ServeSettings {
     fn resolve(args: Args) -> Result<Self> {
         let is_container = args.targets.is_empty() && container::is_inside_one();
         let host = if is_container { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST };
@@ -86,11 +86,11 @@ impl Plan {
 
 pub fn main(args: Args) -> Result<()> {
     tailrace_model::keep_heap_lean();
-    block_on(serve(Plan::resolve(args)?))
+    block_on(serve(ServeSettings::resolve(args)?))
 }
 
 /// Listens first and loads second, so that health checks get an answer, and a busy port is known at once.
-async fn serve(Plan { is_container, targets, host, port, options, mut server }: Plan) -> Result<()> {
+async fn serve(ServeSettings { is_container, targets, host, port, options, mut server }: ServeSettings) -> Result<()> {
     // A machine's own name often leads to loopback.
     server.allowed_hosts.push(host.clone());
     let listener = listen(&host, port).await?;

@@ -97,3 +97,15 @@ def test_a_request_for_many_answers_holds_nobody_up(tiny):
         wait_for(lambda: server.health()["running"] == 64)
         assert server.call("POST", "/v1/completions", {"prompt": "a", "max_tokens": 2})[0] == 200
         assert sum(server.health()[state] for state in ["running", "waiting"]) >= 128
+
+
+def test_a_slow_grammar_sits_steps_out_and_still_ends(server):
+    properties = {f"p{index}": {"type": "integer"} for index in range(2000)}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False, "minProperties": 1}
+    body = {"prompt": "JSON:", "json_schema": schema, "max_tokens": 20, "temperature": 0}
+    alone = json.loads(server.call("POST", "/v1/completions", body)[1])["choices"]
+    endless = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
+    with closing(server.send("POST", "/v1/completions", endless)):
+        wait_for(lambda: server.health()["running"] == 1)
+        assert json.loads(server.call("POST", "/v1/completions", body)[1])["choices"] == alone
+        assert server.health()["running"] >= 1

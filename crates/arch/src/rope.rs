@@ -111,7 +111,8 @@ pub(crate) fn read(
             stretched(stated_context as f32)
         }
         Some(Scaling::Llama3) => {
-            let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
+            let low = number("low_freq_factor")?;
+            let high = number("high_freq_factor")?;
             blend(&mut rope, number("factor")?, |_, frequency| (trained / (TAU / frequency) - low) / (high - low));
             stated_context
         }
@@ -142,11 +143,13 @@ fn yarn(section: &Config, rope: &mut Rope, theta: f32, trained: f32, factor: f32
     let pair_that_turns = |key, default: f32| {
         section.positive(key).map(|turns| pairs * ln(trained / (turns.unwrap_or(default) * TAU)) / ln(theta))
     };
-    let (mut first, mut last) = (pair_that_turns("beta_fast", 32.0)?, pair_that_turns("beta_slow", 1.0)?);
+    let mut first = pair_that_turns("beta_fast", 32.0)?;
+    let mut last = pair_that_turns("beta_slow", 1.0)?;
     if section.optional("truncate")?.unwrap_or(true) {
         (first, last) = (first.floor(), last.ceil());
     }
-    let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
+    let first = first.max(0.0);
+    let last = last.min(2.0 * pairs - 1.0);
     blend(rope, factor, |pair, _| 1.0 - (pair as f32 - first) / if first == last { 0.001 } else { last - first });
 
     let sharpening = |strength: f32| 1.0 + 0.1 * strength * ln(factor.max(1.0));
@@ -160,7 +163,8 @@ fn yarn(section: &Config, rope: &mut Rope, theta: f32, trained: f32, factor: f32
 
 fn long(section: &Config, rope: &mut Rope, trained: f32, factor: f32) -> Result<(), Error> {
     let slowed = |key: &str| {
-        let (factors, count) = (section.required::<Vec<f32>>(key)?, rope.frequencies.len());
+        let factors = section.required::<Vec<f32>>(key)?;
+        let count = rope.frequencies.len();
         if factors.len() != count || factors.iter().any(|&factor| factor <= 0.0) {
             return Err(section.error(format!("`{key}` must be {count} numbers above 0")));
         }

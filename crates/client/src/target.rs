@@ -16,7 +16,7 @@ const OPENAI_ROUTES: [&str; 2] = ["/chat/completions", "/completions"];
 const TGI_ROUTES: [&str; 2] = ["/generate_stream", "/generate"];
 
 pub(crate) struct Target {
-    place: Place,
+    place: Destination,
     /// For every request, streamed or not.
     headers: HeaderMap,
     secrets: Arc<Secrets>,
@@ -24,7 +24,7 @@ pub(crate) struct Target {
     signed_secrets: Mutex<Arc<Secrets>>,
 }
 
-enum Place {
+enum Destination {
     Url(Url),
     SageMaker { name: String, region: Option<String>, role_arn: Option<String>, aws: Box<OnceCell<Aws>> },
 }
@@ -48,7 +48,7 @@ impl Target {
                         "`{name}` is not an endpoint's name, which has 1 to 63 letters, digits and hyphens"
                     )));
                 }
-                Place::SageMaker {
+                Destination::SageMaker {
                     name,
                     region: options.region.clone(),
                     role_arn: options.role_arn.clone(),
@@ -56,14 +56,14 @@ impl Target {
                 }
             }
             None => return Err(Error::invalid("the target must start with http://, https:// or sagemaker://")),
-            Some(_) => Place::Url(
+            Some(_) => Destination::Url(
                 target.parse().map_err(|error| Error::invalid(format!("the target is not a valid URL: {error}")))?,
             ),
         };
         let bearer = options
             .api_key
             .as_ref()
-            .filter(|_| matches!(place, Place::Url(_)))
+            .filter(|_| matches!(place, Destination::Url(_)))
             .map(|key| format!("Bearer {}", key.trim()));
         let wanted = [
             ("--variant", HeaderName::from_static("x-amzn-sagemaker-target-variant"), &options.variant),
@@ -92,7 +92,7 @@ impl Target {
                 header.ok_or_else(|| Error::invalid(format!("`{name}` or its value is not valid in a header")))?;
             headers.insert(name, value);
         }
-        let url = if let Place::Url(url) = &place { Some(url) } else { None };
+        let url = if let Destination::Url(url) = &place { Some(url) } else { None };
         let secrets = Arc::new(Secrets::new(url, &headers, &options.secrets));
         Ok(Self { place, headers, secrets, signed_secrets: Mutex::default() })
     }
@@ -115,7 +115,7 @@ impl Target {
 
     /// What the URL says.
     pub fn dialect(&self) -> Option<Dialect> {
-        let Place::Url(url) = &self.place else { return None };
+        let Destination::Url(url) = &self.place else { return None };
         match url.path().trim_end_matches('/') {
             path if path.is_empty() || path.ends_with("/v1") || path.ends_with(OPENAI_ROUTES[1]) => {
                 Some(Dialect::OpenAi)
@@ -126,12 +126,12 @@ impl Target {
     }
 
     pub fn is_for_prompts(&self) -> bool {
-        matches!(&self.place, Place::Url(url) if url.path().ends_with(OPENAI_ROUTES[1]) && !url.path().ends_with(OPENAI_ROUTES[0]))
+        matches!(&self.place, Destination::Url(url) if url.path().ends_with(OPENAI_ROUTES[1]) && !url.path().ends_with(OPENAI_ROUTES[0]))
     }
 
     /// Where AWS would look for the endpoint, once that is known.
     pub fn region(&self) -> Option<&str> {
-        if let Place::SageMaker { aws, .. } = &self.place { aws.get().map(Aws::region) } else { None }
+        if let Destination::SageMaker { aws, .. } = &self.place { aws.get().map(Aws::region) } else { None }
     }
 
     pub async fn request(
@@ -151,8 +151,12 @@ impl Target {
                 .map_err(|error| Error::invalid(format!("cannot call {self}: {}", root_cause(&error))))
         };
         let (name, region, role_arn, aws) = match &self.place {
-            Place::Url(url) => return build(route(url, dialect, is_chat, outgoing.is_streamed).as_str(), "accept"),
-            Place::SageMaker { name, region, role_arn, aws } => (name, region.as_deref(), role_arn.as_deref(), aws),
+            Destination::Url(url) => {
+                return build(route(url, dialect, is_chat, outgoing.is_streamed).as_str(), "accept");
+            }
+            Destination::SageMaker { name, region, role_arn, aws } => {
+                (name, region.as_deref(), role_arn.as_deref(), aws)
+            }
         };
         let denied = |error: tailrace_aws::Error| Error::new(ErrorKind::Denied, error.to_string());
         let aws = aws.get_or_try_init(|| Aws::new(region, role_arn)).await.map_err(denied)?;
@@ -191,8 +195,10 @@ impl fmt::Display for Target {
     /// Without a password or a query, which may be secret.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.place {
-            Place::Url(url) => write!(f, "{}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/')),
-            Place::SageMaker { name, .. } => write!(f, "sagemaker://{name}"),
+            Destination::Url(url) => {
+                write!(f, "{}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/'))
+            }
+            Destination::SageMaker { name, .. } => write!(f, "sagemaker://{name}"),
         }
     }
 }

@@ -7,7 +7,7 @@ use tailrace_aws::{Aws, Bucket, UNSUPPORTED, split_s3_uri};
 
 use crate::image::{architectures_of, ecr_uri};
 use crate::inherited::Inherited;
-use crate::plan::{Plan, is_tar_gz};
+use crate::plan::{DeployPlan, is_tar_gz};
 use crate::removal::sweep;
 use crate::rollout::{Change, Rollout};
 use crate::scaling::Scaled;
@@ -173,8 +173,8 @@ impl Deployment {
         }
         let (image_uri, image) = self.image().await?;
         calls.extend(image.map(|image| image.ecr_calls(REPOSITORY)).into_iter().flatten());
-        let Plan { config_name, create_model, create_config } =
-            Plan::new(&self.order, &image_uri, &self.data_uri(data)?, volume_gb, &Inherited::default());
+        let DeployPlan { config_name, create_model, create_config } =
+            DeployPlan::new(&self.order, &image_uri, &self.data_uri(data)?, volume_gb, &Inherited::default());
         let Order { name, variant, scaling, .. } = &self.order;
         let requests = [create_model, create_config, Rollout::new(name, &config_name).request("CreateEndpoint")];
         let requests = requests.into_iter().chain(scaling.iter().flat_map(|scaling| scaling.requests(name, variant)));
@@ -208,9 +208,9 @@ impl Deployment {
     }
 
     /// The endpoint is read again, since it may have changed during a long upload.
-    async fn plan(&self, image_uri: &str, data_uri: &str, volume_gb: Option<u64>) -> Result<Plan, Error> {
+    async fn plan(&self, image_uri: &str, data_uri: &str, volume_gb: Option<u64>) -> Result<DeployPlan, Error> {
         let inherited = Inherited::read(&self.aws, &self.order).await?;
-        let plain = Plan::new(&self.order, image_uri, data_uri, volume_gb, &Inherited::default());
+        let plain = DeployPlan::new(&self.order, image_uri, data_uri, volume_gb, &Inherited::default());
         // If the endpoint has this very config, all else in its description is a default that SageMaker spelt out.
         if plain.config_name == inherited.config_name {
             return Ok(plain);
@@ -218,7 +218,7 @@ impl Deployment {
         if let names @ [_, ..] = &inherited.names()[..] {
             self.note(format!("Keeping the endpoint's {}", names.join(", ")));
         }
-        Ok(Plan::new(&self.order, image_uri, data_uri, volume_gb, &inherited))
+        Ok(DeployPlan::new(&self.order, image_uri, data_uri, volume_gb, &inherited))
     }
 
     /// Returns the volume's size.

@@ -41,13 +41,13 @@ fn with(mut object: Value, fields: &Map<String, Value>) -> Value {
     object
 }
 
-pub(crate) struct Plan {
+pub(crate) struct DeployPlan {
     pub config_name: String,
     pub create_model: Request,
     pub create_config: Request,
 }
 
-impl Plan {
+impl DeployPlan {
     /// `data_uri` is that of a prefix, or of one object.
     pub fn new(order: &Order, image_uri: &str, data_uri: &str, volume_gb: Option<u64>, inherited: &Inherited) -> Self {
         let named = |key: &str, content: Value| {

@@ -5,7 +5,7 @@ use tailrace_aws::{Aws, UNSUPPORTED};
 
 use crate::call::Request;
 use crate::endpoint::{Endpoint, last_log_lines, look_up};
-use crate::plan::Plan;
+use crate::plan::DeployPlan;
 use crate::removal::{delete, sweep};
 use crate::rollout::{Change, Rollout};
 use crate::scaling::{Scaled, deregister};
@@ -21,7 +21,7 @@ enum Setback {
 impl Deployment {
     pub(crate) async fn put_in_service(
         &self,
-        plan: &Plan,
+        plan: &DeployPlan,
         verify: Option<impl AsyncFnOnce() -> Result<String, String>>,
     ) -> Result<(Change, Option<String>), Error> {
         let (aws, Order { name, scaling, .. }) = (&*self.aws, &self.order);

@@ -40,7 +40,8 @@ impl Limits {
                 "the prompt has {len} tokens, and the KV cache holds {kv_tokens} with the answer; shorten it or raise --kv-cache"
             )
         } else if request.required_room > context - len {
-            let (asked, room) = (request.max_tokens.unwrap_or(request.required_room), context - len);
+            let asked = request.max_tokens.unwrap_or(request.required_room);
+            let room = context - len;
             format!(
                 "{len} prompt tokens and {asked} new ones are more than the context of {context}; ask for at most {room}"
             )

@@ -43,7 +43,7 @@ pub(crate) struct Sequence {
     logprobs: Option<usize>,
     updates: mpsc::Sender<Update>,
     stalled_since: Option<Instant>,
-    /// Its grammar's next mask is slow, and is not ready.
+    /// The grammar's next mask is slow, and is not ready.
     awaits_mask: bool,
     is_finished: bool,
     _permit: AdmissionPermit,
@@ -249,9 +249,10 @@ impl Sequence {
 
     /// Counts this step's rows as computed, and has the next mask of a grammar computed beside the next forward pass.
     pub fn finish_step(&mut self) {
+        let has_sampled = self.num_scheduled > 0 && self.prefill.is_none();
         self.num_computed += std::mem::take(&mut self.num_scheduled);
         self.proposal.clear();
-        if let Some(sampler) = self.sampler().filter(|_| !self.is_finished) {
+        if let Some(sampler) = self.sampler().filter(|_| has_sampled && !self.is_finished) {
             sampler.prefetch_mask();
         }
     }

@@ -18,7 +18,7 @@ pub(crate) struct Stepper {
     backend: Box<dyn Backend>,
     speculator: Option<Speculator>,
     batch: Batch,
-    /// One for each of the back end's workers.
+    /// Each of the back end's workers has its own scratch.
     scratch: Vec<Mutex<SamplerScratch>>,
     /// How many sequences speculation was offered in this step, if it was asked.
     num_speculating: Option<usize>,

@@ -15,7 +15,7 @@ pub struct Templated {
 }
 
 impl Templated {
-    /// Unless it `lays_out_chats`, they go on as they are.
+    /// Without `lays_out_chats`, chats go to the endpoint as messages.
     pub fn new(text: Text, remote: Box<dyn Generate>, lays_out_chats: bool) -> Self {
         Self { text: Arc::new(text), remote, lays_out_chats }
     }

@@ -29,10 +29,11 @@ const MAX_GROWTH: u64 = 20;
 /// Returns the folder that has the model.
 pub(crate) fn unpack(path: &Path, settings: &HubSettings) -> Result<PathBuf, Error> {
     let file = File::open(path).map_err(Error::io(path))?;
-    let (about, whole_path) =
-        (file.metadata().map_err(Error::io(path))?, path.canonicalize().map_err(Error::io(path))?);
+    let about = file.metadata().map_err(Error::io(path))?;
+    let whole_path = path.canonicalize().map_err(Error::io(path))?;
     let home = settings.own_cache.join("archives").join(name_for(&whole_path.to_string_lossy()));
-    let (versions, partial) = (home.join("unpacked"), home.join("partial"));
+    let versions = home.join("unpacked");
+    let partial = home.join("partial");
     let folder = versions.join(name_for(&format!("{} {:?}", about.len(), about.modified().ok())));
     let _lock = lock(&home)?;
     if !folder.exists() {
@@ -88,7 +89,8 @@ fn max_bytes(packed_bytes: u64) -> u64 {
 
 fn extract_zip(input: impl Read + Seek, packed_bytes: u64, folder: &Path) -> io::Result<()> {
     let max_bytes = max_bytes(packed_bytes);
-    let (mut archive, mut room) = (ZipArchive::new(input)?, max_bytes);
+    let mut archive = ZipArchive::new(input)?;
+    let mut room = max_bytes;
     for index in 0..archive.len() {
         let entry = archive.by_index(index)?;
         let name = String::from_utf8_lossy(entry.name_raw()).into_owned();

@@ -71,7 +71,8 @@ impl Mirror {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::io(&home))?;
         let aws = runtime.block_on(Aws::from_env()).map_err(from_aws)?;
         let bucket = Bucket::new(aws.into(), bucket).map_err(from_aws)?;
-        let (files, shows_progress) = (home.join("files"), settings.show_progress);
+        let files = home.join("files");
+        let shows_progress = settings.show_progress;
         Ok(Self { runtime, bucket, prefix: prefix.to_owned(), home, files, shows_progress, known: Mutex::default() })
     }
 
@@ -109,9 +110,12 @@ impl Mirror {
         if object.size > MAX_OBJECT_BYTES {
             return Err(io::Error::other(format!("{name} is said to be larger than S3 allows")));
         }
-        let (journal, target) = (self.home.join(name_for(name)), self.files.join(name));
-        let (partial, version) = (journal.with_extension("partial"), format!("{} {}\n", object.etag, object.size));
-        let (parts, recorded) = (object.size.div_ceil(PART_BYTES) as usize, fs::read(&journal).unwrap_or_default());
+        let journal = self.home.join(name_for(name));
+        let target = self.files.join(name);
+        let partial = journal.with_extension("partial");
+        let version = format!("{} {}\n", object.etag, object.size);
+        let parts = object.size.div_ceil(PART_BYTES) as usize;
+        let recorded = fs::read(&journal).unwrap_or_default();
         let flags = match recorded.strip_prefix(version.as_bytes()).filter(|flags| flags.len() == parts + 1) {
             Some([.., 1]) if target.metadata().is_ok_and(|file| file.len() == object.size) => return Ok(None),
             Some([flags @ .., 0]) if partial.exists() => flags,
@@ -134,8 +138,9 @@ impl Mirror {
         let fetch = async |(download, part): (&Download, u64)| {
             let bytes = self.bucket.read(&download.object, range(download, part)).await.map_err(from_aws)?;
             bar.inc(bytes.len() as u64);
-            let (partial, journal, flag) =
-                (download.partial.clone(), download.journal.clone(), download.first_flag + part);
+            let partial = download.partial.clone();
+            let journal = download.journal.clone();
+            let flag = download.first_flag + part;
             let store = move || {
                 write_at(&partial, part * PART_BYTES, &bytes)?.sync_data().and_then(|()| write_at(&journal, flag, &[1]))
             };

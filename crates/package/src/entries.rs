@@ -72,7 +72,8 @@ pub(super) fn of_yaml(path: &Path, text: &str) -> Result<Vec<Entry>, Error> {
     // YAML forbids the tabs that editors indent with.
     let value: Value = serde_saphyr::from_str_with_options(&text.replace('\t', "    "), options)
         .map_err(|error| Error::bad_file(path, format!("not valid YAML: {}", first_line(error))))?;
-    let (mut entries, mut groups) = (Vec::new(), vec![(String::new(), value)]);
+    let mut entries = Vec::new();
+    let mut groups = vec![(String::new(), value)];
     while let Some((prefix, group)) = groups.pop() {
         let fields = match group {
             Value::Object(fields) => fields,
@@ -90,7 +91,8 @@ pub(super) fn of_yaml(path: &Path, text: &str) -> Result<Vec<Entry>, Error> {
 }
 
 pub(super) fn of_properties(path: &Path, text: &str) -> Result<Vec<Entry>, Error> {
-    let (origin, mut entries) = (file_name(path, text)?, Vec::new());
+    let origin = file_name(path, text)?;
+    let mut entries = Vec::new();
     let mut lines = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
     while let Some(first) = lines.find(|line| !line.starts_with(['#', '!'])) {
         let mut line = first.to_owned();

@@ -45,7 +45,8 @@ impl Package {
     pub fn open(model: Option<&str>, variables: &[(String, String)], hub: &HubSettings) -> Result<Self, Error> {
         let (folder, config_file) = model.map(split_config_file).transpose()?.unzip();
         let source = folder.map(|folder| tailrace_fetch::open_package(folder, hub)).transpose()?.flatten();
-        let (mut package, mut entries) = (Self::default(), Vec::new());
+        let mut package = Self::default();
+        let mut entries = Vec::new();
         if let Some(source) = &source {
             source.folder_with(&SETTINGS_FILES)?;
             package.read_files(source, config_file.flatten(), &mut entries)?;
@@ -53,8 +54,9 @@ impl Package {
         entries.extend(entries::of_environment(variables));
         let places = meaning::apply(&entries, &mut package)?;
         package.model = find_model(folder, source.as_ref(), &places)?;
-        let is_used =
-            |place: &&Place<'_>| package.model.contains(entries::text(&place.entry.value).trim_matches(['.', '/']));
+        let is_used = |place: &&ModelLocation<'_>| {
+            package.model.contains(entries::text(&place.entry.value).trim_matches(['.', '/']))
+        };
         let passed_over = places.iter().filter(|place| !is_used(place));
         // A URL may hold credentials.
         let shown =
@@ -139,14 +141,14 @@ fn split_config_file(model: &str) -> Result<(&str, Option<String>), Error> {
 }
 
 /// A setting that says where the model is.
-struct Place<'a> {
+struct ModelLocation<'a> {
     entry: &'a Entry,
-    kind: PlaceKind,
+    kind: LocationKind,
 }
 
 /// In the order in which they are tried. The package's own folder comes before the last.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum PlaceKind {
+enum LocationKind {
     /// In the package, or else any MODEL.
     Id,
     Checkpoint,
@@ -154,15 +156,16 @@ enum PlaceKind {
     Fallback,
 }
 
-fn find_model(given: Option<&str>, source: Option<&Files>, places: &[Place<'_>]) -> Result<String, Error> {
+fn find_model(given: Option<&str>, source: Option<&Files>, places: &[ModelLocation<'_>]) -> Result<String, Error> {
     let within = |relative: &str| {
         source.filter(|_| !relative.contains("://")).map_or(Ok(None), |source| model_at(source, relative))
     };
     let named = |kind| places.iter().rfind(|place| place.kind == kind).map(|place| entries::text(&place.entry.value));
-    if let Some(id) = named(PlaceKind::Id) {
+    if let Some(id) = named(LocationKind::Id) {
         return Ok(within(&id)?.unwrap_or(id));
     }
-    for relative in [PlaceKind::Checkpoint, PlaceKind::Path].into_iter().filter_map(named).chain([String::new()]) {
+    for relative in [LocationKind::Checkpoint, LocationKind::Path].into_iter().filter_map(named).chain([String::new()])
+    {
         if let Some(model) = within(&relative)? {
             // A plain model keeps the name that it was given, unless it lies one folder further in.
             let is_itself = relative.is_empty()
@@ -170,11 +173,11 @@ fn find_model(given: Option<&str>, source: Option<&Files>, places: &[Place<'_>])
             return Ok(given.filter(|_| is_itself).map_or(model, str::to_owned));
         }
     }
-    let missing = places.iter().filter(|place| place.kind < PlaceKind::Fallback).min_by_key(|place| place.kind);
-    if let Some(Place { entry, kind }) = missing {
+    let missing = places.iter().filter(|place| place.kind < LocationKind::Fallback).min_by_key(|place| place.kind);
+    if let Some(ModelLocation { entry, kind }) = missing {
         let place = entries::text(&entry.value);
         // vLLM's handler takes a hub id there.
-        if *kind == PlaceKind::Path && is_hub_id(&place) && place.contains('/') {
+        if *kind == LocationKind::Path && is_hub_id(&place) && place.contains('/') {
             return Ok(place);
         }
         let package = given.unwrap_or("the package");
@@ -182,7 +185,7 @@ fn find_model(given: Option<&str>, source: Option<&Files>, places: &[Place<'_>])
             "is `{place}`, and {package} has no config.json there; put the checkpoint in that folder"
         )));
     }
-    let fallback = named(PlaceKind::Fallback).filter(|_| source.is_some() || given.is_none());
+    let fallback = named(LocationKind::Fallback).filter(|_| source.is_some() || given.is_none());
     fallback.or(given.map(str::to_owned)).ok_or_else(|| {
         Error::Missing(format!(
             "name a model, as in `tailrace serve HuggingFaceTB/SmolLM2-360M-Instruct`; \

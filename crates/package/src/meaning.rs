@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::entries::{Entry, Server, plain, text};
-use super::{Package, Place, PlaceKind};
+use super::{LocationKind, ModelLocation, Package};
 use tailrace_checkpoint::Error;
 
 /// That of `--max-batch`.
@@ -41,7 +41,7 @@ impl Entry {
 }
 
 /// A later entry overrides an earlier one. Returns those that say where the model is.
-pub(super) fn apply<'a>(entries: &'a [Entry], package: &mut Package) -> Result<Vec<Place<'a>>, Error> {
+pub(super) fn apply<'a>(entries: &'a [Entry], package: &mut Package) -> Result<Vec<ModelLocation<'a>>, Error> {
     let has = |key: &str| entries.iter().rfind(|entry| entry.key == key).is_some_and(|last| !last.is_off());
     let mut places = Vec::new();
     if entries.iter().any(|entry| entry.server == Server::Lmi) {
@@ -49,18 +49,18 @@ pub(super) fn apply<'a>(entries: &'a [Entry], package: &mut Package) -> Result<V
     }
     for entry in entries {
         let place = match entry.key.as_str() {
-            "modelid" | "hfmodelid" if entry.server == Server::Tgi => PlaceKind::Fallback,
-            "modelname" => PlaceKind::Fallback,
-            "modelid" | "s3url" => PlaceKind::Id,
-            "modelcheckpointdir" | "checkpointdir" => PlaceKind::Checkpoint,
-            "modelpath" | "modeldir" | "model" => PlaceKind::Path,
+            "modelid" | "hfmodelid" if entry.server == Server::Tgi => LocationKind::Fallback,
+            "modelname" => LocationKind::Fallback,
+            "modelid" | "s3url" => LocationKind::Id,
+            "modelcheckpointdir" | "checkpointdir" => LocationKind::Checkpoint,
+            "modelpath" | "modeldir" | "model" => LocationKind::Path,
             _ => {
                 let note = honour(entry, package, has)?.unwrap_or_else(|| pass_over(&entry.key).to_owned());
                 package.notes.push(entry.describe(note));
                 continue;
             }
         };
-        places.push(Place { entry, kind: place });
+        places.push(ModelLocation { entry, kind: place });
     }
     Ok(places)
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::tokenizer::{Added, Piece, Recipe, Splitting, kind};
+use crate::tokenizer::{Added, Recipe, Splitting, VocabularyPiece, kind};
 use crate::{Config, Error};
 
 const SPLITTINGS: [(&str, Splitting); 9] = [
@@ -31,7 +31,7 @@ pub(super) fn tokenizer(metadata: &Config) -> Result<Value, Error> {
     let tokens: Vec<String> = metadata.required("tokenizer.ggml.tokens")?;
     let kinds: Vec<i32> = metadata.optional("tokenizer.ggml.token_type")?.unwrap_or_default();
     let scores: Vec<f32> = metadata.optional("tokenizer.ggml.scores")?.unwrap_or_default();
-    let piece = |(id, text)| Piece {
+    let piece = |(id, text)| VocabularyPiece {
         text,
         score: scores.get(id).copied().unwrap_or(0.0),
         kind: kinds.get(id).copied().unwrap_or(kind::NORMAL),

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::settings::{Class, TokenizerSettings};
 use super::stages::prepend_scheme;
-use super::{Added, Piece, Recipe, Splitting};
+use super::{Added, Recipe, Splitting, VocabularyPiece};
 use crate::read::read_bytes;
 use crate::{Error, Files};
 
@@ -15,7 +15,7 @@ use crate::{Error, Files};
 #[derive(Message)]
 struct SentencePiece {
     #[prost(message, repeated, tag = "1")]
-    pieces: Vec<Piece>,
+    pieces: Vec<VocabularyPiece>,
     #[prost(message, required, tag = "2")]
     trainer: Trainer,
     #[prost(message, required, tag = "3")]

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 pub(crate) use added::Added;
-pub(crate) use recipe::{Piece, Recipe, Splitting, kind};
+pub(crate) use recipe::{Recipe, Splitting, VocabularyPiece, kind};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};

@@ -17,7 +17,7 @@ pub(crate) mod kind {
 const MAX_MERGED_BYTES: usize = 512;
 
 #[derive(prost::Message)]
-pub(crate) struct Piece {
+pub(crate) struct VocabularyPiece {
     #[prost(string, tag = "1")]
     pub text: String,
     #[prost(float, tag = "2")]
@@ -28,10 +28,11 @@ pub(crate) struct Piece {
 }
 
 impl Added {
-    pub fn among(pieces: &[Piece]) -> impl Iterator<Item = (usize, Self)> {
+    pub fn among(pieces: &[VocabularyPiece]) -> impl Iterator<Item = (usize, Self)> {
         // Runs of spaces are left to the merges, since the text does not have their `▁` yet.
-        let is_added =
-            |piece: &Piece| (kind::UNKNOWN..=kind::USER_DEFINED).contains(&piece.kind) && !piece.text.starts_with('▁');
+        let is_added = |piece: &VocabularyPiece| {
+            (kind::UNKNOWN..=kind::USER_DEFINED).contains(&piece.kind) && !piece.text.starts_with('▁')
+        };
         let added = pieces.iter().enumerate().filter(move |(_, piece)| is_added(piece));
         added.map(|(id, piece)| (id, Self::new(&piece.text, piece.kind != kind::USER_DEFINED)))
     }
@@ -114,15 +115,15 @@ impl Recipe {
 
     /// SentencePiece's BPE merges whichever neighbours make the piece with the best score.
     /// `prepend` says which texts get a space in front: `always`, `first` or `never`.
-    pub fn sentencepiece(pieces: &[Piece], prepend: &str) -> Self {
+    pub fn sentencepiece(pieces: &[VocabularyPiece], prepend: &str) -> Self {
         let ids: HashMap<&str, usize> =
             pieces.iter().enumerate().rev().map(|(id, piece)| (piece.text.as_str(), id)).collect();
-        let is_mergeable = |piece: &&Piece| {
+        let is_mergeable = |piece: &&VocabularyPiece| {
             matches!(piece.kind, 0 | kind::NORMAL | kind::USER_DEFINED) && piece.text.len() <= MAX_MERGED_BYTES
         };
         let mut ranked = Vec::from_iter(pieces.iter().filter(is_mergeable));
         // The user's own pieces are never cut, whatever their score.
-        let is_own = |piece: &Piece| piece.kind == kind::USER_DEFINED;
+        let is_own = |piece: &VocabularyPiece| piece.kind == kind::USER_DEFINED;
         ranked.sort_by(|a, b| is_own(b).cmp(&is_own(a)).then(b.score.total_cmp(&a.score)));
         let halves =
             ranked.iter().flat_map(|piece| piece.text.char_indices().skip(1).map(|(at, _)| piece.text.split_at(at)));

@@ -9,7 +9,7 @@ use super::recurrent::RecurrentGroup;
 
 pub(crate) struct ModelCaches {
     groups: Vec<Box<dyn CacheGroup>>,
-    /// By sequence.
+    /// Each sequence has its progress at its id.
     progress: Vec<Progress>,
 }
 

@@ -20,7 +20,7 @@ pub(super) struct PagedGroup {
 
 #[derive(Clone, Default)]
 struct BlockTable {
-    /// In order of position.
+    /// The blocks are in order of position.
     blocks: Vec<u32>,
     /// The blocks before this one are behind the window, and have been released.
     first_held: usize,

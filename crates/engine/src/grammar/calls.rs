@@ -58,7 +58,8 @@ impl CallGrammar<'_> {
             CallForm::MistralList => format!(r#"" "? "[" body {} "]""#, more(r#"", " body"#)),
             CallForm::MistralNamed => format!("body {}", more(&format!("{open} body"))),
         };
-        let (mut rules, mut bodies) = (String::new(), Vec::new());
+        let mut rules = String::new();
+        let mut bodies = Vec::new();
         for (index, (name, schema)) in self.tools.iter().enumerate() {
             _ = writeln!(rules, "arguments{index}: %json {schema}");
             if self.form == CallForm::MistralNamed {

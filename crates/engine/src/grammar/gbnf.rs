@@ -30,7 +30,7 @@ enum Expr<'a> {
     Rule(&'a str),
     Sequence(Vec<Expr<'a>>),
     Choice(Vec<Expr<'a>>),
-    /// With its operator, in Lark.
+    /// This is written in Lark, with its operator.
     Repeat(Box<Expr<'a>>, String),
 }
 

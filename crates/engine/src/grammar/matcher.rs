@@ -19,7 +19,7 @@ pub(super) struct ReasoningMatcher {
 /// head of a call, `{"name"`, would swallow the brace with which an answer in JSON begins.
 #[derive(Clone)]
 pub(crate) struct GrammarMatcher {
-    /// Until the answer has begun.
+    /// The reasoning's grammar, until the answer has begun.
     reasoning: Option<Matcher>,
     /// The forms that the answer may still take. They see no token of the reasoning.
     answers: Vec<Matcher>,

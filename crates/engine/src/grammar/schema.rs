@@ -74,7 +74,7 @@ pub(super) fn check_total_properties(count: usize) -> Result<(), Error> {
 
 pub(super) struct Enforceable {
     pub schema: Value,
-    /// It allows answers that the original does not.
+    /// This schema allows answers that the original does not.
     pub is_partial: bool,
     pub costly_patterns: Vec<String>,
     pub num_properties: usize,

@@ -16,14 +16,14 @@ use crate::sequence::Sequence;
 
 /// Requests that differ at most in their seeds. Their prompt is prepared once, and their grammar compiled once.
 pub(crate) struct Answers {
-    /// It has no seed.
+    /// The request has no seed; each answer brings its own.
     pub request: Request,
     pub each: Vec<(Option<u64>, AdmissionPermit)>,
 }
 
 pub(crate) type Prepared = Vec<(Sequence, EventStream)>;
 
-/// It goes by the model's head.
+/// The model's head decides which kind prepares its requests.
 #[derive(Clone)]
 pub(crate) enum InputProcessor {
     Generator(Arc<GeneratorInput>),

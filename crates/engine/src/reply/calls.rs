@@ -15,7 +15,7 @@ enum State {
     /// Before the first text, where a bare call may begin.
     Opening,
     Text,
-    /// After a marker or a call.
+    /// The parser is just past a marker or a call.
     BetweenCalls {
         may_be_name: bool,
     },

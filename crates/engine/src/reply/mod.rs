@@ -21,7 +21,7 @@ use self::reasoning::ReasoningParser;
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Layout {
     pub reasoning: Reasoning,
-    /// Unless the answer can have no calls.
+    /// The form of tool calls, unless the answer can have none.
     pub call_form: Option<CallForm>,
 }
 

@@ -21,7 +21,7 @@ pub(super) struct CallReader {
 }
 
 impl CallReader {
-    /// For a call whose name stood before its arguments.
+    /// This is for a call whose name stood before its arguments.
     pub fn of_arguments(name: &str) -> Self {
         let mut reader = Self::default();
         reader.read(&mut format!("{{\"name\": {}, \"arguments\":", serde_json::Value::from(name)));

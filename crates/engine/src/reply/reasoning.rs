@@ -31,7 +31,7 @@ enum State {
     /// Before the reasoning's first word.
     Opened(ThinkMarkers),
     Thinking(ThinkMarkers),
-    /// In the white space after the reasoning.
+    /// The parser is in the white space after the reasoning.
     Closed,
     Answering,
 }

@@ -17,7 +17,7 @@ pub(super) fn penalises(sampling: &Sampling) -> bool {
         || [sampling.presence_penalty, sampling.frequency_penalty, sampling.share_penalty] != [0.0; 3]
 }
 
-/// In lanes, so that it vectorises.
+/// The largest value is sought in lanes, so that the loop vectorises.
 pub(super) fn largest(values: &[f32]) -> f32 {
     let (chunks, rest) = values.as_chunks::<LANES>();
     let mut lanes = [f32::NEG_INFINITY; LANES];

@@ -26,7 +26,9 @@ pub(super) struct Multinomial {
 
 impl Multinomial {
     pub fn new(vocab_size: usize) -> Self {
-        let (ids, scores, weights) = (vec![0; vocab_size], vec![0.0; vocab_size], vec![0.0; vocab_size]);
+        let ids = vec![0; vocab_size];
+        let scores = vec![0.0; vocab_size];
+        let weights = vec![0.0; vocab_size];
         Self { ids, scores, weights, len: 0, ranked: Vec::with_capacity(vocab_size), buckets: vec![0.0; BUCKETS] }
     }
 
@@ -36,7 +38,8 @@ impl Multinomial {
         if !scale.is_finite() {
             return arg_max;
         }
-        let (max, top_k) = (logits[arg_max as usize], sampling.top_k.filter(|k| (1..logits.len()).contains(k)));
+        let max = logits[arg_max as usize];
+        let top_k = sampling.top_k.filter(|k| (1..logits.len()).contains(k));
         let mut least =
             top_k.map_or(f32::MIN, |k| self.kth_largest(logits, k)).max(max + NEGLIGIBLE / scale).max(f32::MIN);
         let score_of = |logit: f32| ((logit - max) * scale).max(NEGLIGIBLE);
@@ -80,7 +83,7 @@ impl Multinomial {
         self.sum(|_, weight| weight)
     }
 
-    /// Of what `term` makes of each score and weight.
+    /// The sum of what `term` makes of each score and weight.
     fn sum(&self, term: impl Fn(f32, f32) -> f32) -> f64 {
         let chunks = self.scores[..self.len].chunks(CHUNK).zip(self.weights.chunks(CHUNK));
         chunks
@@ -121,8 +124,9 @@ impl Multinomial {
     }
 
     fn retain(&mut self, keeps: impl Fn(f32) -> bool) {
-        let (ids, scores, weights) =
-            (&mut self.ids[..self.len], &mut self.scores[..self.len], &mut self.weights[..self.len]);
+        let ids = &mut self.ids[..self.len];
+        let scores = &mut self.scores[..self.len];
+        let weights = &mut self.weights[..self.len];
         let mut len = 0;
         for at in 0..scores.len() {
             let score = scores[at];
@@ -172,7 +176,8 @@ impl Multinomial {
 /// Of up to `CHUNK` terms, in an order that vectorises.
 #[inline(always)]
 fn sum_chunk(terms: impl Iterator<Item = f32>) -> f64 {
-    let (mut chunk, mut lanes) = ([0.0; CHUNK], [0.0; 8]);
+    let mut chunk = [0.0; CHUNK];
+    let mut lanes = [0.0; 8];
     chunk.iter_mut().zip(terms).for_each(|(slot, term)| *slot = term);
     chunk
         .as_chunks::<8>()

@@ -17,7 +17,7 @@ use crate::cache::{CacheManager, PrefixId, SequenceId};
 use crate::sequence::Sequence;
 
 pub(crate) struct Scheduler {
-    /// In order of admission.
+    /// The running sequences are in order of admission.
     running: Vec<Running>,
     waiting: Vec<Waiting>,
     caches: CacheManager,

@@ -219,7 +219,8 @@ impl Client {
 
     /// The answer with no scheduler, no caches and no other request.
     fn answer_alone(&self) -> Vec<u32> {
-        let (mut tokens, mut scratch) = (self.prompt.clone(), SamplerScratch::new(VOCAB_SIZE));
+        let mut tokens = self.prompt.clone();
+        let mut scratch = SamplerScratch::new(VOCAB_SIZE);
         let mut sampler = Sampler::new(&self.request, tokens.len(), &[END], None);
         loop {
             let token =

@@ -36,7 +36,8 @@ pub(super) fn rewrite(source: &str, name: &str, syntax: SyntaxConfig) -> Result<
     // The sort is stable, so an inner expression is closed before the one around it.
     edits.sort_by_key(|edit| edit.offset);
 
-    let (mut rewritten, mut copied) = (String::new(), 0);
+    let mut rewritten = String::new();
+    let mut copied = 0;
     for Edit { offset, removed, text } in edits {
         rewritten += source.get(copied..offset).unwrap_or_default();
         rewritten += &text;

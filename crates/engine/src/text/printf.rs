@@ -24,7 +24,7 @@ pub(super) fn format_filter(pattern: &Value, arguments: Rest<ValueOrKwargs>) -> 
     printf(&to_text(pattern), &arguments.into_values())
 }
 
-/// It has the sign of the divisor.
+/// The remainder has the sign of the divisor, as in Python.
 fn remainder(left: &Value, right: &Value) -> Option<Value> {
     let integer = |value: &Value| match value.kind() {
         ValueKind::Bool => Some(i128::from(value.is_true())),
@@ -35,14 +35,17 @@ fn remainder(left: &Value, right: &Value) -> Option<Value> {
         let rest = if rest != 0 && (rest < 0) != (right < 0) { rest + right } else { rest };
         return Some(i64::try_from(rest).map_or(rest.into(), Value::from));
     }
-    let (left, right) = (f64::try_from(left.clone()).ok()?, f64::try_from(right.clone()).ok()?);
+    let left = f64::try_from(left.clone()).ok()?;
+    let right = f64::try_from(right.clone()).ok()?;
     let rest = left % right;
     let rest = if rest != 0.0 && (rest < 0.0) != (right < 0.0) { rest + right } else { rest.copysign(right) };
     (right != 0.0).then(|| rest.into())
 }
 
 fn printf(pattern: &str, arguments: &[Value]) -> Result<Value, Error> {
-    let (mut text, mut rest, mut unused) = (String::new(), pattern, arguments.iter());
+    let mut text = String::new();
+    let mut rest = pattern;
+    let mut unused = arguments.iter();
     while let Some((literal, field)) = rest.split_once('%') {
         text += literal;
         let (key, field) = match field.strip_prefix('(').and_then(|field| field.split_once(')')) {
@@ -86,7 +89,8 @@ fn convert(flags: &str, conversion: char, argument: Value) -> Result<String, Err
             invalid(format!("a `%` field's width and precision may be at most {MAX_FIELD_WIDTH}; got {digits}"))
         }),
     };
-    let (width, precision) = (number(width)?, precision.map(number).transpose()?);
+    let width = number(width)?;
+    let precision = precision.map(number).transpose()?;
     let (conversion, argument) = match conversion {
         's' | 'r' => {
             let text = if conversion == 's' { to_text(&argument) } else { repr(&argument) };

@@ -48,7 +48,8 @@ impl Cache {
 
     /// Waits until no other process is fetching this blob. Returns its path, and the lock to hold.
     pub fn lock_blob(&self, etag: &str) -> Result<(PathBuf, File), Error> {
-        let (blob, lock) = (self.folder.join("blobs").join(etag), self.locks.join(format!("{etag}.lock")));
+        let blob = self.folder.join("blobs").join(etag);
+        let lock = self.locks.join(format!("{etag}.lock"));
         create_parent(&blob)?;
         create_parent(&lock)?;
         let file = File::options().create(true).append(true).open(&lock).map_err(Error::io(&lock))?;
@@ -66,7 +67,8 @@ impl Cache {
     /// Makes `path` under another name and moves it into place, so that nobody sees half of it.
     fn replace(&self, path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), Error> {
         create_parent(path)?;
-        let (_turn, partial) = (lock(&self.locks)?, self.folder.join(PARTIAL));
+        let _lock = lock(&self.locks)?;
+        let partial = self.folder.join(PARTIAL);
         // What a kill has left may be a link, and a write would go through it.
         _ = fs::remove_file(&partial);
         make(&partial).and_then(|()| fs::rename(&partial, path)).map_err(Error::io(path))

@@ -111,7 +111,8 @@ impl Hub {
     }
 
     pub fn look_up(&self, revision: &str, name: &str) -> Result<Lookup, Error> {
-        let (id, response) = (&self.id, self.head_following(&self.url(revision, name))?);
+        let id = &self.id;
+        let response = self.head_following(&self.url(revision, name))?;
         let header = |name: &str| response.headers().get(name)?.to_str().ok();
         let problem = match (response.status().as_u16(), header("x-error-code")) {
             (_, Some("GatedRepo")) => {

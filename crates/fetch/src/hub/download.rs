@@ -39,7 +39,8 @@ pub(super) fn download(
     let mut file = File::options().create(true).read(true).append(true).open(&partial).map_err(Error::io(&partial))?;
     let length = |file: &File| file.metadata().map(|metadata| metadata.len()).map_err(Error::io(&partial));
     let bar = progress_bar(&format!("Downloading {name}"), remote.size, show_progress);
-    let (mut furthest, mut fruitless) = (length(&file)?, 0);
+    let mut furthest = length(&file)?;
+    let mut fruitless = 0;
     while length(&file)? < remote.size {
         let failure = fetch_rest(request(), &mut file, remote.size, &bar).err();
         fruitless = if length(&file)? > furthest { 0 } else { fruitless + 1 };
@@ -82,7 +83,8 @@ fn fetch_rest(request: RequestBuilder, file: &mut File, size: u64, bar: &Progres
     }
     bar.set_position(have);
     bar.reset_eta();
-    let (mut body, mut buffer) = (response.take(size - have), vec![0; BUFFER_BYTES]);
+    let mut body = response.take(size - have);
+    let mut buffer = vec![0; BUFFER_BYTES];
     while body.limit() > 0 {
         let len = body.read(&mut buffer).map_err(|error| Failure::Network(root_cause(&error)))?;
         if len == 0 {
@@ -95,7 +97,8 @@ fn fetch_rest(request: RequestBuilder, file: &mut File, size: u64, bar: &Progres
 }
 
 fn sha256(file: &mut File) -> io::Result<String> {
-    let (mut hash, mut buffer) = (Context::new(&SHA256), vec![0; BUFFER_BYTES]);
+    let mut hash = Context::new(&SHA256);
+    let mut buffer = vec![0; BUFFER_BYTES];
     file.rewind()?;
     while let len @ 1.. = file.read(&mut buffer)? {
         hash.update(&buffer[..len]);

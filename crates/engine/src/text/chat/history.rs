@@ -108,7 +108,8 @@ impl Outline {
 
     /// Adds repairs in order until the chat is shown whole, and then takes back each that it can do without.
     fn fewest_repairs(&self, template: &ChatTemplate) -> Option<Vec<Repair>> {
-        let (mut chosen, mut chat) = (Vec::new(), self.chat.clone());
+        let mut chosen = Vec::new();
+        let mut chat = self.chat.clone();
         REPAIRS.iter().find(|&&repair| {
             let before = chat.clone();
             repair(&mut chat);

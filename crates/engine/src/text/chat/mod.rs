@@ -23,7 +23,7 @@ pub(super) struct ChatFormat {
     source: String,
     think_markers: Option<ThinkMarkers>,
     call_form: Option<CallForm>,
-    /// It fails on a call whose arguments are an object.
+    /// The template fails on a call whose arguments are an object.
     takes_arguments_as_text: bool,
 }
 
