@@ -177,6 +177,7 @@ fn tile<M: Multiplier, W: Slab, const ROWS: usize>(
             }
             for step in 0..slab.steps().min(SLAB_STEPS) {
                 pending.advance();
+                align_code();
                 unroll!(offset in [0, 1, 2, 3, 4, 5, 6, 7] {
                     let mut weights = [s.splat(0.0); 4];
                     let mut values = [s.splat(0.0); ROWS];
@@ -254,5 +255,16 @@ impl Slab for Widened<'_> {
     unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
         // SAFETY: `new` wrote every vector that the caller may ask for.
         unsafe { s.load(self.lines.as_ptr().cast::<f32>().add((step * STEP + offset) * WIDTH + column)) }
+    }
+}
+
+/// Starts the next instruction on a cache line. Otherwise the linker decides where the unrolled multiply-adds lie, which
+/// moves the speed of prompts by 4% on Zen 5 from one build to the next.
+#[inline(always)]
+fn align_code() {
+    // SAFETY: the assembler pads with instructions that do nothing.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!(".p2align 6", options(nomem, nostack, preserves_flags));
     }
 }
