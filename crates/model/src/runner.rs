@@ -5,7 +5,7 @@ use tailrace_arch::{Block, Branch, ModelSpec, Op};
 use tailrace_backend::{Backend, Batch, Capacity, Device, Error, Placement, Sink};
 
 use crate::head::HeadRunner;
-use crate::ops;
+use crate::ops::{self, Context};
 use crate::shard::{Shard, Sum};
 
 pub(crate) struct Runner<D: Device> {
@@ -61,12 +61,12 @@ impl<D: Device> Runner<D> {
         let block = &spec.blocks[index];
         shards.iter_mut().for_each(|shard| shard.read_inputs(block));
         for branch in 0..block.branches.len() {
-            run_branch(shards, spec, batch, block, branch)?;
-            if self.last_caching_branch == Some((index, branch)) {
-                // The other rows have left their state in the caches, which is all they are for.
-                let later_branches = branch + 1..block.branches.len();
-                shards.iter_mut().for_each(|shard| shard.retain(head.wanted_rows(), later_branches.clone()));
+            // Past the last cache, rows that want no output have done all that they are for.
+            let kept_rows = (self.last_caching_branch == Some((index, branch))).then(|| head.wanted_rows());
+            if let Some(rows) = kept_rows {
+                shards.iter_mut().for_each(|shard| shard.retain(rows, branch + 1..block.branches.len()));
             }
+            run_branch(shards, spec, batch, block, branch, kept_rows)?;
         }
         if let Some(norm) = block.norm_after_add {
             shards.iter_mut().for_each(|shard| shard.norm_residual(norm));
@@ -82,6 +82,7 @@ fn run_branch<D: Device>(
     batch: &Batch,
     block: &Block,
     branch: usize,
+    kept_rows: Option<&[usize]>,
 ) -> Result<(), Error> {
     let Branch { op, post_norm, .. } = &block.branches[branch];
     let sum = if post_norm.is_none() && block.scale == 1.0 { Sum::Residual } else { Sum::Apart };
@@ -91,7 +92,7 @@ fn run_branch<D: Device>(
     }
     for shard in shards.iter_mut() {
         shard.begin_sum(sum);
-        ops::forward(op, shard.context(spec, batch, branch, sum))?;
+        ops::forward(op, Context { kept_rows, ..shard.context(spec, batch, branch, sum) })?;
     }
     D::all_reduce(shards, |shard| shard.sum_rows(sum));
     if sum == Sum::Apart {

@@ -122,6 +122,7 @@ impl<D: Device> Shard<D> {
         Context {
             spec,
             batch,
+            kept_rows: None,
             rank: self.rank,
             device: &mut self.device,
             weights: &self.weights,
@@ -143,7 +144,7 @@ impl<D: Device> Shard<D> {
         self.device.add(result, scale, &mut self.residual);
     }
 
-    /// Keeps only `rows`, in the residual stream and in the inputs of the branches that are still to run.
+    /// Keeps only `rows`, in the residual stream and in the inputs of the given branches.
     pub fn retain(&mut self, rows: &[usize], branches: std::ops::Range<usize>) {
         self.device.retain(&mut self.residual, rows);
         for input in &mut self.inputs[branches] {

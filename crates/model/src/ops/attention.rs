@@ -34,6 +34,9 @@ pub(super) fn forward<D: Device>(op: &Attention, context: Context<'_, D>) -> Res
         }
     }
     device.attend(cache, layer, qkv, attended);
+    if let Some(rows) = context.kept_rows {
+        device.retain(attended, rows);
+    }
     device.project(attended, weights.matrix(op.o_proj), Epilogue::Add, sum);
     Ok(())
 }

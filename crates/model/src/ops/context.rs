@@ -9,6 +9,8 @@ use crate::weights::ShardWeights;
 pub(crate) struct Context<'a, D: Device> {
     pub spec: &'a ModelSpec,
     pub batch: &'a Batch,
+    /// The last op that writes to a cache reads all rows, and gives a result only for these. `sum` has no others.
+    pub kept_rows: Option<&'a [usize]>,
     pub rank: Rank,
     pub device: &'a mut D,
     pub weights: &'a ShardWeights<D::Matrix, D::Vector>,

@@ -25,6 +25,9 @@ pub(super) fn forward<D: Device>(op: &ShortConv, context: Context<'_, D>) -> Res
 
     device.project(input, weights.matrix(op.in_proj), Epilogue::Store, bcx);
     device.short_conv(states, layer, batch.state_segments(op.cache.group), bcx, convolved)?;
+    if let Some(rows) = context.kept_rows {
+        device.retain(convolved, rows);
+    }
     device.project(convolved, weights.matrix(op.out_proj), Epilogue::Add, sum);
     Ok(())
 }
