@@ -67,7 +67,9 @@ def greedy_callers(url: str) -> Iterator[bool]:
         "Four schemas of 8,000 optional properties": [large_schema(tag) for tag in range(4)],
         "24 `/tokenize` calls of 1 MiB": [("/tokenize", {"inputs": "mill race " * 104_000})] * 24,
     }
-    print("| Beside | A one-token request, s | Steps | Until the queue is empty once they leave, s |\n|---|--:|--:|--:|")
+    print(
+        "| Beside | A one-token request, s | Steps | Until the queue is empty once they leave, s |\n|---|--:|--:|--:|"
+    )
     for name, calls in crowds.items():
         with sent(url, calls):
             time.sleep(0.5)

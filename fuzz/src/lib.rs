@@ -38,5 +38,5 @@ pub fn load_and_run(path: &Path) -> Result<(), Error> {
     let mut backend = model.load(&options)?;
     let mut batch = Batch::new(backend.capacity());
     batch.push_with_blocks(0, &[0], [(0, Want::Logits)]);
-    backend.step_serially(&batch, &mut |_, _| ())
+    Ok(backend.step(&batch, &|_, _, _| ())?)
 }
