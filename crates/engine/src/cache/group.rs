@@ -40,6 +40,9 @@ pub(super) trait CacheGroup: Send {
     /// It fails if that would leave under `watermark` blocks for other sequences.
     fn reserve(&mut self, id: SequenceId, tokens: usize, drafts: usize, watermark: usize) -> bool;
 
+    /// Whether a new sequence of `tokens` would fit, with no cached prefix, once those that are `leaving` had gone.
+    fn would_fit(&self, tokens: usize, leaving: &[SequenceId], watermark: usize) -> bool;
+
     /// Gives the batch's last segment, which runs the reserved `positions`, its table.
     fn push_table(&mut self, id: SequenceId, positions: Range<usize>, batch: &mut Batch);
 

@@ -74,6 +74,11 @@ impl ModelCaches {
         self.groups.iter_mut().all(|group| group.reserve(id, tokens, drafts, watermark))
     }
 
+    /// See [`CacheGroup::would_fit`].
+    pub fn would_fit(&self, tokens: usize, leaving: &[SequenceId], watermark: usize) -> bool {
+        self.groups.iter().all(|group| group.would_fit(tokens, leaving, watermark))
+    }
+
     /// Puts the sequence's next `rows` into the batch, with its table in each group.
     pub fn push_segment(&mut self, id: SequenceId, rows: impl Iterator<Item = (u32, Want)>, batch: &mut Batch) {
         let start = self.progress[id.0].num_read;

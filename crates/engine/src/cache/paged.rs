@@ -76,6 +76,13 @@ impl CacheGroup for PagedGroup {
         true
     }
 
+    fn would_fit(&self, tokens: usize, leaving: &[SequenceId], watermark: usize) -> bool {
+        let tables = leaving.iter().map(|id| &self.tables[id.0]);
+        let held = tables.flat_map(|table| &table.blocks[table.first_held..]);
+        let freed = held.filter(|&&block| self.pool.has_one_holder(block)).count();
+        tokens.div_ceil(BLOCK_TOKENS).min(self.span) + watermark <= self.pool.available() + freed
+    }
+
     fn push_table(&mut self, id: SequenceId, _: Range<usize>, batch: &mut Batch) {
         batch.push_blocks(&self.tables[id.0].blocks);
     }

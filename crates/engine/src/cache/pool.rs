@@ -38,6 +38,10 @@ impl Pool {
         self.by_prefix.contains_key(prefix)
     }
 
+    pub fn has_one_holder(&self, slot: u32) -> bool {
+        self.slots.num_holders(slot) == 1
+    }
+
     /// Holds the slot with this prefix, which must be cached.
     pub fn hold_cached(&mut self, prefix: &PrefixId) -> u32 {
         let slot = self.by_prefix[prefix];

@@ -88,6 +88,10 @@ impl CacheGroup for RecurrentGroup {
         true
     }
 
+    fn would_fit(&self, _tokens: usize, leaving: &[SequenceId], _watermark: usize) -> bool {
+        self.pool.available() + leaving.len() > 0
+    }
+
     fn push_table(&mut self, id: SequenceId, positions: Range<usize>, batch: &mut Batch) {
         let states = &mut self.states[id.0];
         let Range { start, end } = positions;

@@ -30,6 +30,10 @@ impl Slots {
         self.free.len() + self.num_kept
     }
 
+    pub fn num_holders(&self, block: u32) -> u32 {
+        self.slots[block as usize].holders
+    }
+
     /// A free block, or else the kept one that was used longest ago. One must be available.
     pub fn take(&mut self) -> u32 {
         if self.free.is_empty() {

@@ -17,7 +17,6 @@ pub(super) struct ReasoningMatcher {
 ///
 /// One grammar with alternatives would not do. llguidance's lexer takes the longest match and never goes back, so the
 /// head of a call, `{"name"`, would swallow the brace with which an answer in JSON begins.
-#[derive(Clone)]
 pub(crate) struct GrammarMatcher {
     /// The reasoning's grammar, until the answer has begun.
     reasoning: Option<Matcher>,
@@ -26,6 +25,19 @@ pub(crate) struct GrammarMatcher {
     /// The forms that the tokens so far fit if they are the answer itself, while they may also be optional reasoning.
     unreasoned: Vec<Matcher>,
     is_at_start: bool,
+}
+
+/// llguidance's own `clone` shares one lexer behind a lock, on which one answer would wait for another's slow mask.
+impl Clone for GrammarMatcher {
+    fn clone(&self) -> Self {
+        let copies = |matchers: &[Matcher]| matchers.iter().map(Matcher::deep_clone).collect();
+        Self {
+            reasoning: self.reasoning.as_ref().map(Matcher::deep_clone),
+            answers: copies(&self.answers),
+            unreasoned: copies(&self.unreasoned),
+            is_at_start: self.is_at_start,
+        }
+    }
 }
 
 impl GrammarMatcher {

@@ -21,7 +21,7 @@ pub(crate) struct Ticket {
 /// One sequence's claim to be run.
 pub(super) struct Standing {
     ticket: Ticket,
-    /// Sequences are numbered in the order of their arrival.
+    /// Sequences are numbered in the order in which they joined the back of the queue.
     pub arrival: u64,
     num_passes: u32,
     num_preemptions: u32,
@@ -52,6 +52,14 @@ impl Standing {
         Self { ticket, arrival, num_passes: 0, num_preemptions: 0 }
     }
 
+    pub fn priority(&self) -> i64 {
+        self.ticket.priority
+    }
+
+    pub fn is_of_same_request(&self, other: &Self) -> bool {
+        self.ticket.request == other.ticket.request
+    }
+
     pub fn count_preemption(&mut self) {
         self.num_preemptions += 1;
     }
@@ -74,9 +82,8 @@ impl Shares {
         }
     }
 
-    /// The turn that a running sequence would have if it were still waiting.
-    pub fn turn_while_running(&self, standing: &Standing) -> Turn {
-        Turn::Ordinary { priority: standing.ticket.priority, num_running: self.num_running(standing) - 1 }
+    pub fn is_overdue(&self, waiting: &Standing) -> bool {
+        self.turn(waiting) == Turn::Overdue
     }
 
     pub fn weakness(&self, standing: &Standing) -> Weakness {
@@ -92,6 +99,19 @@ impl Shares {
     /// cannot go back and forth.
     pub fn must_yield(&self, running: &Standing, waiting: &Standing) -> bool {
         running.ticket.priority >= waiting.ticket.priority && self.num_running(running) >= self.num_running(waiting) + 2
+    }
+
+    /// All of `running` that could be made to yield to `waiting`, one after the other.
+    pub fn yielding<'a, T>(&self, running: impl Iterator<Item = (&'a Standing, T)>, waiting: &Standing) -> Vec<T> {
+        let mut shares = Self(self.0.clone());
+        let yields = |(standing, _): &(&Standing, T)| {
+            let must_yield = shares.must_yield(standing, waiting);
+            if must_yield {
+                shares.release(standing);
+            }
+            must_yield
+        };
+        running.filter(yields).map(|(_, item)| item).collect()
     }
 
     /// Counts a sequence as running, and as having passed the oldest of the `waiting` requests that have nothing running.

@@ -5,6 +5,7 @@
 mod fairness;
 mod pacing;
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 pub(crate) use fairness::Ticket;
@@ -155,7 +156,7 @@ impl Scheduler {
     /// goes to prompts in order of admission, so that a long one never starves.
     fn schedule_prefills(&mut self, mut budget: usize) {
         if budget > 0 && self.prefilling().next().is_none() {
-            self.admit_next(|_| 0);
+            self.admit_next();
         }
         // Each text of a classifier takes one step, so none can hold another up for long.
         let mut short_budget = if self.capacity.is_bidirectional { 0 } else { budget / 2 };
@@ -184,46 +185,46 @@ impl Scheduler {
     /// The running prompt that was admitted first, or else the next in turn of those that wait.
     fn oldest_prompt(&mut self) -> Option<usize> {
         let running = self.running.iter().position(|running| running.sequence.num_pending() > 0);
-        running.or_else(|| self.admit_next(|_| 0))
+        running.or_else(|| self.admit_next())
     }
 
-    /// The shortest prompt of the requests whose turn it is. If it is waiting, it is admitted.
+    /// The shortest prompt of the best priority. Of the waiting ones that would beat all that run, the next in turn is
+    /// admitted first.
     fn shortest_prompt(&mut self) -> Option<usize> {
-        let running_key = |scheduler: &Self, index: usize| {
-            let Running { sequence, standing, .. } = &scheduler.running[index];
-            (scheduler.shares.turn_while_running(standing), sequence.num_pending())
+        let to_beat = self.shortest_running().map(|(key, _)| key);
+        let is_shorter = |waiting: &Waiting| {
+            let key = (waiting.standing.priority(), waiting.num_uncached);
+            self.shares.is_overdue(&waiting.standing) || to_beat.is_none_or(|to_beat| key < to_beat)
         };
-        let shortest_running = |scheduler: &Self| {
-            let indexes =
-                (0..scheduler.running.len()).filter(|&index| scheduler.running[index].sequence.num_pending() > 0);
-            indexes.min_by_key(|&index| running_key(scheduler, index))
-        };
-        if let Some(index) = self.next_waiting(|waiting| waiting.num_uncached) {
-            let Waiting { standing, num_uncached, .. } = &self.waiting[index];
-            let key = (self.shares.turn(standing), *num_uncached);
-            if shortest_running(self).is_none_or(|running| key < running_key(self, running)) {
-                self.admit(index);
-            }
+        if let Some(index) = self.next_waiting(is_shorter, |waiting| waiting.num_uncached) {
+            self.admit(index);
         }
-        shortest_running(self)
+        self.shortest_running().map(|(_, index)| index)
     }
 
-    fn admit_next(&mut self, cost: fn(&Waiting) -> usize) -> Option<usize> {
-        self.admit(self.next_waiting(cost)?)
+    /// The priority and the pending tokens of that prompt, and its index.
+    fn shortest_running(&self) -> Option<((i64, usize), usize)> {
+        let keys = self.running.iter().map(|running| (running.standing.priority(), running.sequence.num_pending()));
+        keys.zip(0..).filter(|&((_, num_pending), _)| num_pending > 0).min()
     }
 
-    /// The waiting sequence to admit next. Among those whose turn it is, the lowest `cost` wins, and then the oldest.
-    fn next_waiting(&self, cost: fn(&Waiting) -> usize) -> Option<usize> {
+    fn admit_next(&mut self) -> Option<usize> {
+        self.admit(self.next_waiting(|_| true, |_| 0)?)
+    }
+
+    /// The waiting sequence to admit next, of those that are `eligible`. Among those whose turn it is, the lowest `cost`
+    /// wins, and then the oldest.
+    fn next_waiting(&self, eligible: impl Fn(&Waiting) -> bool, cost: fn(&Waiting) -> usize) -> Option<usize> {
         if self.waiting.is_empty() {
             return None;
         }
         // A prompt is read once: its other answers wait until they can find it in the prefix cache.
-        let being_read = Vec::from_iter(self.running.iter().filter_map(Running::prefix_being_read));
+        let being_read = self.running.iter().filter_map(Running::prefix_being_read).collect::<HashSet<_>>();
         let is_ready = |Waiting { sequence, .. }: &Waiting| {
             let is_being_read = last_reusable_prefix(sequence).is_some_and(|prefix| being_read.contains(&prefix));
             sequence.num_pending() > 0 && !is_being_read
         };
-        let ready = self.waiting.iter().enumerate().filter(|(_, waiting)| is_ready(waiting));
+        let ready = self.waiting.iter().enumerate().filter(|(_, waiting)| eligible(waiting) && is_ready(waiting));
         let key = |waiting: &Waiting| (self.shares.turn(&waiting.standing), cost(waiting), waiting.standing.arrival);
         ready.min_by_key(|(_, waiting)| key(waiting)).map(|(index, _)| index)
     }
@@ -231,17 +232,15 @@ impl Scheduler {
     /// Starts a waiting sequence, and returns its index in `running`. If there is no room, it takes that of requests
     /// which have more than their share.
     fn admit(&mut self, index: usize) -> Option<usize> {
-        let id = loop {
-            if let Some(id) = self.take_caches(index) {
-                break id;
-            }
-            let newcomer = &self.waiting[index].standing;
-            let victim = self.weakest(|running| self.shares.must_yield(running, newcomer))?;
-            self.preempt(victim);
-        };
+        let id = self.take_caches(index).or_else(|| self.take_caches_from_others(index))?;
         let Waiting { mut sequence, standing, .. } = self.waiting.swap_remove(index);
         sequence.start(self.caches.target.num_read(id));
         self.shares.admit(&standing, self.waiting.iter_mut().map(|waiting| &mut waiting.standing));
+        // The request's other sequences go to the back of the queue, so that requests take turns even at one place.
+        self.num_arrivals += 1;
+        for sibling in self.waiting.iter_mut().filter(|waiting| waiting.standing.is_of_same_request(&standing)) {
+            sibling.standing.arrival = self.num_arrivals;
+        }
         self.running.push(Running { sequence, id, standing });
         Some(self.running.len() - 1)
     }
@@ -250,13 +249,36 @@ impl Scheduler {
     fn take_caches(&mut self, index: usize) -> Option<SequenceId> {
         let sequence = &self.waiting[index].sequence;
         let id = self.caches.start(&sequence.prefixes, sequence.num_reusable())?;
-        // A block for each running answer keeps the newcomer from being pre-empted at once.
-        let watermark = if self.capacity.is_bidirectional { 0 } else { self.running.len() };
+        let watermark = self.watermark(self.running.len());
         if self.caches.target.reserve(id, sequence.tokens().len(), 0, watermark) {
             return Some(id);
         }
         self.caches.release(id);
         None
+    }
+
+    /// A block for each running answer keeps a newcomer from being pre-empted at once.
+    fn watermark(&self, num_running: usize) -> usize {
+        if self.capacity.is_bidirectional { 0 } else { num_running }
+    }
+
+    /// Pre-empts sequences that must yield until a waiting one fits. If it would not fit even then, none is disturbed.
+    fn take_caches_from_others(&mut self, index: usize) -> Option<SequenceId> {
+        let Waiting { sequence, standing, .. } = &self.waiting[index];
+        let running = self.running.iter().rev().map(|running| (&running.standing, running.id));
+        let yielding = self.shares.yielding(running, standing);
+        let watermark = self.watermark(self.running.len() - yielding.len());
+        if yielding.is_empty() || !self.caches.target.would_fit(sequence.tokens().len(), &yielding, watermark) {
+            return None;
+        }
+        loop {
+            let newcomer = &self.waiting[index].standing;
+            let victim = self.weakest(|running| self.shares.must_yield(running, newcomer))?;
+            self.preempt(victim);
+            if let Some(id) = self.take_caches(index) {
+                return Some(id);
+            }
+        }
     }
 
     /// The running sequence with the weakest claim to its room, of those that `may_go`.

@@ -150,3 +150,34 @@ fn a_long_prompt_slows_a_stream_five_times_at_most_and_itself_takes_a_third_long
     assert!(beside / steps < 5 * STEP_TIME, "{:?}", beside / steps);
     assert!(beside < alone * 4 / 3, "{beside:?} against {alone:?}");
 }
+
+#[test]
+fn short_answers_run_together_while_long_prompts_are_read() {
+    let mut world = World::new(capacity(900, 12), &Options::default());
+    let _long = [2, 3].map(|token| world.send(vec![token; 1900], 1901, |_| ()));
+    world.step();
+    let mut answers = world.send_many(8, vec![1; 2], 22, |_| ());
+    let steps: usize = answers.iter_mut().map(|answer| world.finish(answer)).sum();
+    // One after the other, they would take 160 steps.
+    assert!(steps < 40, "{steps}");
+}
+
+#[test]
+fn nobody_is_preempted_for_a_prompt_that_would_still_not_fit() {
+    let mut world = World::new(capacity(40, 8), &Options::default());
+    let _answers = world.send_many(6, vec![1; 321], 360, |_| ());
+    (0..20).for_each(|_| world.step());
+    let _large = world.send(vec![2; 330], 331, |_| ());
+    (0..3).for_each(|_| world.step());
+    assert_eq!(world.stepper.scheduler.stats().running, 6);
+}
+
+#[test]
+fn requests_take_turns_even_at_one_place() {
+    let mut world = World::new(capacity(100, 1), &Options::default());
+    let _many = world.send_many(64, vec![1], 11, |_| ());
+    world.step();
+    let mut short = world.send(vec![2], 2, |_| ());
+    // It waits for the answer that runs, and for at most one that was in the queue before it.
+    assert!(world.finish(&mut short) <= 20);
+}
