@@ -101,7 +101,7 @@ def test_a_request_for_many_answers_holds_nobody_up(tiny):
 
 def test_a_slow_grammar_sits_steps_out_and_still_ends(server):
     properties = {f"p{index}": {"type": "integer"} for index in range(2000)}
-    schema = {"type": "object", "properties": properties, "additionalProperties": False, "minProperties": 1}
+    schema = {"type": "object", "properties": properties, "additionalProperties": False, "required": ["p1999"]}
     body = {"prompt": "JSON:", "json_schema": schema, "max_tokens": 20, "temperature": 0}
     alone = json.loads(server.call("POST", "/v1/completions", body)[1])["choices"]
     endless = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
