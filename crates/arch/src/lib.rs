@@ -20,4 +20,6 @@ pub use spec::{
     Attention, Block, Branch, CacheLayer, CacheSpec, Classifier, Head, Input, Mlp, ModelSpec, Moe, Norm, Op,
     PagedCache, QkNorm, Scoring, ShortConv, Task,
 };
-pub use weights::{IdleKeyBias, MatrixSpec, Part, Role, RowOrder, Sharding, VectorSpec, WeightId, WeightSpec};
+pub use weights::{
+    FusedExperts, IdleKeyBias, MatrixSpec, Part, Role, RowOrder, Sharding, VectorSpec, WeightId, WeightSpec,
+};

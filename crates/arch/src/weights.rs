@@ -39,6 +39,21 @@ pub struct Part {
     pub name: String,
     pub stored_rows: usize,
     pub order: RowOrder,
+    /// Where an expert's part is, if the checkpoint has no tensor of its own for it.
+    pub fused: Option<FusedExperts>,
+}
+
+/// One expert's slice of a tensor that holds all of a layer's experts, as transformers 5 saves them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct FusedExperts {
+    /// The tensor's whole name, such as `...experts.gate_up_proj`. The biases are `{name}_bias`, `[experts, stored_rows]`.
+    pub name: String,
+    pub expert: usize,
+    pub num_experts: usize,
+    pub stored_rows: usize,
+    pub order: RowOrder,
+    /// The tensor is `[experts, in_features, stored_rows]`, and not `[experts, stored_rows, in_features]`.
+    pub is_transposed: bool,
 }
 
 /// Which of a tensor's rows a part takes, and in which order. A row is one output feature.
@@ -46,6 +61,8 @@ pub struct Part {
 pub enum RowOrder {
     AsStored,
     Range(Range<usize>),
+    /// Every second row, from this one on.
+    Alternate(usize),
     /// The checkpoint's RoPE pairs are neighbours, and ours lie half of the `rotated` dimensions apart.
     SplitPairs {
         head_dim: usize,
@@ -128,7 +145,7 @@ impl MatrixSpec {
 
 impl Part {
     pub(crate) fn whole(name: String, rows: usize) -> Self {
-        Self { name, stored_rows: rows, order: RowOrder::AsStored }
+        Self { name, stored_rows: rows, order: RowOrder::AsStored, fused: None }
     }
 
     pub(crate) fn ordered(self, order: RowOrder) -> Self {
@@ -136,7 +153,11 @@ impl Part {
     }
 
     pub fn out_features(&self) -> usize {
-        if let RowOrder::Range(rows) = &self.order { rows.len() } else { self.stored_rows }
+        match &self.order {
+            RowOrder::Range(rows) => rows.len(),
+            RowOrder::Alternate(_) => self.stored_rows / 2,
+            _ => self.stored_rows,
+        }
     }
 }
 
@@ -146,6 +167,7 @@ impl RowOrder {
         match *self {
             Self::AsStored => None,
             Self::Range(ref rows) => Some(rows.clone().collect()),
+            Self::Alternate(first) => Some((first..stored_rows).step_by(2).collect()),
             Self::SplitPairs { head_dim, rotated } => {
                 let pairs = rotated / 2;
                 let source = |dim: usize| if dim < rotated { dim % pairs * 2 + dim / pairs } else { dim };

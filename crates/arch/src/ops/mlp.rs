@@ -6,7 +6,7 @@ use crate::builder::{Builder, Layer, NormKind};
 use crate::config::{Config, Error};
 use crate::limits::MAX_SIZE;
 use crate::spec::{Mlp, Op};
-use crate::weights::{MatrixSpec, Part, Role, RowOrder, Sharding};
+use crate::weights::{FusedExperts, MatrixSpec, Part, Role, RowOrder, Sharding};
 
 const ACTIVATIONS: [(&str, Activation); 8] = [
     ("silu", Activation::Silu),
@@ -69,15 +69,20 @@ impl MlpConfig {
     }
 
     pub fn build(&self, model: &mut Builder, layer: &Layer) -> Op {
-        Op::Mlp(self.build_mlp(model, layer))
+        Op::Mlp(self.build_mlp(model, layer, Default::default()))
     }
 
-    pub(super) fn build_mlp(&self, model: &mut Builder, layer: &Layer) -> Mlp {
+    /// `fused` has the other place of an expert's gate, up and down projections.
+    pub(super) fn build_mlp(&self, model: &mut Builder, layer: &Layer, fused: [Option<FusedExperts>; 3]) -> Mlp {
         let Self { intermediate_size: size, activation, has_bias, is_transposed, .. } = *self;
         let part = |name: &str, rows| Part::whole(layer.name(&format!("{}{name}", self.prefix)), rows);
+        let or_fused = |name, rows, fused| Part { fused, ..part(name, rows) };
+        let [fused_gate, fused_up, fused_down] = fused;
         let (up_parts, down) = match self.names {
-            MlpNames::Plain { up, down } => (vec![part(up, size)], down),
-            MlpNames::Gated { gate, up, down } => (vec![part(gate, size), part(up, size)], down),
+            MlpNames::Plain { up, down } => (vec![or_fused(up, size, fused_up)], down),
+            MlpNames::Gated { gate, up, down } => {
+                (vec![or_fused(gate, size, fused_gate), or_fused(up, size, fused_up)], down)
+            }
             MlpNames::Stacked { gate_up, down } => {
                 let half = |rows| part(gate_up, 2 * size).ordered(RowOrder::Range(rows));
                 (vec![half(0..size), half(size..2 * size)], down)
@@ -95,7 +100,7 @@ impl MlpConfig {
             has_bias,
             is_transposed,
             sharding: Sharding::InputsOfMlp,
-            ..MatrixSpec::new(vec![part(down, model.hidden_size)], size)
+            ..MatrixSpec::new(vec![or_fused(down, model.hidden_size, fused_down)], size)
         });
         Mlp { up_proj, is_gated, activation, intermediate_size: size, down_proj }
     }

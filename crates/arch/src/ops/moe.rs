@@ -7,7 +7,7 @@ use crate::builder::{Builder, Layer};
 use crate::config::{Config, Error};
 use crate::limits::{MAX_COUNT, MAX_EXPERTS_IN_ALL_LAYERS};
 use crate::spec::{Moe, Op};
-use crate::weights::{MatrixSpec, Sharding};
+use crate::weights::{FusedExperts, MatrixSpec, RowOrder, Sharding};
 
 pub(crate) struct MoeConfig {
     /// Within a layer, the router is `{prefix}.gate`, and an expert's tensors begin with `{prefix}.experts.{index}.`.
@@ -30,8 +30,28 @@ impl MoeConfig {
         let router = model.small_matrix(layer.name(&format!("{prefix}.gate")), mixture.experts);
         let router = model.matrix(MatrixSpec { sharding: Sharding::Replicated, ..router });
         let expert = |index| {
-            MlpConfig { prefix: format!("{prefix}.experts.{index}."), ..self.expert.clone() }.build_mlp(model, layer)
+            let fused = self.fused(model, layer, index);
+            let expert = MlpConfig { prefix: format!("{prefix}.experts.{index}."), ..self.expert.clone() };
+            expert.build_mlp(model, layer, fused.map(Some))
         };
         Op::Moe(Moe { router, mixture, experts: (0..mixture.experts).map(expert).collect() })
+    }
+
+    /// Where an expert's gate, up and down projections are, if the checkpoint fuses the layer's experts.
+    fn fused(&self, model: &Builder, layer: &Layer, expert: usize) -> [FusedExperts; 3] {
+        let size = self.expert.intermediate_size;
+        let slice = |name, stored_rows, order| FusedExperts {
+            name: layer.name(&format!("{}.experts.{name}", self.prefix)),
+            expert,
+            num_experts: self.mixture.experts,
+            stored_rows,
+            order,
+            is_transposed: false,
+        };
+        [
+            slice("gate_up_proj", 2 * size, RowOrder::Range(0..size)),
+            slice("gate_up_proj", 2 * size, RowOrder::Range(size..2 * size)),
+            slice("down_proj", model.hidden_size, RowOrder::AsStored),
+        ]
     }
 }

@@ -9,8 +9,10 @@ use std::path::{Path, PathBuf};
 use super::manifest::{Entry, FORMAT_VERSION, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, layout, weights_file};
 use super::staging::Staging;
 use crate::Error;
-use crate::load::find::{Found, FoundMatrix, FoundVector};
+use crate::load::find::Found;
+use crate::load::matrix::FoundMatrix;
 use crate::load::pack::Packer;
+use crate::load::vector::FoundVector;
 use crate::weights::Weight;
 
 /// Tensors start on a cache line, so that no vector load straddles two.

@@ -8,7 +8,8 @@ use tailrace_backend::{BLOCK_TOKENS, Backend, Batch, Epilogue, Want};
 use tailrace_kernels::{Cpu, Format, Rows};
 
 use super::capacity::{BlockCounts, StepLimits, capacity};
-use super::find::{Found, FoundMatrix};
+use super::find::Found;
+use super::matrix::FoundMatrix;
 use crate::Error;
 use crate::cpu::{CpuDevice, CpuMatrix};
 use crate::rank::Rank;

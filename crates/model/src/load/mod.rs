@@ -4,9 +4,11 @@ mod budget;
 mod calibrate;
 mod capacity;
 pub(crate) mod find;
+pub(crate) mod matrix;
 pub(crate) mod pack;
 mod plan;
 mod stored;
+pub(crate) mod vector;
 
 use std::path::Path;
 

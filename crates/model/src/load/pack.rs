@@ -4,7 +4,9 @@ use tailrace_arch::ModelSpec;
 use tailrace_kernels::{Cpu, Format, Matrix, Rows};
 
 use super::calibrate::calibrate;
-use super::find::{Found, FoundMatrix, FoundVector};
+use super::find::Found;
+use super::matrix::FoundMatrix;
+use super::vector::FoundVector;
 use crate::weights::Weight;
 use crate::{Error, Precision};
 
