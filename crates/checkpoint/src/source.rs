@@ -49,6 +49,10 @@ impl Source {
         // A compiled model cannot be edited, so what an earlier release let pass must still open.
         if !self.is_gguf() && !self.files.is_compiled()? {
             tailrace_arch::refuse_unsupported(&config)?;
+            if let Some(quantization) = config.section("quantization_config")? {
+                let method: String = quantization.optional("quant_method")?.unwrap_or_else(|| "this method".to_owned());
+                return Err(config.error(format!("weights quantised with {method} are not supported")).into());
+            }
             TokenizerSettings::read(&self.files)?.refuse_unsupported()?;
             if spec.classifier().is_none() {
                 GenerationConfig::read(&self.files)?.refuse_unsupported()?;

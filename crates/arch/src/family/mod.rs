@@ -60,11 +60,5 @@ pub fn spec(config: Config) -> Result<ModelSpec, Error> {
     if let Some(other) = architectures.iter().find(|name| !name.to_lowercase().ends_with(&ending.to_lowercase())) {
         return Err(config.error(format!("the architecture `{other}` is not supported; it must be a ...{ending}")));
     }
-    if let Some(quantization) = config.section("quantization_config")? {
-        let method: String = quantization.optional("quant_method")?.unwrap_or_else(|| "this method".to_owned());
-        return Err(config.error(format!(
-            "weights quantised with {method} are not supported; supported: bf16, fp16 and f32 checkpoints, and GGUF"
-        )));
-    }
     family(config)
 }

@@ -76,11 +76,10 @@ impl Quant {
         }
     }
 
-    pub(super) fn decode(self, bytes: &[u8], out: &mut [Block]) {
+    /// The blocks of these whole units.
+    pub(super) fn blocks(self, bytes: &[u8]) -> impl Iterator<Item = Block> {
         let (weights, size) = self.unit();
-        for (unit, out) in bytes.chunks_exact(size).zip(out.chunks_exact_mut(weights / BLOCK)) {
-            out.iter_mut().enumerate().for_each(|(index, out)| *out = self.block(unit, index));
-        }
+        bytes.chunks_exact(size).flat_map(move |unit| (0..weights / BLOCK).map(move |index| self.block(unit, index)))
     }
 
     fn block(self, unit: &[u8], index: usize) -> Block {

@@ -88,6 +88,15 @@ impl Tensors {
         }
         Ok(tensor.clone())
     }
+
+    /// One expert's `[out_features, in_features]` of the tensor `name`, which holds all of a layer's experts.
+    pub fn expert(&self, name: &str, expert: usize, shape: [usize; 3], is_transposed: bool) -> Result<Tensor, Error> {
+        let [experts, out_features, in_features] = shape;
+        match is_transposed {
+            true => Ok(self.get(name, &[experts, in_features, out_features])?.slice(expert).transposed()),
+            false => Ok(self.get(name, &shape)?.slice(expert)),
+        }
+    }
 }
 
 /// Takes each tensor from the file that an index names for it.

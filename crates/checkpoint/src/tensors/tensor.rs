@@ -11,7 +11,8 @@ use tailrace_arch::RowOrder;
 use super::WeightFile;
 use super::blocks::{BLOCK, Block, Quant};
 
-const READ_BYTES: usize = 64 << 10;
+/// A read goes through a buffer of this size on the stack.
+const READ_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
@@ -38,8 +39,10 @@ pub struct Tensor {
     start: u64,
     dtype: Dtype,
     shape: Vec<usize>,
-    /// In values: from one row to the next, and within a row.
-    strides: [usize; 2],
+    /// The step along each axis, in values.
+    strides: Vec<usize>,
+    /// The tensor's bytes, after [`Tensor::for_reading`] has fetched them.
+    held: Option<Arc<Vec<u8>>>,
     /// The stored row of each row, unless they are in order.
     order: Option<Arc<[usize]>>,
     addend: f32,
@@ -47,17 +50,22 @@ pub struct Tensor {
 
 impl Tensor {
     pub(crate) fn new(file: &Arc<WeightFile>, start: u64, dtype: Dtype, shape: &[usize]) -> Self {
-        let strides = [shape.iter().skip(1).fold(1, |len: usize, &axis| len.saturating_mul(axis)), 1];
-        Self { file: Arc::clone(file), start, dtype, shape: shape.to_vec(), strides, order: None, addend: 0.0 }
+        let stride = |axis: usize| shape[axis + 1..].iter().fold(1, |len: usize, &axis| len.saturating_mul(axis));
+        let strides = (0..shape.len()).map(stride).collect();
+        let file = Arc::clone(file);
+        Self { file, start, dtype, shape: shape.to_vec(), strides, held: None, order: None, addend: 0.0 }
     }
 
     pub(crate) fn with_strides(self, strides: &[usize]) -> Self {
-        let strides = match *strides {
-            [] => [1, 1],
-            [first] => [first, 1],
-            [first, .., last] => [first, last],
-        };
-        Self { strides, ..self }
+        Self { strides: strides.to_vec(), ..self }
+    }
+
+    /// One entry of the first axis, such as one of a layer's fused experts.
+    pub fn slice(mut self, index: usize) -> Self {
+        assert!(self.order.is_none() && index < self.shape.remove(0));
+        let (values, size) = self.dtype.unit();
+        self.start += (index * self.strides.remove(0) / values * size) as u64;
+        self
     }
 
     pub fn transposed(mut self) -> Self {
@@ -84,6 +92,7 @@ impl Tensor {
     /// Views a depthwise convolution's kernel, `[channel, 1, tap]`, as `[tap, channel]`.
     pub fn taps_first(mut self) -> Self {
         self.shape.remove(1);
+        self.strides.remove(1);
         self.transposed()
     }
 
@@ -108,6 +117,28 @@ impl Tensor {
         self.shape.get(1).copied().unwrap_or(1)
     }
 
+    /// In values: from one row to the next, and within a row.
+    fn steps(&self) -> [usize; 2] {
+        match self.strides[..] {
+            [] => [1, 1],
+            [first] => [first, 1],
+            [first, .., last] => [first, last],
+        }
+    }
+
+    /// The same tensor, for reading all of. One that is stored by columns is fetched into memory, since each of its rows
+    /// is spread over all its bytes.
+    pub fn for_reading(&self) -> io::Result<Self> {
+        let [row_step, step] = self.steps();
+        if step == 1 {
+            return Ok(self.clone());
+        }
+        let last_row = (0..self.shape[0]).map(|row| self.stored_row(row)).max().unwrap_or(0);
+        let mut bytes = vec![0; (last_row * row_step + (self.row_len() - 1) * step + 1) * self.dtype.unit().1];
+        self.read_bytes(0, &mut bytes)?;
+        Ok(Self { held: Some(Arc::new(bytes)), ..self.clone() })
+    }
+
     fn stored_row(&self, row: usize) -> usize {
         assert!(row < self.shape[0]);
         self.order.as_ref().map_or(row, |order| order[row])
@@ -126,37 +157,60 @@ impl Tensor {
             let stored = self.stored_row(row);
             let count = (0..end - row).take_while(|next| self.stored_row(row + next) == stored + next).count();
             let (stretch, rest) = out.split_at_mut(count * row_len);
-            read(stored * self.strides[0], stretch)?;
+            read(stored * self.steps()[0], stretch)?;
             (row, out) = (row + count, rest);
         }
         Ok(())
     }
 
-    /// Fills `out` with whole rows. f32 holds every supported type exactly.
+    /// Fills `out` with whole rows. f32 holds every supported type exactly. Nothing is allocated, unless the tensor is
+    /// stored by columns.
     pub fn read(&self, first_row: usize, out: &mut [f32]) -> io::Result<()> {
         let len = self.row_len();
-        self.each_stretch(first_row, len, out, |first, out| match self.strides {
-            strides if strides == [len, 1] => self.read_values(first, out),
-            [1, stride] => {
-                let mut column = vec![0.0; out.len() / len];
-                (0..len).try_for_each(|index| {
-                    self.read_values(first + index * stride, &mut column)?;
-                    out[index..].iter_mut().step_by(len).zip(&column).for_each(|(out, value)| *out = *value);
-                    Ok(())
-                })
+        match (self.steps(), &self.held) {
+            (_, Some(bytes)) => {
+                match self.dtype {
+                    Dtype::Bf16 => self.gather(bytes, first_row, out, widen_bf16),
+                    Dtype::F16 => self.gather(bytes, first_row, out, widen_f16),
+                    _ => self.gather(bytes, first_row, out, f32::from_le_bytes),
+                }
+                Ok(())
             }
-            [row_stride, stride] => out.chunks_mut(len).enumerate().try_for_each(|(row, out)| {
-                let mut pieces = out.chunks_mut(if stride == 1 { len } else { 1 }).enumerate();
-                pieces.try_for_each(|(index, out)| self.read_values(first + row * row_stride + index * stride, out))
-            }),
-        })
+            ([row_step, 1], None) if row_step == len => {
+                self.each_stretch(first_row, len, out, |first, out| self.read_values(first, out))
+            }
+            ([row_step, 1], None) => (first_row..)
+                .zip(out.chunks_mut(len))
+                .try_for_each(|(row, out)| self.read_values(self.stored_row(row) * row_step, out)),
+            _ => self.for_reading()?.read(first_row, out),
+        }
+    }
+
+    /// Takes a few values of every row at a time, so that the rows share the cache lines that they are spread over.
+    fn gather<const SIZE: usize>(
+        &self,
+        bytes: &[u8],
+        first_row: usize,
+        out: &mut [f32],
+        widen: impl Fn([u8; SIZE]) -> f32,
+    ) {
+        const TILE: usize = 16;
+        let (values, len, [row_step, step]) = (bytes.as_chunks().0, self.row_len(), self.steps());
+        for start in (0..len).step_by(TILE) {
+            for (row, out) in (first_row..).zip(out.chunks_exact_mut(len)) {
+                let first = self.stored_row(row) * row_step;
+                (start..len.min(start + TILE)).for_each(|index| out[index] = widen(values[first + index * step]));
+            }
+        }
     }
 
     /// Fills `out` with whole rows of a quantised tensor.
     pub fn read_blocks(&self, first_row: usize, out: &mut [Block]) -> io::Result<()> {
         let Dtype::Quantized(quant) = self.dtype else { return Err(io::Error::other("the tensor is not quantised")) };
         self.each_stretch(first_row, self.row_len() / BLOCK, out, |first, out| {
-            self.read_units(first, out, quant.unit().0 / BLOCK, |bytes, out| quant.decode(bytes, out))
+            self.read_units(first, out, quant.unit().0 / BLOCK, |bytes, out| {
+                out.iter_mut().zip(quant.blocks(bytes)).for_each(|(out, block)| *out = block)
+            })
         })
     }
 
@@ -174,13 +228,11 @@ impl Tensor {
             out.iter_mut().zip(bytes.as_chunks().0).for_each(|(out, &bytes)| *out = value(bytes));
         }
         self.read_units(first, out, self.dtype.unit().0, |bytes, out| match self.dtype {
-            Dtype::Bf16 => widen(bytes, out, |[low, high]| f32::from_le_bytes([0, 0, low, high])),
-            Dtype::F16 => widen(bytes, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
+            Dtype::Bf16 => widen(bytes, out, widen_bf16),
+            Dtype::F16 => widen(bytes, out, widen_f16),
             Dtype::F32 => widen(bytes, out, f32::from_le_bytes),
             Dtype::Quantized(quant) => {
-                let mut blocks = vec![Block::default(); out.len() / BLOCK];
-                quant.decode(bytes, &mut blocks);
-                out.as_chunks_mut().0.iter_mut().zip(blocks).for_each(|(out, block)| *out = block.values());
+                out.as_chunks_mut().0.iter_mut().zip(quant.blocks(bytes)).for_each(|(out, block)| *out = block.values())
             }
         })
     }
@@ -194,16 +246,28 @@ impl Tensor {
         decode: impl Fn(&[u8], &mut [T]),
     ) -> io::Result<()> {
         let (values, size) = self.dtype.unit();
-        let (mut at, mut bytes) = (self.start + (first / values * size) as u64, Vec::new());
+        let mut at = first / values * size;
+        let mut buffer = [0; READ_BYTES];
         for out in out.chunks_mut(READ_BYTES / size * per_unit) {
-            bytes.resize(out.len() / per_unit * size, 0);
-            let named = |error: io::Error| {
-                io::Error::new(error.kind(), format!("cannot read {}: {error}", self.path().display()))
-            };
-            self.file.file.read_exact_at(&mut bytes, at).map_err(named)?;
-            decode(&bytes, out);
-            at += bytes.len() as u64;
+            let bytes = &mut buffer[..out.len() / per_unit * size];
+            self.read_bytes(at, bytes)?;
+            decode(bytes, out);
+            at += bytes.len();
         }
         Ok(())
     }
+
+    fn read_bytes(&self, at: usize, out: &mut [u8]) -> io::Result<()> {
+        let named =
+            |error: io::Error| io::Error::new(error.kind(), format!("cannot read {}: {error}", self.path().display()));
+        self.file.file.read_exact_at(out, self.start + at as u64).map_err(named)
+    }
+}
+
+fn widen_bf16([low, high]: [u8; 2]) -> f32 {
+    f32::from_le_bytes([0, 0, low, high])
+}
+
+fn widen_f16(bytes: [u8; 2]) -> f32 {
+    f16::from_le_bytes(bytes).to_f32()
 }

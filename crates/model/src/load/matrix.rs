@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::{Arc, OnceLock};
 
-use tailrace_arch::{self as arch, MatrixSpec, Role};
+use tailrace_arch::{self as arch, FusedExperts, MatrixSpec, Role};
 use tailrace_checkpoint::{Block, Dtype, Tensor, Tensors};
 use tailrace_kernels::{CodedBlock, Cpu, Format, Fusion, Matrix, Part, Shape};
 
@@ -43,6 +43,14 @@ fn find_tied(tensors: &Tensors, embedding: &str, lm_head: &str, shape: [usize; 2
     Ok(embedding)
 }
 
+/// One expert's weights and bias, from the tensors that hold those of all experts.
+fn find_fused(spec: &MatrixSpec, fused: &FusedExperts, tensors: &Tensors) -> Result<(Tensor, Option<Tensor>), Error> {
+    let FusedExperts { name, expert, num_experts, stored_rows, order, is_transposed } = fused;
+    let weights = tensors.expert(name, *expert, [*num_experts, *stored_rows, spec.in_features], *is_transposed)?;
+    let biases = spec.has_bias.then(|| tensors.get(&format!("{name}_bias"), &[*num_experts, *stored_rows]));
+    Ok((weights.in_order(order), biases.transpose()?.map(|biases| biases.slice(*expert).in_order(order))))
+}
+
 fn read_blocks(weights: &Tensor, column: usize, out: &mut [CodedBlock]) -> io::Result<()> {
     let mut blocks = vec![Block::default(); out.len()];
     weights.read_blocks(column, &mut blocks)?;
@@ -54,8 +62,11 @@ fn read_blocks(weights: &Tensor, column: usize, out: &mut [CodedBlock]) -> io::R
 
 impl FoundMatrix {
     pub fn find(spec: &MatrixSpec, tensors: &Tensors) -> Result<Self, Error> {
-        let find = |arch::Part { name, stored_rows, order, .. }: &arch::Part| {
+        let find = |arch::Part { name, stored_rows, order, fused }: &arch::Part| {
             let weight_name = format!("{name}.weight");
+            if let Some(fused) = fused.as_ref().filter(|fused| tensors.contains(&fused.name)) {
+                return find_fused(spec, fused, tensors);
+            }
             let weights = match &spec.tied_with {
                 Some(lm_head) => find_tied(tensors, &weight_name, lm_head, [*stored_rows, spec.in_features])?,
                 None if spec.is_transposed => {
@@ -96,7 +107,8 @@ impl FoundMatrix {
                     *value = 0.0;
                 }
             }
-            contents.push((move |column, out: &mut [T]| read(weights, column, out), bias));
+            let weights = weights.for_reading()?;
+            contents.push((move |column, out: &mut [T]| read(&weights, column, out), bias));
         }
         let both = self.spec.parts.iter().zip(&contents);
         let parts = Vec::from_iter(both.map(|(part, (read, bias))| Part {
