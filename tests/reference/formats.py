@@ -1,6 +1,7 @@
 """Writes tiny checkpoints in the other formats, each with the program that users write it with.
 
-usage: formats.py   (pip install torch transformers sentencepiece protobuf gguf; run `bench/run` once for llama.cpp)
+usage: formats.py [NAME...]
+(pip install torch transformers sentencepiece protobuf gguf; run `bench/run` once for llama.cpp)
 """
 
 import hashlib
@@ -11,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -22,6 +25,7 @@ from transformers import AutoModelForCausalLM
 HERE = Path(__file__).parent
 BENCH = HERE.parents[1] / "target/bench"
 FORMATS = TINY.with_name("formats")
+GGUFS = FORMATS / "gguf"
 
 # GGUF cannot say all that the tiny checkpoints have.
 CONVERTED: dict[str, Settings] = {
@@ -37,7 +41,9 @@ CONVERTED: dict[str, Settings] = {
 # The K types need a depth of 256. The quantiser gives the shallower matrices the small types.
 DEEP = GROUPED | {"hidden_size": 256, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
 DEEP |= {"head_dim": 16, "intermediate_size": 32, "tie_word_embeddings": True}
-QUANTISED = ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q4_1", "Q8_0"]
+QUANTISED = ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q4_1", "Q8_0", "IQ4_XS", "MXFP4_MOE"]
+# The last would otherwise be for experts alone.
+QUANTISER_FLAGS = {"MXFP4_MOE": ["--tensor-type", "ffn_(gate|up|down)=mxfp4"]}
 # The converter takes only the byte-level vocabularies that it knows, so every family gets SentencePiece.
 CONVERTER = """
 import convert_hf_to_gguf, conversion.base
@@ -50,6 +56,7 @@ def write_pickles() -> None:
     """The Llama `bf16-tied`, saved in each way that PyTorch has had."""
     model = AutoModelForCausalLM.from_pretrained(TINY / "bf16-tied")
     state, folder = model.state_dict(), FORMATS / "pickles"
+    shutil.rmtree(folder, ignore_errors=True)
     # Buffers that are no weights, a parameter, a view into a larger storage, and one whose rows are not together.
     state["model.layers.0.self_attn.bias"] = torch.ones(4, 4, dtype=torch.bool).tril()
     state["model.layers.0.self_attn.masked_bias"] = torch.tensor(-1e9)
@@ -97,18 +104,36 @@ def convert(kind: str, settings: Settings, target: Path) -> Settings:
         return expected(type(model).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager"))
 
 
-def write_ggufs() -> None:
-    folder = FORMATS / "gguf"
-    folder.mkdir()
-    for kind, settings in CONVERTED.items():
-        (folder / f"{kind}.json").write_text(json.dumps(convert(kind, settings, folder / f"{kind}.gguf")) + "\n")
-    convert("llama", DEEP, deep := folder / "deep.gguf")
-    digests = {}
-    for kind in QUANTISED:
-        subprocess.run([BENCH / "build/bin/llama-quantize", deep, path := folder / f"{kind}.gguf", kind], check=True)
-        digests[kind] = {tensor.name: digest(tensor) for tensor in gguf.GGUFReader(path).tensors}
-    deep.unlink()
-    (folder / "decoded.json").write_text(json.dumps(digests, indent=1) + "\n")
+def write_converted(name: str) -> None:
+    logits = convert(name, CONVERTED[name], GGUFS / f"{name}.gguf")
+    (GGUFS / f"{name}.json").write_text(json.dumps(logits) + "\n")
+
+
+def write_quantised(kind: str) -> None:
+    path, listing = GGUFS / f"{kind}.gguf", GGUFS / "decoded.json"
+    with tempfile.TemporaryDirectory() as folder:
+        convert("llama", DEEP, deep := Path(folder, "deep.gguf"))
+        subprocess.run(
+            [BENCH / "build/bin/llama-quantize", *QUANTISER_FLAGS.get(kind, []), deep, path, kind], check=True
+        )
+    digests = {tensor.name: digest(tensor) for tensor in gguf.GGUFReader(path).tensors}
+    listing.write_text(json.dumps(json.loads(listing.read_text()) | {kind: digests}, indent=1) + "\n")
+
+
+def write_split() -> None:
+    """`Q8_0.gguf` in two parts."""
+    (GGUFS / "split").mkdir(exist_ok=True)
+    whole = gguf.GGUFReader(GGUFS / "Q8_0.gguf")
+    writer = gguf.GGUFWriter(GGUFS / "split/tiny-Q8_0.gguf", "llama", split_max_tensors=6)
+    for key, field in whole.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), *field.types)
+    for tensor in whole.tensors:
+        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def digest(tensor: gguf.ReaderTensor) -> str:
@@ -119,6 +144,8 @@ def digest(tensor: gguf.ReaderTensor) -> str:
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    shutil.rmtree(FORMATS, ignore_errors=True)
-    write_pickles()
-    write_ggufs()
+    writers: dict[str, Callable[[], None]] = {name: partial(write_converted, name) for name in CONVERTED}
+    writers |= {kind: partial(write_quantised, kind) for kind in QUANTISED}
+    writers |= {"split": write_split, "pickles": write_pickles}
+    for wanted in sys.argv[1:] or writers:
+        writers[wanted]()

@@ -8,6 +8,7 @@ mod batch;
 mod capacity;
 mod descriptors;
 mod device;
+pub mod scheme;
 
 pub use backend::{Backend, Error, Logits, Output, Placement, Sink};
 pub use batch::{AttentionSegment, Batch, Segment, StateSave, StateSegment, Want};

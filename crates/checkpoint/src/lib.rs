@@ -5,6 +5,7 @@
 mod files;
 mod generation;
 mod gguf;
+mod quantization;
 mod read;
 mod source;
 mod store;
@@ -16,6 +17,7 @@ use std::path::PathBuf;
 
 pub use files::Files;
 pub use generation::{GenerationDefaults, SamplingDefaults};
+pub use gguf::refuse_unsupported_gguf;
 pub use read::read_text;
 pub use source::{ADAPTER_FILE, Source, adapter_refusal};
 pub use store::{Folder, Store, has_ending, holds_model, stays_inside};

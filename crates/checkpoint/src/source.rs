@@ -9,6 +9,7 @@ use crate::Error;
 use crate::files::Files;
 use crate::generation::GenerationConfig;
 use crate::gguf::Gguf;
+use crate::quantization::Quantization;
 use crate::store::{Folder, only_gguf};
 use crate::tensors::Tensors;
 use crate::text::{self, TextFiles};
@@ -49,10 +50,7 @@ impl Source {
         // A compiled model cannot be edited, so what an earlier release let pass must still open.
         if !self.is_gguf() && !self.files.is_compiled()? {
             tailrace_arch::refuse_unsupported(&config)?;
-            if let Some(quantization) = config.section("quantization_config")? {
-                let method: String = quantization.optional("quant_method")?.unwrap_or_else(|| "this method".to_owned());
-                return Err(config.error(format!("weights quantised with {method} are not supported")).into());
-            }
+            Quantization::read(&self.files)?;
             TokenizerSettings::read(&self.files)?.refuse_unsupported()?;
             if spec.classifier().is_none() {
                 GenerationConfig::read(&self.files)?.refuse_unsupported()?;
@@ -79,7 +77,7 @@ impl Source {
     pub fn tensors(&self) -> Result<Tensors, Error> {
         let tensors = match &self.gguf {
             Some(gguf) => Tensors::new(self.name(), gguf.tensors(&self.spec()?)?),
-            None => Tensors::open(&self.files)?,
+            None => Tensors::open(&self.files)?.quantized_by(Quantization::read(&self.files)?),
         };
         self.files.store().mark_whole();
         Ok(tensors)
@@ -103,8 +101,13 @@ impl Source {
         Ok(self.files.require("config.json")?.with_file_name(""))
     }
 
-    pub fn is_gguf(&self) -> bool {
+    fn is_gguf(&self) -> bool {
         self.gguf.is_some()
+    }
+
+    /// Whether the config alone cannot tell the size of the weights, since any of them may be quantised.
+    pub fn may_be_quantized(&self) -> Result<bool, Error> {
+        Ok(self.is_gguf() || Quantization::read(&self.files)?.is_some())
     }
 
     pub fn name(&self) -> &str {

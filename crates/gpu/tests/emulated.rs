@@ -129,6 +129,14 @@ fn every_family_matches_the_cpu_on_two_gpus() {
 }
 
 #[test]
+fn quantised_checkpoints_match_the_cpu() {
+    let machine = Machine::new(&[AMPLE_MIB; 2]);
+    for (name, shards) in [("fp8-blocks", 1), ("modelopt-nvfp4", 2), ("gptq-4-act-order", 2)] {
+        machine.assert_like_cpu(&tiny("../formats/quantized").join(name), shards, Precision::Exact);
+    }
+}
+
+#[test]
 fn a_classifier_matches_the_cpu() {
     let machine = Machine::new(&[AMPLE_MIB]);
     let mut backend = machine.load(&tiny("bert"), options(1, Precision::Exact)).unwrap();

@@ -119,6 +119,10 @@ impl Band<'_> {
 }
 
 fn multiply_panel(isa: Isa, band: &Band, matrix: &Matrix, panel: usize, sums: &mut [Line]) {
+    if !matrix.sections.is_empty() {
+        let (section, panel) = matrix.locate_panel(panel);
+        return multiply_panel(isa.without_rounding(), band, &matrix.sections[section], panel, sums);
+    }
     let slabs = matrix.panel(panel);
     let x = band.of(band.x.lines());
     let quantized = band.of(band.quantized);
@@ -148,6 +152,10 @@ fn multiply_panel(isa: Isa, band: &Band, matrix: &Matrix, panel: usize, sums: &m
         (Format::Coded(bits), _) => {
             coded::multiply_panel(isa, bits, band.x, band.rows.clone(), slabs, matrix.scalings[panel], sums)
         }
+        (Format::Scaled(scheme), _) => {
+            matrix.scaled_panel(scheme, panel).multiply(isa, band.x, band.rows.clone(), slabs, sums)
+        }
+        (Format::Sections { .. }, _) => unreachable!("a section is of one format"),
         (Format::Int8, _) => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int8>(d, quantized, slabs, sums)),
         (Format::Int4, _) => dispatch_dot!(isa, |d| quantized::multiply_panel::<_, Int4>(d, quantized, slabs, sums)),
     }

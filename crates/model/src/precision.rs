@@ -35,6 +35,7 @@ impl Precision {
             (Self::Exact, Dtype::F32) => Format::F32,
             (Self::Exact, Dtype::F16) => Format::F16,
             (Self::Exact, Dtype::Quantized(quant)) => Format::Coded(quant.bits()),
+            (Self::Exact, Dtype::Scaled(scheme)) => Format::Scaled(scheme),
             (Self::Exact | Self::Bf16, _) => Format::Bf16In12,
             // The vocabulary stays in int8, since its errors would go straight into the logits.
             (Self::Int4, _) if role != Role::Vocabulary => Format::Int4,

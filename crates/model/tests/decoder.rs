@@ -187,7 +187,7 @@ fn an_unusable_config_is_refused_by_name() {
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
         (json!({"hidden_act": "mish"}), "`mish`"),
         (json!({"add_cross_attention": true}), "`add_cross_attention` is true"),
-        (json!({"quantization_config": {"quant_method": "gptq"}}), "gptq"),
+        (json!({"quantization_config": {"quant_method": "hqq"}}), "hqq"),
         (json!({"tie_word_embeddings": false}), "no tensor `lm_head.weight`"),
         (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor` is 0.5"),
         (json!({"num_attention_heads": 0}), "`num_attention_heads` must be from 1"),

@@ -73,12 +73,17 @@ fn quantised_ggufs_multiply_as_their_decoded_values_do_and_compile() {
     let compiled = tempfile::tempdir().unwrap();
     for kind in read_json(&stored("gguf/decoded.json")).as_object().unwrap().keys() {
         let path = stored(&format!("gguf/{kind}.gguf"));
+        let layout = match kind.as_str() {
+            "IQ4_XS" => "panel64-scaled-iq4-steps",
+            "MXFP4_MOE" => "panel64-scaled-e2m1",
+            _ => "panel64-coded",
+        };
         write_as_f32(&path, decoded.path());
         let expected = logits_of(decoded.path()).unwrap();
         assert!(logits_of(&path).unwrap() == expected, "{kind}");
         open(&path).unwrap().compile(compiled.path(), &Options::default(), &mut |_, _| ()).unwrap();
         assert!(logits_of(compiled.path()).unwrap() == expected, "{kind}, compiled");
-        assert!(fs::read_to_string(compiled.path().join("tailrace.json")).unwrap().contains("panel64-coded"));
+        assert!(fs::read_to_string(compiled.path().join("tailrace.json")).unwrap().contains(layout));
     }
 }
 
@@ -125,7 +130,7 @@ fn a_gguf_that_cannot_be_used_is_refused_by_name() {
         (with_replaced(whole.clone(), b"GGUF", b"GGML"), "not a GGUF file"),
         (with_replaced(whole.clone(), b"llama", b"mamba"), "`mamba`, which is not supported; supported: llama"),
         (with_replaced(whole.clone(), b"llama.vocab_size", b"llama.alibi_bias"), "`llama.alibi_bias` is not supported"),
-        (with_replaced(whole.clone(), &embedding(8), &embedding(23)), "`token_embd.weight` is IQ4_XS; supported: F32"),
+        (with_replaced(whole.clone(), &embedding(8), &embedding(21)), "`token_embd.weight` is IQ3_S; supported: F32"),
     ] {
         replace(&folder.path().join("model.gguf"), &bytes);
         assert_refused(&folder, cause);

@@ -51,6 +51,10 @@ const SCALING_KEYS: [(&str, &str); 9] = [
 const IMPLIED_KEYS: [&str; 4] =
     ["vocab_size", "attention.value_length", "rope.dimension_count", "rope.scaling.finetuned"];
 
+pub(super) fn refuse_unsupported(metadata: &Config) -> Result<(), Error> {
+    Ok(metadata.choice("general.architecture", &ARCHITECTURES).map(drop)?)
+}
+
 pub(super) fn config(metadata: &Config, tensors: &Named) -> Result<Value, Error> {
     let prefix = metadata.required::<String>("general.architecture")? + ".";
     let model_type = metadata.choice("general.architecture", &ARCHITECTURES)?.unwrap_or_default();

@@ -1,6 +1,7 @@
 //! A GGUF file's metadata and its table of tensors. Every count is bounded by the bytes that it takes.
 
 use std::io::{BufReader, Read, Take};
+use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
@@ -28,7 +29,7 @@ pub(super) struct Entry {
 }
 
 struct Reader<'a> {
-    input: Take<BufReader<&'a std::fs::File>>,
+    input: Take<BufReader<&'a mut dyn Read>>,
     items_left: u64,
 }
 
@@ -94,21 +95,26 @@ impl Reader<'_> {
 
 impl Header {
     pub fn read(file: Arc<WeightFile>) -> Result<Self, Error> {
-        let mut reader = Reader { input: BufReader::new(&file.file).take(MAX_HEADER_BYTES), items_left: MAX_ITEMS };
-        if reader.number(4) != Some(u32::from_le_bytes(*b"GGUF").into()) {
-            return Err(file.error("not a GGUF file"));
-        }
-        if let Some(version) = reader.number(4).filter(|version| !(2..=3).contains(version)) {
-            return Err(
-                file.error(format!("GGUF version {version} is not supported; supported: 2 and 3, little-endian"))
-            );
-        }
-        let damaged = || file.error("its GGUF header is damaged or cut off; delete it and fetch it again");
-        let (fields, mut tensors) = reader.tables().ok_or_else(damaged)?;
-        let metadata = Config::new(file.path.clone(), fields);
-        let alignment = metadata.size("general.alignment", Some(32), 1 << 30)? as u64;
-        let data_start = (MAX_HEADER_BYTES - reader.input.limit()).next_multiple_of(alignment);
-        tensors.iter_mut().for_each(|entry| entry.start = entry.start.saturating_add(data_start));
+        let (metadata, tensors) = parse(&file.path, &mut &file.file)?;
         Ok(Self { file, metadata, tensors })
     }
+}
+
+/// Reads the metadata and the table of tensors from the start of the file at `path`.
+pub(super) fn parse(path: &Path, input: &mut dyn Read) -> Result<(Config, Vec<Entry>), Error> {
+    let mut reader = Reader { input: BufReader::new(input).take(MAX_HEADER_BYTES), items_left: MAX_ITEMS };
+    if reader.number(4) != Some(u32::from_le_bytes(*b"GGUF").into()) {
+        return Err(Error::bad_file(path, "not a GGUF file"));
+    }
+    if let Some(version) = reader.number(4).filter(|version| !(2..=3).contains(version)) {
+        let problem = format!("GGUF version {version} is not supported; supported: 2 and 3, little-endian");
+        return Err(Error::bad_file(path, problem));
+    }
+    let damaged = || Error::bad_file(path, "its GGUF header is damaged or cut off; delete it and fetch it again");
+    let (fields, mut tensors) = reader.tables().ok_or_else(damaged)?;
+    let metadata = Config::new(path.to_owned(), fields);
+    let alignment = metadata.size("general.alignment", Some(32), 1 << 30)? as u64;
+    let data_start = (MAX_HEADER_BYTES - reader.input.limit()).next_multiple_of(alignment);
+    tensors.iter_mut().for_each(|entry| entry.start = entry.start.saturating_add(data_start));
+    Ok((metadata, tensors))
 }

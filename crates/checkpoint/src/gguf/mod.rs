@@ -6,7 +6,8 @@ mod names;
 mod tensors;
 mod tokenizer;
 
-use std::path::PathBuf;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tailrace_arch::ModelSpec;
@@ -21,6 +22,18 @@ const FIRST_PART: &str = "-00001-of-";
 pub(crate) struct Gguf {
     /// The first has the metadata.
     parts: Vec<Header>,
+}
+
+/// Refuses the file `name` if its header, which `start` begins with, shows that it cannot be used. A header that cannot
+/// be read passes, since a broken download may be why.
+pub fn refuse_unsupported_gguf(name: &str, mut start: impl Read) -> Result<(), Error> {
+    let Ok((metadata, entries)) = header::parse(Path::new(name), &mut start) else { return Ok(()) };
+    // Only the first of several parts has the model's settings.
+    if metadata.value("general.architecture").is_some() {
+        config::refuse_unsupported(&metadata)?;
+        tokenizer::refuse_unsupported(&metadata)?;
+    }
+    entries.iter().try_for_each(|entry| tensors::element(entry, Path::new(name)).map(drop))
 }
 
 impl Gguf {

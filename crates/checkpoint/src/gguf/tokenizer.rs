@@ -27,6 +27,13 @@ fn special(metadata: &Config, role: &str) -> Option<(usize, String)> {
     Some((id, metadata.value("tokenizer.ggml.tokens")?.get(id)?.as_str()?.to_owned()))
 }
 
+pub(super) fn refuse_unsupported(metadata: &Config) -> Result<(), Error> {
+    if metadata.choice("tokenizer.ggml.model", &[("llama", true), ("gpt2", false)])? == Some(false) {
+        metadata.choice("tokenizer.ggml.pre", &SPLITTINGS)?;
+    }
+    Ok(())
+}
+
 pub(super) fn tokenizer(metadata: &Config) -> Result<Value, Error> {
     let tokens: Vec<String> = metadata.required("tokenizer.ggml.tokens")?;
     let kinds: Vec<i32> = metadata.optional("tokenizer.ggml.token_type")?.unwrap_or_default();

@@ -28,13 +28,14 @@ impl WeightFile {
     }
 
     pub fn check_holds(&self, start: u64, len: u64) -> Result<(), Error> {
-        let (size, needed) = (self.size, start.saturating_add(len));
-        if needed > size {
-            return Err(
-                self.error(format!("cut off: it has {size} bytes and needs {needed}; delete it and fetch it again"))
-            );
-        }
-        Ok(())
+        let needed = start.saturating_add(len);
+        if needed > self.size { Err(self.cut_off("", needed)) } else { Ok(()) }
+    }
+
+    /// `place` follows the words "cut off".
+    pub fn cut_off(&self, place: &str, needed: u64) -> Error {
+        let size = self.size;
+        self.error(format!("cut off{place}: it has {size} bytes and needs {needed}; delete it and fetch it again"))
     }
 
     pub fn bytes(&self, start: u64, len: u64) -> Result<Vec<u8>, Error> {

@@ -1,9 +1,13 @@
 //! A checkpoint's tensors, by name. They are read piece by piece, never whole, so loading holds no second copy.
 
 pub(crate) mod blocks;
+pub(crate) mod fields;
 mod file;
 mod pickle;
 mod safetensors;
+pub(crate) mod scaled;
+pub(crate) mod stored;
+pub(crate) mod tables;
 mod tensor;
 mod torch;
 
@@ -13,6 +17,8 @@ use std::path::PathBuf;
 pub(crate) use file::WeightFile;
 pub use tensor::{Dtype, Tensor};
 
+use self::stored::Element;
+use crate::quantization::{Layer, Quantization, names_of_codes};
 use crate::{Error, Files};
 
 /// A tensor of a type that cannot be read is an error only if the model needs it.
@@ -26,11 +32,16 @@ const SPLIT_FOLDER: &str = "pytorch_model.bin";
 pub struct Tensors {
     model: String,
     named: Named,
+    quantization: Option<Quantization>,
 }
 
 impl Tensors {
     pub(crate) fn new(model: &str, named: Named) -> Self {
-        Self { model: model.to_owned(), named }
+        Self { model: model.to_owned(), named, quantization: None }
+    }
+
+    pub(crate) fn quantized_by(self, quantization: Option<Quantization>) -> Self {
+        Self { quantization, ..self }
     }
 
     pub(crate) fn open(source: &Files) -> Result<Self, Error> {
@@ -71,16 +82,65 @@ impl Tensors {
         spellings.into_iter().find_map(|name| self.named.get(name))
     }
 
+    /// Whether the checkpoint has the tensor `name`, or its codes.
     pub fn contains(&self, name: &str) -> bool {
-        self.find(name).is_some()
+        names_of_codes(name).any(|name| self.find(&name).is_some())
     }
 
-    /// The tensor `name`, which must have this shape.
+    /// The tensor `name`, which must have this shape. A matrix may be quantised.
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<Tensor, Error> {
+        match *shape {
+            [rows, len] => self.matrix(name, [rows, len], false),
+            _ => self.plain(name, shape),
+        }
+    }
+
+    /// The matrix `name` as `[out_features, in_features]`, though it may be stored transposed.
+    pub fn matrix(&self, name: &str, shape: [usize; 2], is_transposed: bool) -> Result<Tensor, Error> {
+        self.layer(name, shape, is_transposed, None)
+    }
+
+    /// One expert's `[out_features, in_features]` of the tensor `name`, which holds all of a layer's experts.
+    pub fn expert(&self, name: &str, expert: usize, shape: [usize; 3], is_transposed: bool) -> Result<Tensor, Error> {
+        let [experts, out_features, in_features] = shape;
+        self.layer(name, [out_features, in_features], is_transposed, Some((expert, experts)))
+    }
+
+    fn layer(
+        &self,
+        name: &str,
+        shape: [usize; 2],
+        is_transposed: bool,
+        expert: Option<(usize, usize)>,
+    ) -> Result<Tensor, Error> {
+        if let Some(quantization) = &self.quantization {
+            let find = &|name: &str| match self.find(name)? {
+                Ok(tensor) => tensor.as_stored().cloned().map(Ok),
+                Err(problem) => Some(Err(problem.clone())),
+            };
+            let layer = Layer { quantization, name, shape, is_transposed, expert, find };
+            if let Some(scaled) = layer.assemble().map_err(|problem| self.unusable(name, &problem))? {
+                return Ok(Tensor::scaled(scaled, shape[0]));
+            }
+        }
+        let [rows, len] = if is_transposed { [shape[1], shape[0]] } else { shape };
+        let stored = match expert {
+            Some((expert, experts)) => self.plain(name, &[experts, rows, len])?.slice(expert),
+            None => self.plain(name, &[rows, len])?,
+        };
+        Ok(if is_transposed { stored.transposed() } else { stored })
+    }
+
+    /// A tensor that needs no other to be read.
+    fn plain(&self, name: &str, shape: &[usize]) -> Result<Tensor, Error> {
         let tensor = self.find(name).ok_or_else(|| Error::Missing(format!("{} has no tensor `{name}`", self.model)))?;
-        let tensor = tensor
-            .as_ref()
-            .map_err(|problem| Error::bad_file(&self.model, format!("the tensor `{name}` {problem}")))?;
+        let tensor = tensor.as_ref().map_err(|problem| self.unusable(name, problem))?;
+        if let Some(element @ (Element::E4m3 | Element::E8m0 | Element::U8 | Element::I8 | Element::I32)) =
+            tensor.as_stored().map(|stored| stored.element)
+        {
+            let problem = format!("is {element:?}, which only a matrix with a `quantization_config` may be");
+            return Err(self.unusable(name, &problem));
+        }
         if tensor.shape() != shape {
             let problem =
                 format!("the tensor `{name}` has the shape {:?}, and the config implies {shape:?}", tensor.shape());
@@ -89,13 +149,8 @@ impl Tensors {
         Ok(tensor.clone())
     }
 
-    /// One expert's `[out_features, in_features]` of the tensor `name`, which holds all of a layer's experts.
-    pub fn expert(&self, name: &str, expert: usize, shape: [usize; 3], is_transposed: bool) -> Result<Tensor, Error> {
-        let [experts, out_features, in_features] = shape;
-        match is_transposed {
-            true => Ok(self.get(name, &[experts, in_features, out_features])?.slice(expert).transposed()),
-            false => Ok(self.get(name, &shape)?.slice(expert)),
-        }
+    fn unusable(&self, name: &str, problem: &str) -> Error {
+        Error::bad_file(&self.model, format!("the tensor `{name}` {problem}"))
     }
 }
 

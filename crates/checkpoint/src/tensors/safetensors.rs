@@ -1,8 +1,10 @@
 use std::path::PathBuf;
 
+use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 
-use super::{Dtype, Named, Tensor, WeightFile};
+use super::stored::{Element, Stored};
+use super::{Named, WeightFile};
 use crate::Error;
 
 /// The format's own limit.
@@ -16,15 +18,26 @@ pub(super) fn read(path: PathBuf) -> Result<Named, Error> {
     }
     let header: Metadata = serde_json::from_slice(&file.bytes(8, header_len)?)
         .map_err(|error| file.error(format!("damaged safetensors header: {error}")))?;
-    file.check_holds(8 + header_len, header.data_len() as u64)?;
+    let data_start = 8 + header_len;
+    let end = |offset: usize| data_start.saturating_add(offset as u64);
+    let cut_off = header.tensors().into_iter().filter(|(_, info)| end(info.data_offsets.1) > file.size);
+    if let Some((name, _)) = cut_off.min_by_key(|(_, info)| info.data_offsets) {
+        return Err(file.cut_off(&format!(" in the tensor `{name}`"), end(header.data_len())));
+    }
     let tensors = header.tensors().into_iter().map(|(name, info)| {
-        let dtype = match info.dtype {
-            safetensors::Dtype::BF16 => Ok(Dtype::Bf16),
-            safetensors::Dtype::F16 => Ok(Dtype::F16),
-            safetensors::Dtype::F32 => Ok(Dtype::F32),
-            other => Err(format!("is {other:?}; supported: BF16, F16, F32")),
+        let element = match info.dtype {
+            Dtype::BF16 => Ok(Element::Bf16),
+            Dtype::F16 => Ok(Element::F16),
+            Dtype::F32 => Ok(Element::F32),
+            Dtype::F8_E4M3 => Ok(Element::E4m3),
+            Dtype::F8_E8M0 => Ok(Element::E8m0),
+            Dtype::U8 => Ok(Element::U8),
+            Dtype::I8 => Ok(Element::I8),
+            Dtype::I32 => Ok(Element::I32),
+            other => Err(format!("is {other:?}; supported: BF16, F16, F32, and quantised in F8_E4M3, U8, I8 or I32")),
         };
-        (name, dtype.map(|dtype| Tensor::new(&file, 8 + header_len + info.data_offsets.0 as u64, dtype, &info.shape)))
+        let start = data_start + info.data_offsets.0 as u64;
+        (name, element.map(|element| Stored::new(&file, start, element, &info.shape).into()))
     });
     Ok(tensors.collect())
 }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::pickle::{Id, Object, Pickle};
-use super::{Dtype, Named, Tensor, WeightFile};
+use super::stored::{Element, Stored};
+use super::{Named, Tensor, WeightFile};
 use crate::Error;
 
 /// The name of the tensor in a file that holds nothing else.
@@ -18,11 +19,11 @@ const MAX_AXES: usize = 8;
 const TENSOR_MAKERS: [&str; 2] = ["torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor"];
 const PARAMETER_MAKERS: [&str; 2] = ["torch._utils._rebuild_parameter", "torch._utils._rebuild_parameter_with_state"];
 /// Its name, and the size and type of a value.
-type Storage = (&'static str, u64, Option<Dtype>);
+type Storage = (&'static str, u64, Option<Element>);
 const STORAGES: [Storage; 10] = [
-    ("torch.BFloat16Storage", 2, Some(Dtype::Bf16)),
-    ("torch.HalfStorage", 2, Some(Dtype::F16)),
-    ("torch.FloatStorage", 4, Some(Dtype::F32)),
+    ("torch.BFloat16Storage", 2, Some(Element::Bf16)),
+    ("torch.HalfStorage", 2, Some(Element::F16)),
+    ("torch.FloatStorage", 4, Some(Element::F32)),
     ("torch.DoubleStorage", 8, None),
     ("torch.LongStorage", 8, None),
     ("torch.IntStorage", 4, None),
@@ -129,8 +130,10 @@ fn call<'a>(pickle: &'a Pickle, id: Id, functions: &[&str]) -> Option<&'a [Id]> 
 fn tensor(file: &Arc<WeightFile>, pickle: &Pickle, places: &Places, id: Id) -> Option<Result<Tensor, String>> {
     let id = call(pickle, id, &PARAMETER_MAKERS).and_then(<[_]>::first).map_or(id, |&data| data);
     let &[stored, offset, shape, strides, ..] = call(pickle, id, &TENSOR_MAKERS)? else { return None };
-    let (key, &(kind, size, dtype)) = storage(pickle, stored)?;
-    let Some(dtype) = dtype else { return Some(Err(format!("is a {kind}; supported: bfloat16, float16, float32"))) };
+    let (key, &(kind, size, element)) = storage(pickle, stored)?;
+    let Some(element) = element else {
+        return Some(Err(format!("is a {kind}; supported: bfloat16, float16, float32")));
+    };
     let counts = |id| {
         let items = pickle.items(id).filter(|items| items.len() <= MAX_AXES)?;
         items.iter().map(|&item| pickle.count(item)).collect::<Option<Vec<_>>>()
@@ -142,7 +145,7 @@ fn tensor(file: &Arc<WeightFile>, pickle: &Pickle, places: &Places, id: Id) -> O
         };
         let (last, &(start, bytes)) = (shape.iter().zip(&strides).try_fold(offset, reach)?, places.get(key)?);
         (shape.len() == strides.len() && (last as u64) < bytes / size)
-            .then(|| Tensor::new(file, start + offset as u64 * size, dtype, &shape).with_strides(&strides))
+            .then(|| Stored::new(file, start + offset as u64 * size, element, &shape).with_strides(&strides).into())
     };
     Some(inside().ok_or_else(|| "reaches outside its storage".to_owned()))
 }

@@ -1,19 +1,18 @@
-//! Weights that a checkpoint has quantised already. They keep their codes and scales, and so their
-//! exact values, and are multiplied in f32.
+//! The scales and offsets of GGUF's affine types, beside their [codes](super::codes). The weights keep their exact values.
 //!
-//! A slab's runs are `[column]` of 32-bit words. A word holds as many codes along the depth as fit,
-//! lowest first; 3-bit codes are their two low bits in four runs, and their high bit in two more.
-//! The scales are 128 bytes for each 16 columns: 16 f16 scales, 16 f16 offsets, and 64 bytes that
-//! depend on their [`Scaling`].
+//! A slab's scales are 128 bytes for each 16 columns: 16 f16 scales, 16 f16 offsets, and 64 bytes that depend on their
+//! [`Scaling`].
 
 use std::ops::Range;
 
 use half::f16;
+use tailrace_backend::scheme::Levels;
 
+use super::codes::{self, Factors};
 use super::planes::{RUN, Runs};
 use crate::rows::{Line, Rows, WIDTH};
 use crate::simd::{Isa, Simd, dispatch};
-use crate::tile::{self, STEP, Slab, Sums};
+use crate::tile::Sums;
 
 /// This many columns share a [`Scaling`], and this many depths share a scale.
 const GROUP: usize = 16;
@@ -99,45 +98,17 @@ impl Scaling {
     }
 }
 
-pub(super) const fn runs(bits: u8) -> usize {
-    if bits == 3 { 6 } else { WIDTH.div_ceil(32 / bits as usize) }
-}
-
-/// The run and the shift of the code at `depth`.
-#[inline(always)]
-const fn locate(bits: u8, depth: usize) -> (usize, u32) {
-    let per_word = 32 / bits as usize;
-    (depth / per_word, (depth % per_word) as u32 * bits as u32)
-}
-
-/// Each part of the code at `depth`: its run, its shift there, its bits, and its shift in the code.
-fn parts(bits: u8, depth: usize) -> impl Iterator<Item = (usize, u32, u8, u8)> {
-    let part = |first: usize, bits: u8, up: u8| (first + locate(bits, depth).0, locate(bits, depth).1, bits, up);
-    if bits == 3 { [Some(part(0, 2, 0)), Some(part(runs(2), 1, 2))] } else { [Some(part(0, bits, 0)), None] }
-        .into_iter()
-        .flatten()
-}
-
 /// Packs `blocks`, which is `[column, padded depth]`, into the zeroed `panel`. `None` if some 16 columns suit no one scaling.
 pub(super) fn pack(bits: u8, blocks: &[CodedBlock], panel: &mut [u8]) -> Option<[Scaling; GROUPS]> {
     let pairs = blocks.as_chunks::<2>().0;
-    let codes_len = runs(bits) * RUN;
+    let codes_len = codes::runs(bits) * RUN;
     let strips = pairs.len() / WIDTH;
     for (strip, slab) in panel.chunks_exact_mut(codes_len + SCALE_BYTES).enumerate() {
-        let mut words = [[0u32; WIDTH]; 16];
-        for depth in 0..WIDTH {
-            for (run, shift, bits, up) in parts(bits, depth) {
-                for (word, pairs) in words[run].iter_mut().zip(pairs.chunks_exact(strips)) {
-                    *word |= (u32::from(pairs[strip][depth / 32].codes[depth % 32] >> up) & ((1 << bits) - 1)) << shift;
-                }
-            }
+        for (column, pair) in pairs[strip..].iter().step_by(strips).enumerate() {
+            let mut codes = [0; WIDTH];
+            codes.as_chunks_mut().0.iter_mut().zip(pair).for_each(|(codes, block)| *codes = block.codes);
+            codes::set_column(Levels::Integer(bits), slab, column, &codes);
         }
-        slab[..codes_len]
-            .as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(words.as_flattened())
-            .for_each(|(to, word)| *to = word.to_le_bytes());
     }
     let mut scalings = [Scaling::Halves; GROUPS];
     for (group, chosen) in scalings.iter_mut().enumerate() {
@@ -162,17 +133,12 @@ pub(super) fn column(
     let group = column / GROUP;
     let quarters: [_; GROUPS] =
         std::array::from_fn(|quarter| scalings[group].read(&scales[group * GROUP_BYTES..], column % GROUP, quarter));
+    let codes = codes::column(Levels::Integer(bits), slab, column);
     std::array::from_fn(|depth| {
-        let word = |run: usize| u32::from_le_bytes([0, 1, 2, 3].map(|byte| slab.byte(run * RUN + column * 4 + byte)));
-        let code: u32 =
-            parts(bits, depth).map(|(run, shift, bits, up)| (word(run) >> shift & ((1 << bits) - 1)) << up).sum();
         let [scale, offset] = quarters[depth / GROUP];
-        code as f32 * scale + offset
+        f32::from(codes[depth]) * scale + offset
     })
 }
-
-/// A slab's decoded scales are `[quarter of the depth, scales or offsets]`.
-type Factors = [[Line; 2]; GROUPS];
 
 /// Computes what [`Scaling::read`] gives, for a whole slab.
 #[inline(always)]
@@ -203,46 +169,6 @@ fn expand<S: Simd>(s: S, scales: &[u8], scalings: [Scaling; GROUPS], out: &mut F
     }
 }
 
-#[derive(Clone, Copy)]
-struct Coded<'a, const BITS: u8> {
-    codes: Runs<'a>,
-    factors: &'a Factors,
-}
-
-impl<const BITS: u8> Coded<'_, BITS> {
-    /// # Safety
-    /// The conditions of [`Slab::load`] hold, and the run is in the slab.
-    #[inline(always)]
-    unsafe fn field<S: Simd>(&self, s: S, first_run: usize, bits: u8, depth: usize, column: usize) -> S::Floats {
-        let (run, shift) = locate(bits, depth);
-        // SAFETY: passed on to the caller.
-        let words = unsafe { s.load_bits(self.codes.pointer(first_run + run, column * 4)) };
-        s.convert(s.and(s.shift_right(words, shift), (1 << bits) - 1))
-    }
-}
-
-impl<const BITS: u8> Slab for Coded<'_, BITS> {
-    const DECODING_REGISTERS: usize = 7;
-
-    #[inline(always)]
-    unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
-        let depth = step * STEP + offset;
-        let [scales, offsets] = &self.factors[step * STEP / GROUP % GROUPS];
-        // SAFETY: the caller keeps the position inside the slab.
-        unsafe {
-            let code = match BITS {
-                3 => s.mul_add(
-                    self.field(s, runs(2), 1, depth, column),
-                    s.splat(4.0),
-                    self.field(s, 0, 2, depth, column),
-                ),
-                _ => self.field(s, 0, BITS, depth, column),
-            };
-            s.mul_add(code, s.load(scales.as_ptr().add(column)), s.load(offsets.as_ptr().add(column)))
-        }
-    }
-}
-
 pub(crate) fn multiply_panel<'a>(
     isa: Isa,
     bits: u8,
@@ -255,21 +181,9 @@ pub(crate) fn multiply_panel<'a>(
     let mut factors = [[Line::ZERO; 2]; GROUPS];
     dispatch!(isa, |s| {
         for (strip, (codes, scales)) in slabs.enumerate() {
-            assert!(codes.count() == runs(bits));
             expand(s, scales, scalings, &mut factors);
-            let x = &x.strip(strip)[band.clone()];
-            let factors = &factors;
-            let ahead = codes.ahead();
             let mode = if strip == 0 { Sums::Start } else { Sums::Continue };
-            match bits {
-                2 => tile::multiply(s, x, Coded::<2> { codes, factors }, sums, mode, ahead),
-                3 => tile::multiply(s, x, Coded::<3> { codes, factors }, sums, mode, ahead),
-                4 => tile::multiply(s, x, Coded::<4> { codes, factors }, sums, mode, ahead),
-                5 => tile::multiply(s, x, Coded::<5> { codes, factors }, sums, mode, ahead),
-                6 => tile::multiply(s, x, Coded::<6> { codes, factors }, sums, mode, ahead),
-                8 => tile::multiply(s, x, Coded::<8> { codes, factors }, sums, mode, ahead),
-                _ => unreachable!("no matrix is made with {bits} bits"),
-            }
+            codes::multiply(s, Levels::Integer(bits), &x.strip(strip)[band.clone()], codes, &factors, sums, mode);
         }
     })
 }

@@ -5,12 +5,16 @@
 //! set reads the same bytes.
 
 pub(crate) mod coded;
+mod codes;
 mod fusion;
+mod names;
 mod pack;
 pub(crate) mod pairs;
 mod piece;
 pub(crate) mod plain;
 pub(crate) mod planes;
+mod scaled;
+mod sections;
 mod stored;
 pub(crate) mod twelve;
 
@@ -20,6 +24,7 @@ pub use coded::CodedBlock;
 pub use fusion::{Fusion, Part};
 pub use piece::MatrixPiece;
 pub use stored::Shape;
+use tailrace_backend::scheme::Scheme;
 
 use self::planes::{Planes, Runs};
 use crate::memory::Mapped;
@@ -38,15 +43,19 @@ pub enum Format {
     Int8,
     /// Integer codes and their scales take 4.25 bits a weight.
     Int4,
-    /// A checkpoint's own codes of this many bits, and a bit a weight of scales.
+    /// A GGUF file's own codes of this many bits, and a bit a weight of scales and offsets.
     Coded(u8),
+    /// A checkpoint's own codes, scales and zero points.
+    Scaled(Scheme),
+    /// Runs of panels, each in a format of its own.
+    Sections {
+        mean_slab_bytes: u16,
+    },
 }
 
 impl Format {
     /// Any weights can be packed into these formats.
     pub const ALL: [Self; 6] = [Self::F32, Self::F16, Self::Bf16, Self::Bf16In12, Self::Int8, Self::Int4];
-    pub const CODED: [Self; 6] =
-        [Self::Coded(2), Self::Coded(3), Self::Coded(4), Self::Coded(5), Self::Coded(6), Self::Coded(8)];
 
     pub const fn is_integer(self) -> bool {
         matches!(self, Self::Int8 | Self::Int4)
@@ -59,7 +68,9 @@ impl Format {
             Self::Bf16In12 => WIDTH * WIDTH * 3 / 2,
             Self::Int8 => Int8::SLAB_BYTES,
             Self::Int4 => Int4::SLAB_BYTES,
-            Self::Coded(bits) => coded::runs(bits) * planes::RUN + coded::SCALE_BYTES,
+            Self::Coded(bits) => codes::runs(bits) * planes::RUN + self.scale_bytes(),
+            Self::Scaled(scheme) => codes::runs(scheme.levels.bits()) * planes::RUN + self.scale_bytes(),
+            Self::Sections { mean_slab_bytes } => mean_slab_bytes as usize,
         }
     }
 
@@ -68,6 +79,7 @@ impl Format {
         match self {
             Self::Int8 | Self::Int4 => SCALE_BYTES,
             Self::Coded(_) => coded::SCALE_BYTES,
+            Self::Scaled(scheme) => scaled::Layout::of(scheme).bytes(),
             _ => 0,
         }
     }
@@ -91,11 +103,34 @@ pub struct Matrix {
     pub(crate) scalings: Vec<[coded::Scaling; coded::GROUPS]>,
     /// An integer matrix has a line of SmoothQuant factors for each strip, which multiply its inputs.
     pub(crate) factors: Vec<Line>,
+    /// A `Scaled` matrix with E4M3 scales has a line of factors for each panel, which multiply those.
+    pub(crate) column_factors: Vec<Line>,
+    /// A reordered `Scaled` matrix has the input feature at each depth.
+    pub(crate) input_order: Vec<u32>,
+    /// A `Sections` matrix has these in place of slabs.
+    pub(crate) sections: Vec<Matrix>,
     /// The bias has one line for each panel, or is empty.
     pub(crate) bias: Vec<Line>,
 }
 
 impl Matrix {
+    /// A matrix with nothing beside its slabs.
+    fn bare(format: Format, out_features: usize, in_features: usize, slabs: Mapped) -> Self {
+        Self {
+            format,
+            out_features,
+            in_features,
+            slabs,
+            codebooks: Vec::new(),
+            scalings: Vec::new(),
+            factors: Vec::new(),
+            column_factors: Vec::new(),
+            input_order: Vec::new(),
+            sections: Vec::new(),
+            bias: Vec::new(),
+        }
+    }
+
     pub fn shape(&self) -> Shape {
         Shape {
             format: self.format,
@@ -117,6 +152,11 @@ impl Matrix {
         let planes = Planes::new(self.format, self.panels() * strips);
         (panel * strips..(panel + 1) * strips)
             .map(move |index| (planes.slab(bytes, index), planes.scales(bytes, index)))
+    }
+
+    pub(crate) fn scaled_panel(&self, scheme: Scheme, panel: usize) -> scaled::Panel<'_> {
+        let column_factors = self.column_factors.get(panel).unwrap_or(&Line::ZERO);
+        scaled::Panel { scheme, column_factors, input_order: &self.input_order }
     }
 
     /// A panel's slabs two at a time, and how many each is: an odd one is left alone.
@@ -155,8 +195,12 @@ impl Matrix {
     pub fn read_column(&self, column: usize, out: &mut Rows, row: usize) {
         assert!(column < self.out_features && out.width() == self.in_features);
         let (panel, column) = (column / WIDTH, column % WIDTH);
+        if !self.sections.is_empty() {
+            let (section, panel) = self.locate_panel(panel);
+            return self.sections[section].read_column(panel * WIDTH + column, out, row);
+        }
         for (strip, (slab, scales)) in self.panel(panel).enumerate() {
-            *out.strip_mut(strip)[row] = match self.format {
+            let weights = match self.format {
                 Format::F32 => from_fn(|depth| plain::F32::weight(slab, depth, column)),
                 Format::F16 => from_fn(|depth| plain::F16::weight(slab, depth, column)),
                 Format::Bf16 => from_fn(|depth| plain::Bf16::weight(slab, depth, column)),
@@ -164,7 +208,15 @@ impl Matrix {
                 Format::Int8 => Int8::column(slab, scales, column),
                 Format::Int4 => Int4::column(slab, scales, column),
                 Format::Coded(bits) => coded::column(bits, slab, scales, self.scalings[panel], column),
+                Format::Scaled(scheme) => self.scaled_panel(scheme, panel).column(slab, scales, column),
+                Format::Sections { .. } => unreachable!("a section is of one format"),
             };
+            match self.input_order.chunks(WIDTH).nth(strip) {
+                Some(inputs) => {
+                    inputs.iter().zip(weights).for_each(|(&input, weight)| out.write(row, input as usize, &[weight]))
+                }
+                None => *out.strip_mut(strip)[row] = weights,
+            }
         }
         for (strip, factors) in self.factors.iter().enumerate() {
             out.strip_mut(strip)[row].iter_mut().zip(factors.iter()).for_each(|(weight, factor)| *weight *= factor);

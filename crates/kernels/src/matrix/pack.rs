@@ -2,10 +2,12 @@
 
 use std::io;
 
+use tailrace_backend::scheme::{Levels, ScaledBlock, Scheme};
+
 use super::coded::{self, CodedBlock};
 use super::planes::Planes;
 use super::twelve::Codebook;
-use super::{Format, Fusion, Matrix, plain};
+use super::{Format, Fusion, Matrix, plain, scaled};
 use crate::memory::Mapped;
 use crate::pool::Disjoint;
 use crate::quantized::{self, Int4, Int8, balance};
@@ -76,21 +78,14 @@ impl Cpu {
                 Format::Int8 => quantized::pack::<Int8>(isa, weights, &factors, bytes),
                 Format::Int4 => quantized::pack::<Int4>(isa, weights, &factors, bytes),
                 Format::Bf16In12 => return Some(Codebook::pack(weights, bytes)),
-                Format::Coded(_) => panic!("codes are packed by `pack_coded`"),
+                Format::Coded(_) | Format::Scaled(_) | Format::Sections { .. } => {
+                    panic!("{format} is not packed from floats")
+                }
             }
             None
         })?;
         let codebooks = codebooks.into_iter().flatten().collect();
-        Ok(Matrix {
-            format,
-            out_features,
-            in_features,
-            slabs,
-            codebooks,
-            scalings: Vec::new(),
-            factors,
-            bias: fusion.bias(),
-        })
+        Ok(Matrix { codebooks, factors, bias: fusion.bias(), ..Matrix::bare(format, out_features, in_features, slabs) })
     }
 
     /// Packs codes of at most `bits`, with nothing lost. `None` if their scales are of no kind that it can hold.
@@ -103,20 +98,32 @@ impl Cpu {
         let format = Format::Coded(bits);
         let out_features = fusion.out_features();
         let bias = fusion.bias();
-        assert!(Format::CODED.contains(&format) && in_features.is_multiple_of(32));
+        assert!(Levels::INTEGER_BITS.contains(&bits) && in_features.is_multiple_of(32));
         let (slabs, scalings) =
             self.pack_panels(fusion, in_features, 32, format, |blocks, bytes| coded::pack(bits, blocks, bytes))?;
-        let with = |scalings| Matrix {
-            format,
-            out_features,
-            in_features,
-            slabs,
-            codebooks: Vec::new(),
-            scalings,
-            factors: Vec::new(),
-            bias,
-        };
+        let with = |scalings| Matrix { scalings, bias, ..Matrix::bare(format, out_features, in_features, slabs) };
         Ok(scalings.into_iter().collect::<Option<_>>().map(with))
+    }
+
+    /// Packs blocks that follow `scheme`, with nothing lost. If that is reordered, `input_order` has the input feature
+    /// that each weight of a column's blocks is for.
+    pub fn pack_scaled(
+        &mut self,
+        fusion: Fusion<'_, ScaledBlock>,
+        in_features: usize,
+        scheme: Scheme,
+        input_order: &[u32],
+    ) -> Result<Matrix, Error> {
+        assert!(input_order.len() == if scheme.is_reordered { in_features } else { 0 });
+        let format = Format::Scaled(scheme);
+        let pack = |blocks: &[ScaledBlock], bytes: &mut [u8]| scaled::pack(scheme, blocks, bytes);
+        let (slabs, column_factors) = self.pack_panels(fusion, in_features, ScaledBlock::LEN, format, pack)?;
+        Ok(Matrix {
+            column_factors: column_factors.into_iter().flatten().collect(),
+            input_order: input_order.to_vec(),
+            bias: fusion.bias(),
+            ..Matrix::bare(format, fusion.out_features(), in_features, slabs)
+        })
     }
 
     /// Reads each panel as items of `unit` weights, and has `pack` write its slabs. Also returns what that returns.
@@ -136,7 +143,7 @@ impl Cpu {
         let shared_slabs = Disjoint::new(slabs.bytes_mut());
         let shared_results = Disjoint::new(&mut results);
         let packed = self.pool.try_run(panels, |(items, bytes): &mut (Vec<T>, Vec<u8>), panel| {
-            fusion.read(panel, [in_features / unit, strips * WIDTH / unit], items)?;
+            fusion.read(panel, [in_features.div_ceil(unit), strips * WIDTH / unit], items)?;
             bytes.clear();
             bytes.resize(panel_bytes, 0);
             // SAFETY: each task has a panel of its own.

@@ -23,7 +23,7 @@ impl MatrixPiece {
         let format = match whole.format {
             format if self.follows_slabs(whole) => format,
             Format::Int8 | Format::Int4 => Format::F16,
-            Format::Coded(_) => Format::F32,
+            Format::Coded(_) | Format::Scaled(_) | Format::Sections { .. } => Format::F32,
             floats => floats,
         };
         match self {
@@ -44,9 +44,14 @@ impl MatrixPiece {
         match self {
             Self::Whole => true,
             Self::OutFeatures(ranges) => ranges.iter().all(|range| follows(range, whole.out_features)),
-            Self::InFeatures(range) => follows(range, whole.in_features),
+            Self::InFeatures(range) => follows(range, whole.in_features) && !is_reordered(whole.format),
         }
     }
+}
+
+/// Each slab of such a matrix has inputs from all over.
+fn is_reordered(format: Format) -> bool {
+    matches!(format, Format::Scaled(scheme) if scheme.is_reordered)
 }
 
 impl Cpu {
@@ -59,9 +64,25 @@ impl Cpu {
         };
         let shape = piece.shape(whole.shape());
         match piece.follows_slabs(whole.shape()) {
-            true => self.copy_slabs(whole, shape, &columns, in_features),
+            true if whole.sections.is_empty() => self.copy_slabs(whole, shape, &columns, in_features),
+            true => self.cut_sections(whole, piece, &columns),
             false => self.pack_anew(whole, shape, &columns, in_features),
         }
+    }
+
+    fn cut_sections(&mut self, whole: &Matrix, piece: &MatrixPiece, columns: &[usize]) -> Result<Matrix, Error> {
+        let panels = Vec::from_iter(columns.iter().step_by(WIDTH).map(|column| whole.locate_panel(column / WIDTH)));
+        let sections = panels.chunk_by(|a, b| a.0 == b.0).map(|panels| {
+            let section = &whole.sections[panels[0].0];
+            let features = |&(_, panel): &(usize, usize)| panel * WIDTH..section.out_features.min((panel + 1) * WIDTH);
+            match piece {
+                MatrixPiece::OutFeatures(_) => {
+                    self.cut(section, &MatrixPiece::OutFeatures(panels.iter().map(features).collect()))
+                }
+                _ => self.cut(section, piece),
+            }
+        });
+        sections.collect::<Result<_, _>>().map(Matrix::from_sections)
     }
 
     fn copy_slabs(
@@ -84,14 +105,13 @@ impl Cpu {
             }
         });
         Ok(Matrix {
-            format: shape.format,
-            out_features: shape.out_features,
-            in_features: shape.in_features,
-            slabs: slabs.freeze(),
             codebooks: pick(&whole.codebooks, &panels).map(|codebook| codebook.within(&in_features)).collect(),
             scalings: pick(&whole.scalings, &panels).copied().collect(),
             factors: whole.factors.get(strips).unwrap_or_default().to_vec(),
             bias: pick(&whole.bias, &panels).filter(|_| shape.has_bias).copied().collect(),
+            column_factors: pick(&whole.column_factors, &panels).copied().collect(),
+            input_order: whole.input_order.clone(),
+            ..Matrix::bare(shape.format, shape.out_features, shape.in_features, slabs.freeze())
         })
     }
 

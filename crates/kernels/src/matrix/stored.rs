@@ -1,8 +1,15 @@
 //! A matrix as bytes in a file, to be mapped again on any processor.
 //!
-//! The slabs come first, as they are in memory. Then, little-endian: the bias as 64 f32 for each
-//! panel, if there is one; for an integer format, 64 f32 factors for each strip; for `Coded`, a byte
-//! of scaling for each 16 columns; and for `Bf16In12`, each panel's codebook.
+//! The slabs come first, as they are in memory. Then, little-endian, whichever of these the matrix has:
+//!
+//! 1. The bias, as 64 f32 for each panel.
+//! 2. For an integer format, 64 f32 factors for each strip.
+//! 3. For `Scaled` with E4M3 scales, 64 f32 factors for each panel.
+//! 4. For a reordered `Scaled`, the input feature at each depth, as a u32.
+//! 5. For `Coded`, a byte of scaling for each 16 columns.
+//! 6. For `Bf16In12`, each panel's codebook.
+
+use tailrace_backend::scheme::ScaleType;
 
 use super::coded::{GROUPS, Scaling};
 use super::twelve::Codebook;
@@ -22,15 +29,25 @@ pub struct Shape {
 impl Matrix {
     /// Returns the slabs, and the bytes that follow them in a file.
     pub fn to_bytes(&self) -> (&[u8], Vec<u8>) {
-        let mut rest: Vec<u8> =
-            self.bias.iter().chain(&self.factors).flat_map(|line| line.0).flat_map(f32::to_le_bytes).collect();
+        if !self.sections.is_empty() {
+            return (&[], self.sections_to_bytes());
+        }
+        let lines = self.bias.iter().chain(&self.factors).chain(&self.column_factors);
+        let mut rest: Vec<u8> = lines.flat_map(|line| line.0).flat_map(f32::to_le_bytes).collect();
+        rest.extend(self.input_order.iter().flat_map(|input| input.to_le_bytes()));
         rest.extend(self.scalings.as_flattened().iter().map(|&scaling| scaling as u8));
         self.codebooks.iter().for_each(|codebook| codebook.write_to(&mut rest));
         (&self.slabs, rest)
     }
 
     /// Uses the slabs where they are. `None` unless `bytes` is exactly a matrix of this shape.
-    pub fn map(Shape { format, out_features, in_features, has_bias }: Shape, bytes: &Mapped) -> Option<Self> {
+    pub fn map(shape: Shape, bytes: &Mapped) -> Option<Self> {
+        let Shape { format, out_features, in_features, has_bias } = shape;
+        let (has_column_factors, is_reordered) = match format {
+            Format::Sections { .. } => return Self::map_sections(shape, bytes),
+            Format::Scaled(scheme) => (scheme.scale == ScaleType::E4m3, scheme.is_reordered),
+            _ => (false, false),
+        };
         let panels = out_features.div_ceil(WIDTH);
         let slabs = bytes.slice(0..format.matrix_bytes(out_features, in_features))?;
         let mut rest = &bytes[slabs.len()..];
@@ -40,13 +57,18 @@ impl Matrix {
         };
         let bias = lines(if has_bias { panels } else { 0 })?;
         let factors = lines(if format.is_integer() { in_features.div_ceil(WIDTH) } else { 0 })?;
-        let scalings = rest.split_off(..if Format::CODED.contains(&format) { panels * GROUPS } else { 0 })?;
+        let column_factors = lines(if has_column_factors { panels } else { 0 })?;
+        let inputs = rest.split_off(..if is_reordered { in_features * size_of::<u32>() } else { 0 })?.as_chunks().0;
+        let input = |&bytes: &[u8; 4]| Some(u32::from_le_bytes(bytes)).filter(|&input| (input as usize) < in_features);
+        let input_order = inputs.iter().map(input).collect::<Option<_>>()?;
+        let scalings = rest.split_off(..if matches!(format, Format::Coded(_)) { panels * GROUPS } else { 0 })?;
         let scalings: Vec<_> =
             scalings.iter().map(|&byte| Scaling::ALL.get(usize::from(byte)).copied()).collect::<Option<_>>()?;
         let scalings = scalings.as_chunks().0.to_vec();
         let num_codebooks = if format == Format::Bf16In12 { panels } else { 0 };
         let codebooks =
             (0..num_codebooks).map(|_| Codebook::read_from(&mut rest, in_features)).collect::<Option<_>>()?;
-        rest.is_empty().then_some(Self { format, out_features, in_features, slabs, codebooks, scalings, factors, bias })
+        let bare = Self::bare(format, out_features, in_features, slabs);
+        rest.is_empty().then_some(Self { codebooks, scalings, factors, column_factors, input_order, bias, ..bare })
     }
 }

@@ -56,7 +56,7 @@ fn codes_multiply_as_their_values_do_to_the_bit() {
     }
 }
 
-fn stored_and_mapped(matrix: &Matrix) -> Matrix {
+pub fn stored_and_mapped(matrix: &Matrix) -> Matrix {
     let mut file = tempfile::tempfile().unwrap();
     let (slabs, rest) = matrix.to_bytes();
     std::io::Write::write_all(&mut file, &[slabs, &rest].concat()).unwrap();

@@ -5,6 +5,7 @@ mod coded;
 mod matrices;
 mod rows;
 mod same_bits;
+mod scaled;
 mod short_conv;
 
 use fastrand::Rng;

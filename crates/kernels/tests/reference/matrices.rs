@@ -12,9 +12,9 @@ fn weights(rng: &mut Rng, out_features: usize, in_features: usize, format: Forma
             *weight *= 4f32.powi(rng.i32(-20..4));
         }
         *weight = match format {
-            Format::F32 | Format::Int8 | Format::Int4 | Format::Coded(_) => *weight,
             Format::F16 => f16::from_f32(*weight).to_f32(),
             Format::Bf16 | Format::Bf16In12 => bf16::from_f32(*weight).to_f32(),
+            _ => *weight,
         };
     }
     table

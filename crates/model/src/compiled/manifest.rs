@@ -18,6 +18,7 @@ pub const MANIFEST_FILE: &str = "tailrace.json";
 pub(super) const FORMAT_VERSION: u64 = 1;
 /// A vector is stored little-endian, one value after the other.
 pub(super) const VECTOR_LAYOUT: &str = "f32";
+const MATRIX_LAYOUT_PREFIX: &str = "panel64-";
 /// A tensor takes about 200 bytes.
 const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 
@@ -42,23 +43,12 @@ pub(super) struct Entry {
     pub checksum: String,
 }
 
-/// Returns a format's stored name, in which "turned" means Hadamard-rotated. A change to how a format lays out its
-/// bytes needs a new name here.
 pub(super) fn layout(format: Format) -> String {
-    let name = match format {
-        Format::F32 => "panel64-f32",
-        Format::F16 => "panel64-f16",
-        Format::Bf16 => "panel64-bf16",
-        Format::Bf16In12 => "panel64-bf16-in-12",
-        Format::Int8 => "panel64-turned-int8",
-        Format::Int4 => "panel64-turned-int4",
-        Format::Coded(bits) => return format!("panel64-coded-{bits}"),
-    };
-    name.to_owned()
+    format!("{MATRIX_LAYOUT_PREFIX}{format}")
 }
 
 pub(super) fn format_named(name: &str) -> Option<Format> {
-    Format::ALL.into_iter().chain(Format::CODED).find(|&format| layout(format) == name)
+    Format::named(name.strip_prefix(MATRIX_LAYOUT_PREFIX)?)
 }
 
 pub(super) fn is_compiled(folder: &Path) -> bool {

@@ -1,6 +1,7 @@
 //! Finds a matrix of a spec among a checkpoint's tensors, and packs it.
 
 use std::io;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use tailrace_arch::{self as arch, FusedExperts, MatrixSpec, Role};
@@ -69,10 +70,7 @@ impl FoundMatrix {
             }
             let weights = match &spec.tied_with {
                 Some(lm_head) => find_tied(tensors, &weight_name, lm_head, [*stored_rows, spec.in_features])?,
-                None if spec.is_transposed => {
-                    tensors.get(&weight_name, &[spec.in_features, *stored_rows])?.transposed()
-                }
-                None => tensors.get(&weight_name, &[*stored_rows, spec.in_features])?,
+                None => tensors.matrix(&weight_name, [*stored_rows, spec.in_features], spec.is_transposed)?,
             };
             let bias = spec.has_bias.then(|| tensors.get(&format!("{name}.bias"), &[*stored_rows])).transpose()?;
             Ok((weights.in_order(order), bias.map(|bias| bias.in_order(order))))
@@ -81,26 +79,41 @@ impl FoundMatrix {
         Ok(Self { spec: spec.clone(), parts, input_squares: Arc::default() })
     }
 
-    pub fn pack(&self, cpu: &mut Cpu, mut format: Format) -> Result<Matrix, Error> {
-        if let Format::Coded(bits) = format {
-            match self.fuse(read_blocks, |fusion| cpu.pack_coded(fusion, self.spec.in_features, bits))? {
-                Some(matrix) => return Ok(matrix),
-                None => format = Format::F32,
+    /// `format` is that of [`FoundMatrix::shape`], or any that floats can be packed into.
+    pub fn pack(&self, cpu: &mut Cpu, format: Format) -> Result<Matrix, Error> {
+        let Format::Sections { .. } = format else { return self.pack_parts(cpu, 0..self.parts.len(), format) };
+        let sections = self.sections().into_iter().map(|(parts, format)| self.pack_parts(cpu, parts, format));
+        sections.collect::<Result<_, _>>().map(Matrix::from_sections)
+    }
+
+    fn pack_parts(&self, cpu: &mut Cpu, parts: Range<usize>, format: Format) -> Result<Matrix, Error> {
+        let in_features = self.spec.in_features;
+        match format {
+            Format::Coded(bits) => {
+                let coded =
+                    self.fuse(parts.clone(), read_blocks, |fusion| cpu.pack_coded(fusion, in_features, bits))?;
+                coded.map_or_else(|| self.pack_parts(cpu, parts, Format::F32), Ok)
+            }
+            Format::Scaled(scheme) => {
+                let order = self.parts[parts.start].0.input_order();
+                self.fuse(parts, Tensor::read_scaled, |fusion| cpu.pack_scaled(fusion, in_features, scheme, order))
+            }
+            _ => {
+                let input_squares = self.input_squares.get().map(Vec::as_slice);
+                self.fuse(parts, Tensor::read, |fusion| cpu.pack(fusion, in_features, format, input_squares))
             }
         }
-        self.fuse(Tensor::read, |fusion| {
-            cpu.pack(fusion, self.spec.in_features, format, self.input_squares.get().map(Vec::as_slice))
-        })
     }
 
     fn fuse<T: Copy, R>(
         &self,
+        parts: Range<usize>,
         read: fn(&Tensor, usize, &mut [T]) -> io::Result<()>,
         pack: impl FnOnce(Fusion<'_, T>) -> Result<R, tailrace_kernels::Error>,
     ) -> Result<R, Error> {
         let mut contents = Vec::new();
-        let mut columns = 0..;
-        for (weights, bias) in &self.parts {
+        let mut columns = self.out_features(0..parts.start)..;
+        for (weights, bias) in &self.parts[parts.clone()] {
             let mut bias = bias.as_ref().map(Tensor::to_vec).transpose()?;
             for (value, column) in bias.iter_mut().flatten().zip(&mut columns) {
                 if self.spec.idle_key_bias.is_some_and(|idle| idle.covers(column)) {
@@ -110,7 +123,7 @@ impl FoundMatrix {
             let weights = weights.for_reading()?;
             contents.push((move |column, out: &mut [T]| read(&weights, column, out), bias));
         }
-        let both = self.spec.parts.iter().zip(&contents);
+        let both = self.spec.parts[parts].iter().zip(&contents);
         let parts = Vec::from_iter(both.map(|(part, (read, bias))| Part {
             out_features: part.out_features(),
             read,
@@ -123,19 +136,48 @@ impl FoundMatrix {
     }
 
     pub fn shape(&self, precision: Precision) -> Shape {
-        packed_shape(&self.spec, precision.format(self.dtype(), self.spec.role))
+        let sections = if precision == Precision::Exact { self.sections() } else { Vec::new() };
+        let format = match sections.len() {
+            0 | 1 => precision.format(self.dtype(0..self.parts.len()), self.spec.role),
+            _ => Format::of_sections(sections.into_iter().map(|(parts, format)| (format, self.out_features(parts)))),
+        };
+        packed_shape(&self.spec, format)
     }
 
     pub fn first_part(&self) -> &Tensor {
         &self.parts[0].0
     }
 
-    /// A type that holds all its parts exactly.
-    fn dtype(&self) -> Dtype {
-        self.parts.iter().fold(self.first_part().dtype(), |so_far, (weights, _)| match (so_far, weights.dtype()) {
+    fn out_features(&self, parts: Range<usize>) -> usize {
+        self.spec.parts[parts].iter().map(arch::Part::out_features).sum()
+    }
+
+    /// The runs of parts that `exact` packs together, and their formats. A run ends where a quantised part is followed or
+    /// preceded by one of another type, if a panel ends there too.
+    fn sections(&self) -> Vec<(Range<usize>, Format)> {
+        let is_float = |part: &Tensor| matches!(part.dtype(), Dtype::Bf16 | Dtype::F16 | Dtype::F32);
+        let starts_section = |&next: &usize| {
+            let [a, b] = [next - 1, next].map(|index| &self.parts[index].0);
+            let is_between_panels =
+                self.spec.role != Role::Gated && self.out_features(0..next).is_multiple_of(Format::SECTION_FEATURES);
+            is_between_panels && !is_alike(a, b) && !(is_float(a) && is_float(b))
+        };
+        let ends = (1..self.parts.len()).filter(starts_section).chain([self.parts.len()]);
+        let runs = ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end));
+        runs.map(|parts| (parts.clone(), Precision::Exact.format(self.dtype(parts), self.spec.role))).collect()
+    }
+
+    /// A type that holds these parts exactly.
+    fn dtype(&self, parts: Range<usize>) -> Dtype {
+        let first = &self.parts[parts.start].0;
+        self.parts[parts].iter().fold(first.dtype(), |so_far, (weights, _)| match (so_far, weights.dtype()) {
             (Dtype::Quantized(a), Dtype::Quantized(b)) => Dtype::Quantized(if a.bits() < b.bits() { b } else { a }),
-            (a, b) if a == b => a,
+            (a, b) if a == b && is_alike(first, weights) => a,
             _ => Dtype::F32,
         })
     }
+}
+
+fn is_alike(a: &Tensor, b: &Tensor) -> bool {
+    a.dtype() == b.dtype() && a.input_order() == b.input_order()
 }

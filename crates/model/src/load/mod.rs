@@ -151,9 +151,9 @@ impl Model {
         self.spec.matrices().map(|matrix| H::matrix_bytes(assumed_shape(matrix, precision))).sum()
     }
 
-    /// Returns the size of the weights on a CPU. It is the true size where that takes no download.
+    /// Returns the size of the weights on a CPU. It is the true size for a compiled or a quantised model.
     pub fn expected_bytes(&self, precision: Option<Precision>) -> Result<usize, Error> {
-        match self.compiled.is_some() || self.source.is_gguf() {
+        match self.compiled.is_some() || self.source.may_be_quantized()? {
             true => Ok(self.locate(precision)?.bytes()),
             false => Ok(self.least_bytes(precision.unwrap_or_default())),
         }
