@@ -43,6 +43,8 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server.hub
         if self.server is hub.storage:
             return self.send_weights(hub)
+        if self.path.startswith("/api/models/"):
+            return self.send_listing(hub)
         is_cached = self.path.startswith("/api/resolve-cache/")
         _, _, repository, _, revision, name = self.path.removeprefix("/api/resolve-cache").split("/", 5)
         if repository == "gated" and self.headers["Authorization"] != "Bearer hf_secret":
@@ -63,9 +65,17 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(307, commit | {"Location": f"/api/resolve-cache{self.path}"})
         self.reply(200, commit | {"ETag": f'"{hashlib.sha1(data).hexdigest()}"', "Content-Length": len(data)})
         if self.command == "GET":
-            self.wfile.write(data)
+            with suppress(ConnectionError):
+                self.wfile.write(data)
 
     do_HEAD = do_GET
+
+    def send_listing(self, hub):
+        if self.path != "/api/models/org/tiny/revision/main":
+            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        listing = json.dumps({"sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}).encode()
+        self.reply(200, {"Content-Length": len(listing)})
+        self.wfile.write(listing)
 
     def send_weights(self, hub):
         hub.downloads.append(self.headers)

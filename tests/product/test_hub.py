@@ -1,12 +1,13 @@
 """Downloads and the cache."""
 
 import shutil
+import struct
 from pathlib import Path
 
 import pytest
 from fake_hub import COMMIT, WEIGHTS, FakeHub, write_tiny
 from fake_s3 import FakeS3
-from harness import Server, assert_fails, tailrace, wait_for
+from harness import ROOT, Server, assert_fails, tailrace, wait_for
 from huggingface_hub import try_to_load_from_cache
 
 
@@ -98,6 +99,36 @@ def test_a_cut_off_blob_is_fetched_again_once_its_link_is_deleted(hub, tmp_path)
     assert_fails(run(hub), "cut off", "delete it")
     link.unlink()
     assert run(hub).stdout == first.stdout
+
+
+GGUFS = ROOT / "crates/model/tests/formats/gguf"
+
+
+def cached_files(home):
+    return sorted(path.name for path in home.glob("hub/*/snapshots/**/*.*"))
+
+
+def test_a_tag_picks_a_gguf_file_whole_or_in_parts_and_works_without_the_hub(hub, tmp_path):
+    parts = {f"Q8_0/{part.name}": part.read_bytes() for part in (GGUFS / "split").iterdir()}
+    hub.files = parts | {"mmproj-Q4_K_M.gguf": b"", "tiny-Q4_K_M.gguf": (GGUFS / "Q4_K_M.gguf").read_bytes()}
+    expected = [run(hub, GGUFS / f"{kind}.gguf").stdout for kind in ("Q4_K_M", "Q8_0")]
+    assert all(expected)
+    assert [run(hub, model).stdout for model in ("org/tiny:q4_k_m", "org/tiny:Q8_0")] == expected
+    assert cached_files(tmp_path) == sorted(["tiny-Q4_K_M.gguf", *(Path(name).name for name in parts)])
+    assert_fails(run(hub, "org/tiny:Q4_K"), "no GGUF file with the tag `Q4_K`", "tiny-Q4_K_M.gguf")
+    assert_fails(run(hub, "org/tiny"), "needs a tag, as in org/tiny:Q4_K_M")
+    assert_fails(run(hub, "org/absent:Q8_0"), "no such model")
+    hub.close()
+    assert [run(hub, "org/tiny:Q4_K_M", HF_HUB_OFFLINE="1").stdout, run(hub, "org/tiny:Q8_0").stdout] == expected
+
+
+def test_an_unknown_quantisation_is_refused_before_its_weights_are_fetched(hub, tmp_path):
+    hub.files["hf_quant_config.json"] = b'{"quantization": {"quant_algo": "W4A8_AWQ"}}'
+    assert_fails(run(hub), "hf_quant_config.json", "`W4A8_AWQ`", "--weights int4")
+    embedding = b"token_embd.weight" + struct.pack("<IQQ", 2, 256, 70)
+    hub.files["tiny-IQ3_S.gguf"] = (GGUFS / "Q8_0.gguf").read_bytes().replace(embedding + b"\x08", embedding + b"\x15")
+    assert_fails(run(hub, "org/tiny:IQ3_S"), "`token_embd.weight` is IQ3_S", "Q4_K_M")
+    assert not hub.downloads and "tiny-IQ3_S.gguf" not in cached_files(tmp_path)
 
 
 ADAPTER = "adapter_config.json"

@@ -13,17 +13,17 @@ pub use shared::progress_bar;
 use tailrace_aws::split_s3_uri;
 use tailrace_checkpoint::{Error, Files, Folder, Source, Store, has_ending, stays_inside};
 
-use crate::hub::Repo;
+use crate::hub::{Repo, split_tag, tagged_file};
 use crate::mirror::Mirror;
 
 /// Where SageMaker puts a model's artifacts.
 pub const CONTAINER_MODEL: &str = "/opt/ml/model";
 const ARCHIVE_ENDINGS: [&str; 3] = [".tar.gz", ".tgz", ".mar"];
 
-/// Opens a hub id, a folder, a GGUF file, an archive or a prefix in S3. Its files are fetched as they are asked for.
+/// Opens a hub id, which may have the tag of a GGUF file, or a folder, a GGUF file, an archive or a prefix in S3. Its files are fetched as they are asked for.
 pub fn open(model: &str, revision: Option<&str>, settings: &HubSettings) -> Result<Source, Error> {
     let (files, gguf) = unpacked(model, revision, settings)?;
-    Source::new(files, gguf)
+    Source::new(files, gguf.as_deref())
 }
 
 /// The files of a folder, an archive or a prefix in S3, where a server's settings may lie beside a model.
@@ -49,14 +49,10 @@ fn is_archive(name: &str) -> bool {
 }
 
 /// Also returns the name of the GGUF file, if `model` names one.
-fn unpacked<'a>(
-    model: &'a str,
-    revision: Option<&str>,
-    settings: &HubSettings,
-) -> Result<(Files, Option<&'a str>), Error> {
+fn unpacked(model: &str, revision: Option<&str>, settings: &HubSettings) -> Result<(Files, Option<String>), Error> {
     let (store, file) = locate(model, revision, settings)?;
     let files = Files::new(model, store);
-    match file.filter(|name| is_archive(name)) {
+    match file.as_deref().filter(|name| is_archive(name)) {
         Some(name) => {
             Ok((Files::new(model, Box::new(Folder(archive::unpack(&files.require(name)?, settings)?))), None))
         }
@@ -65,31 +61,34 @@ fn unpacked<'a>(
 }
 
 /// Also returns the name of the model's one file, if `model` names one. A folder or file wins over a hub id.
-fn locate<'a>(
-    model: &'a str,
+fn locate(
+    model: &str,
     revision: Option<&str>,
     settings: &HubSettings,
-) -> Result<(Box<dyn Store>, Option<&'a str>), Error> {
-    let path = Path::new(model);
+) -> Result<(Box<dyn Store>, Option<String>), Error> {
+    let (path, revision) = (Path::new(model), revision.unwrap_or("main"));
     let is_file = has_ending(model, ".gguf") || is_archive(model);
     // A file on the hub follows its repository's id.
     let in_repo = model.match_indices('/').nth(1).filter(|_| is_file).map(|(at, _)| (&model[..at], &model[at + 1..]));
     let (id, first_file) = in_repo.unwrap_or((model, "config.json"));
     if let Some((bucket, key)) = split_s3_uri(model) {
         let (prefix, file) = if is_file { key.rsplit_once('/').unwrap_or(("", key)) } else { (key, "") };
-        Ok((Box::new(Mirror::open(bucket, prefix, settings)?), Some(file).filter(|file| !file.is_empty())))
+        Ok((Box::new(Mirror::open(bucket, prefix, settings)?), Some(file.to_owned()).filter(|file| !file.is_empty())))
     } else if path.is_dir() {
         Ok((Box::new(Folder(path.to_owned())), None))
     } else if path.exists() && is_file {
-        Ok((Box::new(Folder(path.with_file_name(""))), model.rsplit('/').next()))
+        Ok((Box::new(Folder(path.with_file_name(""))), model.rsplit('/').next().map(str::to_owned)))
     } else if path.exists() {
         Err(Error::bad_file(
             path,
             "name a .gguf, .tar.gz or .mar file, or the folder that holds config.json and the weights",
         ))
+    } else if let Some((id, tag)) = split_tag(model).filter(|(id, _)| id.contains('/') && is_hub_id(id)) {
+        let file = tagged_file(id, revision, tag, settings)?;
+        Ok((Box::new(Repo::open(id, revision, &file, settings.clone())?), Some(file)))
     } else if is_hub_id(id) && !(is_file && in_repo.is_none()) && stays_inside(first_file) {
-        let repo = Repo::open(id, revision.unwrap_or("main"), first_file, settings.clone())?;
-        Ok((Box::new(repo), in_repo.map(|(_, file)| file)))
+        let repo = Repo::open(id, revision, first_file, settings.clone())?;
+        Ok((Box::new(repo), in_repo.map(|(_, file)| file.to_owned())))
     } else {
         Err(Error::Missing(format!(
             "`{model}` is neither a folder, a file, s3://bucket/prefix nor a hub id such as `owner/name`"

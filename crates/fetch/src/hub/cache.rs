@@ -34,6 +34,28 @@ impl Cache {
         self.folder.join("snapshots").join(commit).join(name)
     }
 
+    /// The commit that `revision` stood for when it was last fetched whole.
+    pub fn known_commit(&self, revision: &str) -> Option<String> {
+        let is_commit = revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit());
+        if is_commit { Some(revision.to_owned()) } else { self.commit_of(revision) }
+    }
+
+    /// The paths of the files that have been fetched from a commit.
+    pub fn list(&self, commit: &str) -> Vec<String> {
+        let (mut folders, mut files) = (vec![String::new()], Vec::new());
+        while let Some(folder) = folders.pop() {
+            for entry in self.snapshot(commit, &folder).read_dir().into_iter().flatten().flatten() {
+                let path = format!("{folder}{}", entry.file_name().to_string_lossy());
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    folders.push(path + "/")
+                } else {
+                    files.push(path)
+                }
+            }
+        }
+        files
+    }
+
     pub fn is_known_absent(&self, commit: &str, name: &str) -> bool {
         self.absence(commit, name).exists()
     }

@@ -1,5 +1,6 @@
 //! The hub's HTTP interface.
 
+use std::io::{BufReader, Read};
 use std::thread;
 use std::time::Duration;
 
@@ -7,12 +8,15 @@ use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::LOCATION;
 use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
+use serde_json::Value;
 use tailrace_aws::{install_tls, root_cause};
 
 use super::HubSettings;
 use tailrace_checkpoint::Error;
 
 const MAX_REDIRECTS: usize = 10;
+/// A file takes about 100 bytes.
+const MAX_LISTING_BYTES: u64 = 32 << 20;
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)];
 
 pub(super) enum Lookup {
@@ -69,8 +73,11 @@ impl Hub {
     }
 
     fn url(&self, revision: &str, name: &str) -> Url {
+        self.url_of(self.id.split('/').chain(["resolve", revision]).chain(name.split('/')))
+    }
+
+    fn url_of<'a>(&self, segments: impl Iterator<Item = &'a str>) -> Url {
         let mut url = self.endpoint.clone();
-        let segments = self.id.split('/').chain(["resolve", revision]).chain(name.split('/'));
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(segments);
         url
     }
@@ -84,9 +91,13 @@ impl Hub {
     }
 
     fn head(&self, url: &Url) -> Result<Response, Error> {
+        self.send(&self.lookups, Method::HEAD, url)
+    }
+
+    fn send(&self, client: &Client, method: Method, url: &Url) -> Result<Response, Error> {
         let mut pauses = RETRY_PAUSES.into_iter();
         loop {
-            let cause = match self.request(&self.lookups, Method::HEAD, url.clone()).send() {
+            let cause = match self.request(client, method.clone(), url.clone()).send() {
                 Ok(response) if !is_transient(response.status()) => return Ok(response),
                 Ok(response) => response.status().to_string(),
                 Err(error) => root_cause(&error),
@@ -111,22 +122,12 @@ impl Hub {
     }
 
     pub fn look_up(&self, revision: &str, name: &str) -> Result<Lookup, Error> {
-        let id = &self.id;
         let response = self.head_following(&self.url(revision, name))?;
-        let header = |name: &str| response.headers().get(name)?.to_str().ok();
-        let problem = match (response.status().as_u16(), header("x-error-code")) {
-            (_, Some("GatedRepo")) => {
-                format!(
-                    "{id} is gated: accept its terms at {}{id}, and set HF_TOKEN to a token of that account",
-                    self.endpoint
-                )
-            }
-            (_, Some("RevisionNotFound")) => format!("{id} has no revision `{revision}`"),
-            (404, code) => return Ok(Lookup::Absent { is_certain: code == Some("EntryNotFound") }),
-            (401 | 403, _) => format!(
-                "`{id}` is not a folder, and the hub has no such model, or it is private or gated; check the name and HF_TOKEN"
-            ),
-            (200..=399, _) => {
+        self.check_access(&response, revision)?;
+        let header = |name: &str| header(&response, name);
+        let problem = match response.status().as_u16() {
+            404 => return Ok(Lookup::Absent { is_certain: header("x-error-code") == Some("EntryNotFound") }),
+            200..=399 => {
                 let facts = || {
                     let etag = header("x-linked-etag").or(header("etag"))?.trim_start_matches("W/").trim_matches('"');
                     let own_length = header("content-length").filter(|_| response.status().is_success());
@@ -143,10 +144,46 @@ impl Hub {
                     ),
                 }
             }
-            _ => format!("the hub answered {} for {name} of {id}", response.status()),
+            _ => format!("the hub answered {} for {name} of {}", response.status(), self.id),
         };
         Err(Error::Fetch(problem))
     }
+
+    /// The paths of the repository's files.
+    pub fn list(&self, revision: &str) -> Result<Vec<String>, Error> {
+        let url = self.url_of(["api", "models"].into_iter().chain(self.id.split('/')).chain(["revision", revision]));
+        let response = self.send(&self.downloads, Method::GET, &url)?;
+        self.check_access(&response, revision)?;
+        let status = response.status();
+        let listing = serde_json::from_reader::<_, Value>(BufReader::new(response.take(MAX_LISTING_BYTES))).ok();
+        let files = listing.as_ref().and_then(|listing| listing["siblings"].as_array()).ok_or_else(|| {
+            let (id, endpoint) = (&self.id, &self.endpoint);
+            Error::Fetch(format!("{endpoint} did not list the files of {id} ({status}); name one, as {id}/FILE.gguf"))
+        })?;
+        Ok(files.iter().filter_map(|file| Some(file["rfilename"].as_str()?.to_owned())).collect())
+    }
+
+    fn check_access(&self, response: &Response, revision: &str) -> Result<(), Error> {
+        let id = &self.id;
+        let problem = match (response.status().as_u16(), header(response, "x-error-code")) {
+            (_, Some("GatedRepo")) => {
+                format!(
+                    "{id} is gated: accept its terms at {}{id}, and set HF_TOKEN to a token of that account",
+                    self.endpoint
+                )
+            }
+            (_, Some("RevisionNotFound")) => format!("{id} has no revision `{revision}`"),
+            (401 | 403, _) => format!(
+                "`{id}` is not a folder, and the hub has no such model, or it is private or gated; check the name and HF_TOKEN"
+            ),
+            _ => return Ok(()),
+        };
+        Err(Error::Fetch(problem))
+    }
+}
+
+fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
 }
 
 fn is_hash(text: &str) -> bool {

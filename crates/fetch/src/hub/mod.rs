@@ -4,15 +4,17 @@ mod cache;
 mod client;
 mod download;
 mod settings;
+mod tag;
 
 use std::path::{Path, PathBuf};
 
 pub use settings::HubSettings;
+pub(crate) use tag::split_tag;
 
 use self::cache::Cache;
 use self::client::{Hub, Lookup};
 use tailrace_checkpoint::Error;
-use tailrace_checkpoint::{ADAPTER_FILE, Store, adapter_refusal, stays_inside};
+use tailrace_checkpoint::{ADAPTER_FILE, Store, adapter_refusal, has_ending, refuse_unsupported_gguf, stays_inside};
 
 /// One commit of a repository. All files come from it, even if its branch moves meanwhile.
 pub(crate) struct Repo {
@@ -31,28 +33,58 @@ pub fn is_hub_id(id: &str) -> bool {
     id.split('/').count() <= 2 && id.split('/').all(is_name)
 }
 
+fn check_revision(revision: &str) -> Result<(), Error> {
+    match stays_inside(revision) {
+        true => Ok(()),
+        false => Err(Error::Fetch(format!("`{revision}` is not a branch, a tag or a commit"))),
+    }
+}
+
+fn connect(id: &str, settings: HubSettings) -> Result<Hub, Error> {
+    match settings.offline {
+        true => Err(Error::Fetch(format!("cannot fetch {id} into the cache, because HF_HUB_OFFLINE is set"))),
+        false => Hub::new(id, settings),
+    }
+}
+
+/// The path of the GGUF file that has this tag. If the hub is out of reach, it is one that was fetched before.
+pub(crate) fn tagged_file(id: &str, revision: &str, tag: &str, settings: &HubSettings) -> Result<String, Error> {
+    check_revision(revision)?;
+    let pick =
+        |files: &[String]| tag::models(files).into_iter().find(|path| tag::has_tag(path, tag)).map(str::to_owned);
+    match connect(id, settings.clone()).and_then(|hub| hub.list(revision)) {
+        Ok(files) => pick(&files).ok_or_else(|| {
+            let models = tag::models(&files).join(", ");
+            let others = if models.is_empty() {
+                "it has none, so leave the tag out".to_owned()
+            } else {
+                format!("it has {models}")
+            };
+            Error::Missing(format!("{id} has no GGUF file with the tag `{tag}`; {others}"))
+        }),
+        Err(error) => {
+            let cache = Cache::new(&settings.cache, id);
+            cache.known_commit(revision).and_then(|commit| pick(&cache.list(&commit))).ok_or(error)
+        }
+    }
+}
+
 impl Repo {
     /// The repository must have `first_file`.
     pub fn open(id: &str, revision: &str, first_file: &str, settings: HubSettings) -> Result<Self, Error> {
-        if !stays_inside(revision) {
-            return Err(Error::Fetch(format!("`{revision}` is not a branch, a tag or a commit")));
-        }
+        check_revision(revision)?;
         let cache = Cache::new(&settings.cache, id);
-        let is_commit = revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit());
-        let known = if is_commit { Some(revision.to_owned()) } else { cache.commit_of(revision) };
-        let cached = known.filter(|commit| cache.snapshot(commit, first_file).exists());
+        let cached = cache.known_commit(revision).filter(|commit| cache.snapshot(commit, first_file).exists());
         let resolve = || {
-            if settings.offline {
-                return Err(Error::Fetch(format!("cannot fetch {id} into the cache, because HF_HUB_OFFLINE is set")));
-            }
-            let hub = Hub::new(id, settings)?;
+            let hub = connect(id, settings)?;
             match hub.look_up(revision, first_file)? {
                 Lookup::Found(remote) => Ok((remote.commit, hub)),
                 Lookup::Absent { .. } if matches!(hub.look_up(revision, ADAPTER_FILE), Ok(Lookup::Found(_))) => {
                     Err(adapter_refusal(id))
                 }
                 Lookup::Absent { .. } => Err(Error::Missing(format!(
-                    "`{id}` is not a folder, and the hub has no such model with a {first_file} at revision `{revision}`"
+                    "`{id}` is not a folder, and the hub has no such model with a {first_file} at revision `{revision}`; \
+                    a GGUF repository needs a tag, as in {id}:Q4_K_M"
                 ))),
             }
         };
@@ -102,6 +134,12 @@ impl Store for Repo {
         };
         let (blob, _lock) = self.cache.lock_blob(&remote.etag)?;
         if !blob.metadata().is_ok_and(|blob| blob.len() == remote.size) {
+            // A GGUF file has its settings in its first megabytes. A failure to get them is the download's to report.
+            if has_ending(name, ".gguf")
+                && let Ok(start) = hub.get(&self.commit, name).send()
+            {
+                refuse_unsupported_gguf(name, start)?;
+            }
             download::download(|| hub.get(&self.commit, name), name, &remote, &blob, hub.shows_progress())?;
         }
         self.cache.link(&self.commit, name, &remote.etag)?;
