@@ -1,12 +1,13 @@
 //! Assembles a [`ModelSpec`]. It hands out the ids of weights and the places of layers in their cache groups.
 
 use serde_json::json;
-use tailrace_backend::{AttentionMask, ConvSpec};
+use tailrace_backend::{AttentionMask, RecurrentSpec};
 
 use crate::config::{Config, Error};
 use crate::limits::{MAX_CONTEXT, MAX_COUNT, MAX_SIZE, MAX_VOCABULARY};
-use crate::spec::{Block, Branch, CacheLayer, CacheSpec, Head, Input, ModelSpec, Norm, Op, PagedCache, Task};
-use crate::weights::{MatrixSpec, Part, Role, VectorSpec, WeightId, WeightSpec};
+use crate::op::{CacheLayer, Norm, Op};
+use crate::spec::{Block, Branch, CacheSpec, Head, Input, ModelSpec, PagedCache, RecurrentCache, Task};
+use crate::weights::{MatrixSpec, Role, VectorSpec, WeightId, WeightSpec};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum NormKind {
@@ -32,7 +33,7 @@ impl Layer {
 /// A language model's tensors outside its layers.
 pub(crate) struct LmNames {
     pub embedding: &'static str,
-    pub final_norm: &'static str,
+    pub final_norm: Option<&'static str>,
     pub lm_head: &'static str,
 }
 
@@ -52,7 +53,7 @@ pub(crate) struct Builder {
     pub has_lm_head_bias: bool,
     pub blocks: Vec<Block>,
     is_tied: bool,
-    norm_epsilon: f32,
+    pub norm_epsilon: f32,
     weights: Vec<WeightSpec>,
     caches: Vec<CacheSpec>,
 }
@@ -102,6 +103,16 @@ impl Builder {
         self.weight(WeightSpec::Vector(vector))
     }
 
+    /// A vector that is used as it is stored.
+    pub fn plain_vector(&mut self, name: String, len: usize) -> WeightId {
+        self.vector(VectorSpec::new(name, len))
+    }
+
+    /// A linear layer without a bias, which the first shard holds whole.
+    pub fn linear(&mut self, name: String, in_features: usize, out_features: usize) -> WeightId {
+        self.matrix(MatrixSpec::linear(name, in_features, out_features))
+    }
+
     fn weight(&mut self, weight: WeightSpec) -> WeightId {
         self.weights.push(weight);
         WeightId(self.weights.len() - 1)
@@ -109,7 +120,7 @@ impl Builder {
 
     /// A matrix with a row of `hidden_size` for each of `rows`, which is kept exact: a table, a router or a small head.
     pub fn small_matrix(&self, name: String, rows: usize) -> MatrixSpec {
-        MatrixSpec { role: Role::Small, ..MatrixSpec::new(vec![Part::whole(name, rows)], self.hidden_size) }
+        MatrixSpec { role: Role::Small, ..MatrixSpec::linear(name, self.hidden_size, rows) }
     }
 
     /// A norm of the residual stream.
@@ -118,13 +129,18 @@ impl Builder {
     }
 
     pub fn norm_of_len(&mut self, name: String, len: usize) -> Norm {
-        let vector = |ending: &str, addend| VectorSpec { name: format!("{name}.{ending}"), len, addend, taps: None };
+        let vector = |ending: &str, addend| VectorSpec { addend, ..VectorSpec::new(format!("{name}.{ending}"), len) };
         let addend = if self.norm_kind == NormKind::RmsAroundOne { 1.0 } else { 0.0 };
         Norm {
             weight: self.vector(vector("weight", addend)),
             bias: (self.norm_kind == NormKind::Layer).then(|| self.vector(vector("bias", 0.0))),
             epsilon: self.norm_epsilon,
         }
+    }
+
+    /// An RMSNorm with this weight, whatever the model's kind of norm.
+    pub fn rms_norm(&mut self, weight: VectorSpec) -> Norm {
+        Norm { weight: self.vector(weight), bias: None, epsilon: self.norm_epsilon }
     }
 
     /// Gives one more layer a place in the group that is like `cache`, or else in a new one.
@@ -140,25 +156,43 @@ impl Builder {
                 *layers = 0;
                 layers
             }
-            CacheSpec::Paged(PagedCache { layers, .. }) | CacheSpec::Conv(ConvSpec { layers, .. }) => layers,
+            CacheSpec::Paged(cache) => &mut cache.layers,
+            CacheSpec::Recurrent(cache) => &mut cache.spec.layers,
         };
         *layers += 1;
         CacheLayer { group, index: *layers - 1 }
     }
 
-    pub fn push(&mut self, branches: Vec<Branch>, norm_after_add: Option<Norm>) {
-        self.blocks.push(Block { branches, scale: self.residual_scale, norm_after_add });
+    /// Adds a plain block, for the caller to adjust.
+    pub fn push(&mut self, branches: Vec<Branch>) -> &mut Block {
+        let scale = self.residual_scale;
+        let index = self.blocks.len();
+        self.blocks.push(Block {
+            mixer: None,
+            branches,
+            post_norm: None,
+            scale,
+            norm_after_add: None,
+            output_scale: None,
+        });
+        &mut self.blocks[index]
     }
 
-    /// Adds the commonest block, `x += op(norm(x))`.
-    pub fn push_pre_norm(&mut self, norm: String, op: Op) {
+    /// Adds the commonest block, `x += op(norm(x))`, with a branch for each op.
+    pub fn push_pre_norm(&mut self, norm: String, ops: impl IntoIterator<Item = Op>) {
         let pre_norm = Some(self.norm(norm));
-        self.push(vec![Branch { pre_norm, op, post_norm: None }], None);
+        self.push(ops.into_iter().map(|op| Branch { pre_norm, op, post_norm: None }).collect());
+    }
+
+    /// A branch that norms both what its op reads and what it gives.
+    pub fn sandwich(&mut self, layer: &Layer, pre_norm: &str, op: Op, post_norm: &str) -> Branch {
+        let [pre_norm, post_norm] = [pre_norm, post_norm].map(|name| Some(self.norm(layer.name(name))));
+        Branch { pre_norm, op, post_norm }
     }
 
     /// Adds the embedding and the `lm_head`. `positions` names a table of learned positions.
     pub fn finish_lm(mut self, names: &LmNames, positions: Option<&str>) -> ModelSpec {
-        let norm = self.norm(names.final_norm.to_owned());
+        let norm = names.final_norm.map(|name| self.norm(name.to_owned()));
         let lm_head = MatrixSpec { has_bias: self.has_lm_head_bias, ..self.vocabulary(names.lm_head) };
         let lm_head = (!self.is_tied).then(|| self.matrix(lm_head));
         let tied_with = self.is_tied.then(|| names.lm_head.to_owned());
@@ -170,6 +204,7 @@ impl Builder {
             positions: positions.map(|name| self.matrix(self.small_matrix(name.to_owned(), self.context))),
             first_position: 0,
             norm: None,
+            per_layer: None,
         };
         let task = Task::Lm { scale: self.logit_scale, cap: self.logit_cap };
         self.finish(input, Head { norm, output: lm_head.unwrap_or(embedding), task })
@@ -181,8 +216,28 @@ impl Builder {
     }
 
     pub fn finish(self, input: Input, head: Head) -> ModelSpec {
-        let Self { vocab_size, hidden_size, context, weights, caches, blocks, .. } = self;
-        ModelSpec { vocab_size, hidden_size, context, weights, caches, input, blocks, head }
+        let Self { vocab_size, hidden_size, context, mut weights, caches, blocks, .. } = self;
+        spare_all_but_experts(&mut weights, &blocks);
+        ModelSpec { vocab_size, hidden_size, context, weights, caches, input, streams: None, blocks, head }
+    }
+}
+
+/// In a mixture, the routed experts are nearly all of the size. Every token passes through the rest, so that keeps 8 bits.
+fn spare_all_but_experts(weights: &mut [WeightSpec], blocks: &[Block]) {
+    let mut is_expert = vec![false; weights.len()];
+    for branch in blocks.iter().flat_map(|block| &block.branches) {
+        if let Op::Moe(moe) = &branch.op {
+            moe.experts
+                .iter()
+                .flat_map(|expert| [expert.up_proj, expert.down_proj])
+                .for_each(|id| is_expert[id.0] = true);
+        }
+    }
+    let is_mixture = is_expert.contains(&true);
+    for (weight, is_expert) in weights.iter_mut().zip(is_expert) {
+        if let WeightSpec::Matrix(matrix) = weight {
+            matrix.keeps_8_bits = is_mixture && !is_expert;
+        }
     }
 }
 
@@ -192,7 +247,9 @@ fn is_same_kind(group: &CacheSpec, other: &CacheSpec) -> bool {
         (CacheSpec::Paged(group), CacheSpec::Paged(other)) => {
             *group == PagedCache { layers: group.layers, ..other.clone() }
         }
-        (CacheSpec::Conv(group), CacheSpec::Conv(other)) => *group == ConvSpec { layers: group.layers, ..*other },
+        (CacheSpec::Recurrent(group), CacheSpec::Recurrent(other)) => {
+            *group == RecurrentCache { spec: RecurrentSpec { layers: group.spec.layers, ..other.spec }, ..*other }
+        }
         _ => false,
     }
 }

@@ -1,5 +1,6 @@
 //! A checkpoint's JSON settings, with errors that name the file and the key.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::path::PathBuf;
 
@@ -23,9 +24,25 @@ pub struct Config {
     aliases: &'static [(&'static str, &'static str)],
 }
 
+/// Python writes a bare `Infinity`, as in Mamba's `time_step_limit`, and that is no JSON. This makes it `null`.
+fn without_infinities(text: &str) -> Cow<'_, str> {
+    const INFINITY: &str = "Infinity";
+    let mut cleaned = Cow::Borrowed(text);
+    let (mut is_in_string, mut is_escaped) = (false, false);
+    for (at, byte) in text.bytes().enumerate() {
+        is_in_string ^= byte == b'"' && !is_escaped;
+        is_escaped = byte == b'\\' && !is_escaped;
+        if byte == b'I' && !is_in_string && text[at..].starts_with(INFINITY) {
+            // The length stays, and so do the positions in an error.
+            cleaned.to_mut().replace_range(at..at + INFINITY.len(), "null    ");
+        }
+    }
+    cleaned
+}
+
 impl Config {
     pub fn parse(path: PathBuf, text: &str) -> Result<Self, Error> {
-        match serde_json::from_str(text) {
+        match serde_json::from_str(&without_infinities(text)) {
             Ok(fields) => Ok(Self::new(path, fields)),
             Err(error) => Err(Error { path, problem: format!("not a valid JSON object: {error}") }),
         }
@@ -59,6 +76,11 @@ impl Config {
 
     pub fn with_overrides(mut self, overrides: Self) -> Self {
         self.fields.extend(overrides.fields);
+        self
+    }
+
+    pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.fields.insert(key.to_owned(), value.into());
         self
     }
 
@@ -116,12 +138,22 @@ impl Config {
 
     /// What `known` makes of each layer's entry in `layer_types`, if the config has that list.
     pub fn layer_types<T: Copy>(&self, num_layers: usize, known: &[(&str, T)]) -> Result<Option<Vec<T>>, Error> {
-        let Some(types) = self.optional::<Vec<String>>("layer_types")? else { return Ok(None) };
+        self.layer_choices("layer_types", num_layers, known)
+    }
+
+    /// The same for the list `key`.
+    pub fn layer_choices<T: Copy>(
+        &self,
+        key: &str,
+        num_layers: usize,
+        known: &[(&str, T)],
+    ) -> Result<Option<Vec<T>>, Error> {
+        let Some(types) = self.optional::<Vec<String>>(key)? else { return Ok(None) };
         let of_layer = |index: usize| {
             let is_it = |name: &str| types.get(index).is_some_and(|given| given.eq_ignore_ascii_case(name));
             known.iter().find(|(name, _)| is_it(name)).map(|&(_, value)| value).ok_or_else(|| {
                 let names = Vec::from_iter(known.iter().map(|&(name, _)| name)).join(" or ");
-                self.error(format!("`layer_types` must give layer {index} {names}"))
+                self.wrong(key, format!("must give layer {index} {names}"))
             })
         };
         (0..num_layers).map(of_layer).collect::<Result<_, _>>().map(Some)
@@ -168,6 +200,12 @@ impl Config {
             true => Ok(size),
             false => Err(self.wrong(key, format!("must be from 1 to {max}; got {size}"))),
         }
+    }
+
+    /// A count from 1 to `max`, if the key is set and not 0.
+    pub fn optional_size(&self, key: &str, max: usize) -> Result<Option<usize>, Error> {
+        let given = self.optional::<usize>(key)?.filter(|&size| size > 0);
+        given.map(|_| self.size(key, None, max)).transpose()
     }
 
     /// A number above zero.

@@ -8,6 +8,7 @@ mod builder;
 mod config;
 mod family;
 mod limits;
+mod op;
 mod ops;
 mod rope;
 mod spec;
@@ -15,10 +16,14 @@ mod weights;
 
 pub use config::{Config, Error};
 pub use family::{classifies, refuse_unsupported, spec};
+pub use op::{
+    Attention, CacheLayer, Conv, GatedDeltaNet, Indexer, LatentAttention, Mamba2, Mlp, Moe, NgramEmbedding, NgramHash,
+    Norm, Op, OutputGate, PerLayerInput, QkNorm, ShortConv,
+};
 pub use rope::Rope;
 pub use spec::{
-    Attention, Block, Branch, CacheLayer, CacheSpec, Classifier, Head, Input, Mlp, ModelSpec, Moe, Norm, Op,
-    PagedCache, QkNorm, Scoring, ShortConv, Task,
+    Block, Branch, CacheSpec, Classifier, Head, Input, ModelSpec, PagedCache, PerLayerEmbedding, RecurrentCache,
+    Scoring, StreamMixer, Streams, Task,
 };
 pub use weights::{
     FusedExperts, IdleKeyBias, MatrixSpec, Part, Role, RowOrder, Sharding, VectorSpec, WeightId, WeightSpec,

@@ -5,5 +5,5 @@ pub(crate) const MAX_VOCABULARY: usize = 1 << 22;
 /// The limit of layers, heads, a head's dimensions, experts and token types.
 pub(crate) const MAX_COUNT: usize = 1 << 12;
 pub(crate) const MAX_CONTEXT: usize = 1 << 24;
-/// Each expert of each layer has entries in the weight table.
-pub(crate) const MAX_EXPERTS_IN_ALL_LAYERS: usize = 1 << 17;
+/// Each expert of each layer has entries in the weight table, as has each head of latent attention.
+pub(crate) const MAX_MATRICES_OF_A_KIND: usize = 1 << 17;

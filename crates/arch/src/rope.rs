@@ -4,6 +4,8 @@
 
 use std::f32::consts::TAU;
 
+use tailrace_backend::QueryScaling;
+
 use crate::config::{Config, Error};
 use crate::limits::MAX_CONTEXT;
 
@@ -16,6 +18,7 @@ pub struct Rope {
     pub scale: f32,
     /// LongRoPE has other frequencies for contexts over this length.
     pub beyond: Option<(usize, Vec<f32>)>,
+    pub query_scaling: Option<QueryScaling>,
 }
 
 impl Rope {
@@ -32,16 +35,22 @@ impl Rope {
 pub(crate) const DEFAULT_THETA: f32 = 10_000.0;
 const TRAINED: &str = "original_max_position_embeddings";
 
-#[derive(Clone, Copy)]
+/// The families that may rotate only a part of each head. In the others, transformers heeds `partial_rotary_factor` with some
+/// RoPE types and not with others.
+const PARTLY_ROTATED: [&str; 7] =
+    ["phi3", "gpt_neox", "glm4_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_moe_text"];
+
+#[derive(Clone, Copy, PartialEq)]
 enum Scaling {
     None,
     Linear,
     Llama3,
     Yarn,
     Long,
+    Proportional,
 }
 
-const SCALINGS: [(&str, Scaling); 7] = [
+const SCALINGS: [(&str, Scaling); 8] = [
     ("default", Scaling::None),
     ("linear", Scaling::Linear),
     // It changes nothing up to `max_position_embeddings`, where the context ends.
@@ -50,6 +59,7 @@ const SCALINGS: [(&str, Scaling); 7] = [
     ("yarn", Scaling::Yarn),
     ("longrope", Scaling::Long),
     ("su", Scaling::Long),
+    ("proportional", Scaling::Proportional),
 ];
 
 /// By way of f64, which gives the nearest f32. A frequency's last bit is multiplied by the position.
@@ -73,7 +83,7 @@ pub(crate) fn plain(config: &Config, rotated: usize, theta: f32) -> Result<Rope,
         return Err(config.error(format!("rotary positions need an even number of dimensions; got {rotated}")));
     }
     let frequency = |pair: usize| 1.0 / power(theta, (2 * pair) as f32 / rotated as f32);
-    Ok(Rope { frequencies: (0..rotated / 2).map(frequency).collect(), scale: 1.0, beyond: None })
+    Ok(Rope { frequencies: (0..rotated / 2).map(frequency).collect(), scale: 1.0, ..Rope::default() })
 }
 
 /// Also returns the context that the scaling makes of `stated_context`, the config's `max_position_embeddings`.
@@ -88,20 +98,20 @@ pub(crate) fn read(
     };
     let theta = setting("rope_theta")?.unwrap_or(DEFAULT_THETA);
     let share = setting("partial_rotary_factor")?.unwrap_or(1.0).min(1.0);
-    // In the other families, transformers heeds this with some RoPE types and not with others.
-    if share < 1.0 && !["phi3", "gpt_neox"].contains(&config.model_type().as_str()) {
+    let section = section.map(|section| section.with_aliases(&[("rope_type", "type")]));
+    let scaling = section.as_ref().map_or(Ok(None), |section| section.choice("rope_type", &SCALINGS))?;
+    let rotated = if scaling == Some(Scaling::Proportional) { head_dim } else { (head_dim as f32 * share) as usize };
+    if rotated < head_dim && !PARTLY_ROTATED.contains(&config.model_type().as_str()) {
         return Err(config.error(format!("`partial_rotary_factor` is {share}; this family supports only 1")));
     }
-    let mut rope = plain(config, (head_dim as f32 * share) as usize, theta)?;
-    let Some(section) = section.map(|section| section.with_aliases(&[("rope_type", "type")])) else {
-        return Ok((rope, stated_context));
-    };
+    let mut rope = plain(config, rotated, theta)?;
+    let Some(section) = section else { return Ok((rope, stated_context)) };
 
     let number = |key| section.positive(key)?.ok_or_else(|| section.error(format!("the RoPE scaling lacks `{key}`")));
     let trained = config.positive(TRAINED)?.or(section.positive(TRAINED)?).unwrap_or(stated_context as f32);
     let factor = section.positive("factor")?.unwrap_or(stated_context as f32 / trained);
     let stretched = |length: f32| ((length * factor) as usize).clamp(stated_context, MAX_CONTEXT);
-    let context = match section.choice("rope_type", &SCALINGS)? {
+    let context = match scaling {
         None if section.value("factor").is_some() => return Err(section.error("the RoPE scaling lacks `rope_type`")),
         None | Some(Scaling::None) => stated_context,
         Some(Scaling::Linear) => {
@@ -109,6 +119,13 @@ pub(crate) fn read(
             rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
             // With this type, `max_position_embeddings` is the length before scaling.
             stretched(stated_context as f32)
+        }
+        // The frequencies are those of the whole head, and only the first `share` of its pairs turn.
+        Some(Scaling::Proportional) => {
+            let factor = section.positive("factor")?.unwrap_or(1.0);
+            rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
+            rope.frequencies[(head_dim as f32 * share) as usize / 2..].fill(0.0);
+            stated_context
         }
         Some(Scaling::Llama3) => {
             let low = number("low_freq_factor")?;
@@ -152,13 +169,18 @@ fn yarn(section: &Config, rope: &mut Rope, theta: f32, trained: f32, factor: f32
     let last = last.min(2.0 * pairs - 1.0);
     blend(rope, factor, |pair, _| 1.0 - (pair as f32 - first) / if first == last { 0.001 } else { last - first });
 
-    let sharpening = |strength: f32| 1.0 + 0.1 * strength * ln(factor.max(1.0));
+    let sharpening = |strength| yarn_sharpening(factor, strength);
     let implied = match (section.optional("mscale")?, section.optional("mscale_all_dim")?) {
         (Some(own), Some(all)) if own != 0.0 && all != 0.0 => sharpening(own) / sharpening(all),
         _ => sharpening(1.0),
     };
     rope.scale = section.positive("attention_factor")?.unwrap_or(implied);
     Ok(())
+}
+
+/// How much YaRN sharpens attention, for a context that is `factor` times as long.
+pub(crate) fn yarn_sharpening(factor: f32, strength: f32) -> f32 {
+    1.0 + 0.1 * strength * ln(factor.max(1.0))
 }
 
 fn long(section: &Config, rope: &mut Rope, trained: f32, factor: f32) -> Result<(), Error> {

@@ -1,7 +1,8 @@
 //! All that the one forward pass needs to know about a model.
 
-use tailrace_backend::{Activation, AttentionMask, ConvSpec, Heads, Mixture, OptionalOp};
+use tailrace_backend::{Activation, AttentionMask, Heads, IndexerSpec, OptionalOp, RecurrentSpec};
 
+use crate::op::{CacheLayer, Norm, Op};
 use crate::rope::Rope;
 use crate::weights::{MatrixSpec, WeightId, WeightSpec};
 
@@ -16,6 +17,7 @@ pub struct ModelSpec {
     /// The cache groups. Layers that keep the same kind of state share one.
     pub caches: Vec<CacheSpec>,
     pub input: Input,
+    pub streams: Option<Streams>,
     pub blocks: Vec<Block>,
     pub head: Head,
 }
@@ -23,8 +25,16 @@ pub struct ModelSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub enum CacheSpec {
     Paged(PagedCache),
-    /// Recurrent state: the last inputs of short convolutions.
-    Conv(ConvSpec),
+    Recurrent(RecurrentCache),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RecurrentCache {
+    pub spec: RecurrentSpec,
+    /// Each layer also remembers this many of the latest tokens.
+    pub token_history: usize,
+    /// Every shard runs its layers. Otherwise the first does.
+    pub is_replicated: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -35,17 +45,9 @@ pub struct PagedCache {
     pub mask: AttentionMask,
     /// Attention scores become `cap * tanh(score / cap)`.
     pub score_cap: Option<f32>,
+    pub indexer: Option<IndexerSpec>,
     /// Tensor parallelism deals its heads out. Otherwise the first shard has them all.
     pub is_sharded: bool,
-}
-
-/// Where one layer keeps its state.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct CacheLayer {
-    /// An index into [`ModelSpec::caches`].
-    pub group: usize,
-    /// The layer's index among those of its group.
-    pub index: usize,
 }
 
 /// `x = norm(scale * embedding + token type + position)`.
@@ -59,14 +61,48 @@ pub struct Input {
     /// The row of that table which the first token gets.
     pub first_position: usize,
     pub norm: Option<Norm>,
+    pub per_layer: Option<PerLayerEmbedding>,
 }
 
-/// `x = norm_after_add(x + scale * the sum of the branches)`. All branches read the same `x`.
+/// A token's input to each layer, side by side: `table_scale * table[token] + norm(projection(x))`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PerLayerEmbedding {
+    pub table: WeightId,
+    pub table_scale: f32,
+    pub projection: WeightId,
+    /// It norms each layer's part by itself.
+    pub norm: Norm,
+}
+
+/// Several residual streams in place of one, as in hyper-connections (Zhu et al., 2024). Each starts as the input.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Streams {
+    pub count: usize,
+    /// It makes what the head reads.
+    pub output: StreamMixer,
+}
+
+/// Makes one row of the streams: the mean of `sigmoid(up(silu(down(n)))) * n`, where `n` is each stream normed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StreamMixer {
+    pub norm: Norm,
+    pub down_proj: WeightId,
+    pub up_proj: WeightId,
+    /// A block's result is added to each stream with the weight `2 * sigmoid(inject(n))`.
+    pub inject_proj: Option<WeightId>,
+}
+
+/// `x = output_scale * norm_after_add(x + scale * post_norm(the sum of the branches))`. All branches read the same `x`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Block {
+    /// With several residual streams, this gives the branches their `x`, and takes their sum.
+    pub mixer: Option<StreamMixer>,
     pub branches: Vec<Branch>,
+    pub post_norm: Option<Norm>,
     pub scale: f32,
     pub norm_after_add: Option<Norm>,
+    /// A vector of one value.
+    pub output_scale: Option<WeightId>,
 }
 
 /// `post_norm(op(pre_norm(x)))`.
@@ -77,71 +113,10 @@ pub struct Branch {
     pub post_norm: Option<Norm>,
 }
 
-/// An RMSNorm, or with a bias a LayerNorm.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Norm {
-    pub weight: WeightId,
-    pub bias: Option<WeightId>,
-    pub epsilon: f32,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Op {
-    Attention(Attention),
-    Mlp(Mlp),
-    Moe(Moe),
-    ShortConv(ShortConv),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Attention {
-    /// All queries, then all keys, then all values.
-    pub qkv_proj: WeightId,
-    pub qk_norm: Option<QkNorm>,
-    pub cache: CacheLayer,
-    pub score_scale: f32,
-    pub o_proj: WeightId,
-}
-
-/// The norms of queries and of keys, before RoPE.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum QkNorm {
-    PerHead([Norm; 2]),
-    AcrossHeads([Norm; 2]),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Mlp {
-    /// In a gated MLP, this is the gate's projection too.
-    pub up_proj: WeightId,
-    pub is_gated: bool,
-    pub activation: Activation,
-    pub intermediate_size: usize,
-    pub down_proj: WeightId,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Moe {
-    pub router: WeightId,
-    pub mixture: Mixture,
-    /// All experts have the same size.
-    pub experts: Vec<Mlp>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct ShortConv {
-    /// Its outputs are `B`, `C` and `x`, side by side.
-    pub in_proj: WeightId,
-    pub kernel: WeightId,
-    pub bias: Option<WeightId>,
-    pub cache: CacheLayer,
-    pub out_proj: WeightId,
-}
-
 /// What turns a row of the residual stream into logits: `output(norm(x))`, with the task's own steps.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Head {
-    pub norm: Norm,
+    pub norm: Option<Norm>,
     pub output: WeightId,
     pub task: Task,
 }
@@ -173,28 +148,13 @@ pub enum Scoring {
     Logits,
 }
 
-impl Op {
-    /// Where it keeps what later tokens need, if it mixes tokens.
-    pub fn cache(&self) -> Option<CacheLayer> {
-        match self {
-            Self::Attention(Attention { cache, .. }) | Self::ShortConv(ShortConv { cache, .. }) => Some(*cache),
-            Self::Mlp(_) | Self::Moe(_) => None,
-        }
-    }
-
-    /// The operation that it needs, of those that a device may lack.
-    pub fn optional_op(&self) -> Option<OptionalOp> {
-        match self {
-            Self::Attention(Attention { qk_norm: Some(QkNorm::AcrossHeads(_)), .. }) => Some(OptionalOp::NormColumns),
-            Self::ShortConv(_) => Some(OptionalOp::ShortConv),
-            _ => None,
-        }
-    }
-}
-
 impl CacheSpec {
     pub fn as_paged(&self) -> Option<&PagedCache> {
         if let Self::Paged(cache) = self { Some(cache) } else { None }
+    }
+
+    pub fn as_recurrent(&self) -> Option<&RecurrentCache> {
+        if let Self::Recurrent(cache) = self { Some(cache) } else { None }
     }
 }
 
@@ -216,6 +176,25 @@ impl ModelSpec {
 
     pub fn ops(&self) -> impl Iterator<Item = &Op> {
         self.blocks.iter().flat_map(|block| &block.branches).map(|branch| &branch.op)
+    }
+
+    /// The operations that it needs, of those that a device may lack.
+    pub fn optional_ops(&self) -> impl Iterator<Item = OptionalOp> {
+        let beside_ops = [
+            (self.streams.is_some(), OptionalOp::ResidualStreams),
+            (self.blocks.iter().any(|block| block.output_scale.is_some()), OptionalOp::LayerScale),
+            (self.paged_caches().any(|cache| cache.rope.query_scaling.is_some()), OptionalOp::QueryScaling),
+        ];
+        let beside_ops = beside_ops.into_iter().filter_map(|(is_needed, op)| is_needed.then_some(op));
+        self.ops().flat_map(Op::optional_ops).chain(beside_ops)
+    }
+
+    /// The length of a vector.
+    pub fn vector_len(&self, id: WeightId) -> usize {
+        let WeightSpec::Vector(vector) = &self.weights[id.0] else {
+            unreachable!("the builder gave this id to a vector")
+        };
+        vector.len
     }
 
     pub fn matrices(&self) -> impl Iterator<Item = &MatrixSpec> {

@@ -30,6 +30,14 @@ pub struct MatrixSpec {
     pub idle_key_bias: Option<IdleKeyBias>,
     /// A tied `lm_head`, under whose name an embedding may have been saved.
     pub tied_with: Option<String>,
+    /// The tensor that stands in for its one part, if the checkpoint lacks that.
+    pub fallback: Option<String>,
+    /// It multiplies by the transpose of its one part, whose stored rows have this length.
+    pub adjoint_len: Option<usize>,
+    /// This ends its name, to tell it from other matrices that are cut from the same tensor.
+    pub suffix: String,
+    /// `int4` leaves it at 8 bits.
+    pub keeps_8_bits: bool,
 }
 
 /// One tensor of the checkpoint, or some of its rows.
@@ -63,6 +71,12 @@ pub enum RowOrder {
     Range(Range<usize>),
     /// Every second row, from this one on.
     Alternate(usize),
+    /// These rows of each group of `len`, such as each head. With `splits_pairs`, they are RoPE's pairs as neighbours.
+    InGroups {
+        len: usize,
+        rows: Range<usize>,
+        splits_pairs: bool,
+    },
     /// The checkpoint's RoPE pairs are neighbours, and ours lie half of the `rotated` dimensions apart.
     SplitPairs {
         head_dim: usize,
@@ -84,6 +98,8 @@ pub enum Role {
     Vocabulary,
     /// It is too small to be worth quantising.
     Small,
+    /// Its rows are only looked up, so it stays on disk.
+    Table,
 }
 
 /// How tensor parallelism divides a matrix, as in Megatron-LM: a layer's first matrix by its outputs, and its second by
@@ -93,6 +109,8 @@ pub enum Sharding {
     Replicated,
     FirstShard,
     QkvByHeads(Heads),
+    /// It has `dim` outputs for each query head.
+    OutputsByHeads(Heads),
     InputsByHeads(Heads),
     OutputsOfMlp,
     InputsOfMlp,
@@ -110,8 +128,9 @@ pub struct IdleKeyBias {
 pub struct VectorSpec {
     pub name: String,
     pub len: usize,
-    /// This is added to the stored values.
+    /// This is added to the stored values, and they are then multiplied by `factor`.
     pub addend: f32,
+    pub factor: f32,
     /// For a depthwise convolution's kernel, which is stored as `[channel, 1, tap]` and held as `[tap, channel]`.
     pub taps: Option<usize>,
 }
@@ -128,18 +147,33 @@ impl MatrixSpec {
             sharding: Sharding::FirstShard,
             idle_key_bias: None,
             tied_with: None,
+            fallback: None,
+            adjoint_len: None,
+            suffix: String::new(),
+            keeps_8_bits: false,
         }
+    }
+
+    /// The same, of one whole tensor.
+    pub(crate) fn linear(name: String, in_features: usize, out_features: usize) -> Self {
+        Self::new(vec![Part::whole(name, out_features)], in_features)
     }
 
     /// The name under which a compiled model has it.
     pub fn name(&self) -> String {
         let mut names = Vec::from_iter(self.parts.iter().map(|part| part.name.as_str()));
         names.dedup();
-        names.join("+")
+        names.join("+") + &self.suffix
     }
 
     pub fn out_features(&self) -> usize {
-        self.parts.iter().map(Part::out_features).sum()
+        self.adjoint_len.unwrap_or_else(|| self.parts.iter().map(Part::out_features).sum())
+    }
+}
+
+impl VectorSpec {
+    pub(crate) fn new(name: String, len: usize) -> Self {
+        Self { name, len, addend: 0.0, factor: 1.0, taps: None }
     }
 }
 
@@ -156,21 +190,30 @@ impl Part {
         match &self.order {
             RowOrder::Range(rows) => rows.len(),
             RowOrder::Alternate(_) => self.stored_rows / 2,
+            RowOrder::InGroups { len, rows, .. } => self.stored_rows / len * rows.len(),
             _ => self.stored_rows,
         }
     }
 }
 
 impl RowOrder {
+    pub(crate) fn in_groups(len: usize, rows: Range<usize>) -> Self {
+        Self::InGroups { len, rows, splits_pairs: false }
+    }
+
     /// The stored row of each row that is taken from a tensor of `stored_rows`. `None` takes all as they are.
     pub fn rows(&self, stored_rows: usize) -> Option<Vec<usize>> {
         match *self {
             Self::AsStored => None,
             Self::Range(ref rows) => Some(rows.clone().collect()),
             Self::Alternate(first) => Some((first..stored_rows).step_by(2).collect()),
+            Self::InGroups { len, ref rows, splits_pairs } => {
+                let source = |index| rows.start + if splits_pairs { interleaved(index, rows.len()) } else { index };
+                let of_group = |first: usize| (0..rows.len()).map(move |index| first + source(index));
+                Some((0..stored_rows).step_by(len).flat_map(of_group).collect())
+            }
             Self::SplitPairs { head_dim, rotated } => {
-                let pairs = rotated / 2;
-                let source = |dim: usize| if dim < rotated { dim % pairs * 2 + dim / pairs } else { dim };
+                let source = |dim: usize| if dim < rotated { interleaved(dim, rotated) } else { dim };
                 Some((0..stored_rows).map(|row| row - row % head_dim + source(row % head_dim)).collect())
             }
             Self::GroupQkv { head_dim } => {
@@ -179,6 +222,12 @@ impl RowOrder {
             }
         }
     }
+}
+
+/// Where one of `rotated` dimensions lies, if RoPE's pairs are neighbours.
+fn interleaved(dim: usize, rotated: usize) -> usize {
+    let pairs = rotated / 2;
+    dim % pairs * 2 + dim / pairs
 }
 
 impl IdleKeyBias {

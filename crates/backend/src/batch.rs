@@ -36,7 +36,7 @@ pub struct StateSegment<'a> {
     pub rows: Range<usize>,
     /// The slot that has the state before the first row. At the start of a sequence there is none, and the state is zero.
     pub source: Option<u32>,
-    /// The source is read before any of these is written, so one of them may be the source.
+    /// The source is read before any of these is written, so one of them may be the source. One follows the last row.
     pub saves: &'a [StateSave],
 }
 

@@ -1,62 +1,40 @@
 //! The operations that the forward pass is written in.
 
-use std::fmt;
 use std::ops::Range;
 
+use crate::attention::{AttentionLayer, AttentionSpec, CacheRoom};
 use crate::backend::{Error, Sink};
 use crate::batch::{AttentionSegment, StateSegment, Want};
-use crate::descriptors::{AttentionLayer, AttentionSpec, CacheRoom, ConvLayer, ConvSpec, Epilogue, Mixture, Norm};
-
-/// An operation that a device may lack. A model that needs it is then refused before any weight is read.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum OptionalOp {
-    NormColumns,
-    ShortConv,
-}
-
-impl fmt::Display for OptionalOp {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::NormColumns => "QK-norm across heads",
-            Self::ShortConv => "short convolution",
-        })
-    }
-}
-
-impl OptionalOp {
-    pub fn refusal(self) -> Error {
-        Error(format!("this model needs a {self}, which this device lacks; use --device cpu"))
-    }
-}
+use crate::columns::{Area, Gating, GroupNorm};
+use crate::descriptors::{Epilogue, Norm};
+use crate::mixture::{Mixture, RouterLayer};
+use crate::optional::OptionalOp;
+use crate::recurrent::{ConvLayer, RecurrentSpec, ScanLayer};
 
 /// One shard's device. It may put operations off until it is asked for a result, and only then report a failure.
 pub trait Device: Send + Sized {
     /// Activations, `[row, feature]`.
     type Rows: Send;
-    type Matrix: Send;
-    type Vector: Send;
+    type Matrix: Send + Sync;
+    type Vector: Send + Sync;
     /// A paged KV cache, and the present batch's tables in it.
     type KvCache: Send;
-    /// The slots of a group of short convolutions' states.
-    type ConvStates: Send;
+    /// The slots of a recurrent cache group.
+    type States: Send;
     /// The rows that each expert has.
-    type Routing: Send;
+    type Routing: Send + Sync;
 
     /// The rows whose logits are held at once. Scoring a prompt wants them for every row of a step.
     const LOGIT_ROWS: usize;
     const IS_GPU: bool;
-    /// The optional operations that it implements.
-    const OPTIONAL_OPS: &[OptionalOp];
 
+    fn supports(op: OptionalOp) -> bool;
     /// Names the device for people, as the first of so many shards.
     fn describe(&self, shards: usize) -> String;
     /// Allocates activations. `is_input` adds room for the quantised copy that a matrix product makes of them.
     fn new_rows(&mut self, capacity: usize, width: usize, is_input: bool) -> Result<Self::Rows, Error>;
     fn new_kv_cache(&mut self, spec: AttentionSpec<'_>, room: CacheRoom) -> Result<Self::KvCache, Error>;
     fn new_routing(&mut self, max_rows: usize, mixture: Mixture) -> Result<Self::Routing, Error>;
-    fn new_conv_states(&mut self, _spec: ConvSpec, _slots: usize) -> Result<Self::ConvStates, Error> {
-        Err(OptionalOp::ShortConv.refusal())
-    }
 
     // Nothing below allocates the device's memory.
 
@@ -68,11 +46,17 @@ pub trait Device: Send + Sized {
     fn project_in_f32(&mut self, x: &Self::Rows, matrix: &Self::Matrix, epilogue: Epilogue, out: &mut Self::Rows) {
         self.project(x, matrix, epilogue, out);
     }
+    /// Multiplies each of `num_groups` runs of rows by a matrix of its own. The runs follow each other, and may be empty.
+    fn project_groups<'a>(
+        &mut self,
+        x: &Self::Rows,
+        num_groups: usize,
+        group: impl Fn(usize) -> (Range<usize>, &'a Self::Matrix) + Sync,
+        epilogue: Epilogue,
+        out: &mut Self::Rows,
+    ) where
+        Self::Matrix: 'a;
     fn norm(&mut self, x: &Self::Rows, rows: Range<usize>, norm: Norm<'_, Self::Vector>, out: &mut Self::Rows);
-    /// Applies an RMSNorm in place, to as many columns from `first` on as its weight has.
-    fn norm_columns(&mut self, _x: &mut Self::Rows, _first: usize, _norm: Norm<'_, Self::Vector>) -> Result<(), Error> {
-        Err(OptionalOp::NormColumns.refusal())
-    }
     /// Makes `x` so many rows of zeros.
     fn clear(&mut self, x: &mut Self::Rows, rows: usize);
     /// `out += factor * x`.
@@ -91,24 +75,18 @@ pub trait Device: Send + Sized {
         out: &mut Self::Rows,
     );
 
-    /// `C * conv(B * x)`, of rows that hold `B`, `C` and `x` side by side. It loads and saves the segments' states.
-    fn short_conv<'a>(
+    /// Picks each row's experts from the router's logits. The picks are in the order of their experts.
+    fn route(
         &mut self,
-        _states: &mut Self::ConvStates,
-        _layer: ConvLayer<'_, Self::Vector>,
-        _segments: impl Iterator<Item = StateSegment<'a>> + Clone + Sync,
-        _bcx: &Self::Rows,
-        _out: &mut Self::Rows,
-    ) -> Result<(), Error> {
-        Err(OptionalOp::ShortConv.refusal())
-    }
-
-    /// Chooses each row's experts from the router's logits.
-    fn route(&mut self, routing: &mut Self::Routing, logits: &Self::Rows) -> Result<(), Error>;
-    /// Copies an expert's rows, and says whether it has any.
-    fn gather(&mut self, routing: &Self::Routing, expert: usize, x: &Self::Rows, out: &mut Self::Rows) -> bool;
-    /// Adds an expert's results, weighted, to the rows that they are for.
-    fn scatter(&mut self, routing: &Self::Routing, expert: usize, results: &Self::Rows, out: &mut Self::Rows);
+        routing: &mut Self::Routing,
+        layer: RouterLayer<'_, Self::Vector>,
+        logits: &Self::Rows,
+    ) -> Result<(), Error>;
+    fn picks_of(routing: &Self::Routing, expert: usize) -> Range<usize>;
+    /// Gives each pick a copy of its row.
+    fn gather(&mut self, routing: &Self::Routing, x: &Self::Rows, out: &mut Self::Rows);
+    /// Adds each pick's result, weighted, to the row that it is for.
+    fn scatter(&mut self, routing: &Self::Routing, results: &Self::Rows, out: &mut Self::Rows);
 
     /// Leaves in the rows of every shard the sum of them all.
     fn all_reduce<S>(shards: &mut [S], rows_of: impl Fn(&mut S) -> (&mut Self, &mut Self::Rows));
@@ -127,4 +105,84 @@ pub trait Device: Send + Sized {
     fn finish(&mut self) -> Result<(), Error> {
         Ok(())
     }
+
+    // Only a model with an `OptionalOp` calls what follows.
+
+    fn new_states(&mut self, _spec: RecurrentSpec, _slots: usize) -> Result<Self::States, Error> {
+        Err(lacks("recurrent states"))
+    }
+    /// A causal convolution, which loads and saves the segments' states.
+    fn convolve<'a>(
+        &mut self,
+        _states: &mut Self::States,
+        _layer: ConvLayer<'_, Self::Vector>,
+        _segments: impl Iterator<Item = StateSegment<'a>> + Clone + Sync,
+        _x: &Self::Rows,
+        _out: &mut Self::Rows,
+    ) -> Result<(), Error> {
+        Err(lacks("convolve"))
+    }
+    /// A linear recurrence, which loads and saves the segments' states.
+    fn scan<'a>(
+        &mut self,
+        _states: &mut Self::States,
+        _layer: ScanLayer<'_, Self::Vector>,
+        _segments: impl Iterator<Item = StateSegment<'a>> + Clone + Sync,
+        _qkv: &Self::Rows,
+        _gates: &Self::Rows,
+        _out: &mut Self::Rows,
+    ) -> Result<(), Error> {
+        Err(lacks("scan"))
+    }
+    /// Caches the indexer's keys, and selects the positions that the next `attend` sees. A row of `qk` is the indexer's
+    /// queries, and then its key. `key_norm` is for the mean of a group's keys.
+    fn select_keys(
+        &mut self,
+        _cache: &mut Self::KvCache,
+        _layer: usize,
+        _key_norm: Norm<'_, Self::Vector>,
+        _qk: &Self::Rows,
+    ) -> Result<(), Error> {
+        Err(lacks("select_keys"))
+    }
+
+    /// Norms the groups of `columns` in place.
+    fn norm_groups(
+        &mut self,
+        _x: &mut Self::Rows,
+        _columns: Range<usize>,
+        _norm: GroupNorm<'_, Self::Vector>,
+    ) -> Result<(), Error> {
+        Err(lacks("norm_groups"))
+    }
+    /// Sets each column of `out` to `factor` times the sum of a group of the columns of `x`.
+    fn sum_groups(&mut self, _x: &Self::Rows, _factor: f32, _out: &mut Self::Rows) -> Result<(), Error> {
+        Err(lacks("sum_groups"))
+    }
+    fn gate(&mut self, _x: &mut Self::Rows, _gates: &Self::Rows, _gating: Gating) -> Result<(), Error> {
+        Err(lacks("gate"))
+    }
+    /// Multiplies `x` by the one value of `factor`.
+    fn scale(&mut self, _x: &mut Self::Rows, _factor: &Self::Vector) -> Result<(), Error> {
+        Err(lacks("scale"))
+    }
+    /// `out[to] += factor * x[from]`. If one area is several times as wide as the other, the narrow one repeats.
+    fn add_area(
+        &mut self,
+        _x: &Self::Rows,
+        _from: Area,
+        _factor: f32,
+        _out: &mut Self::Rows,
+        _to: Area,
+    ) -> Result<(), Error> {
+        Err(lacks("add_area"))
+    }
+    /// Copies values from the host into one row, from the column `first` on.
+    fn write(&mut self, _values: &[f32], _out: &mut Self::Rows, _row: usize, _first: usize) -> Result<(), Error> {
+        Err(lacks("write"))
+    }
+}
+
+fn lacks(operation: &str) -> Error {
+    Error(format!("this device lacks the operation `{operation}`; use --device cpu"))
 }

@@ -3,18 +3,25 @@
 //! The engine fills a [`Batch`] and calls [`Backend::step`]. It never sees a tensor, and a back end never sees a request.
 //! A model implements that step once, in the operations of a [`Device`].
 
+mod attention;
 mod backend;
 mod batch;
 mod capacity;
+mod columns;
 mod descriptors;
 mod device;
+mod mixture;
+mod optional;
+mod recurrent;
 pub mod scheme;
 
+pub use attention::{AttentionLayer, AttentionMask, AttentionSpec, CacheRoom, Heads, IndexerSpec, QueryScaling};
 pub use backend::{Backend, Error, Logits, Output, Placement, Sink};
 pub use batch::{AttentionSegment, Batch, Segment, StateSave, StateSegment, Want};
 pub use capacity::{BLOCK_TOKENS, CacheCapacity, Capacity, first_visible_block, window_span};
-pub use descriptors::{
-    Activation, AttentionLayer, AttentionMask, AttentionSpec, CacheRoom, ConvLayer, ConvSpec, Epilogue, Heads, Mixture,
-    Norm,
-};
-pub use device::{Device, OptionalOp};
+pub use columns::{Area, GateFunction, Gating, GroupNorm};
+pub use descriptors::{Activation, Epilogue, Norm};
+pub use device::Device;
+pub use mixture::{ExpertScoring, Mixture, RouterLayer};
+pub use optional::OptionalOp;
+pub use recurrent::{ConvKind, ConvLayer, ConvSpec, RecurrentSpec, ScanLayer, ScanRule, ScanSpec};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tailrace_backend::{
     self as backend, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, Device, Epilogue, Logits, Mixture,
-    Norm, OptionalOp, Output, Sink, Want,
+    Norm, OptionalOp, Output, RouterLayer, Sink, Want,
 };
 use tailrace_kernels::{Cpu, Matrix, MatrixPiece, Routing, Rows};
 use tailrace_model::Error;
@@ -89,12 +89,15 @@ impl Device for Gpu {
     type Matrix = GpuMatrix;
     type Vector = GpuVector;
     type KvCache = GpuKvCache;
-    type ConvStates = std::convert::Infallible;
+    type States = std::convert::Infallible;
     type Routing = GpuRouting;
 
     const LOGIT_ROWS: usize = 128;
     const IS_GPU: bool = true;
-    const OPTIONAL_OPS: &[OptionalOp] = &[];
+
+    fn supports(_op: OptionalOp) -> bool {
+        false
+    }
 
     fn describe(&self, shards: usize) -> String {
         let count = if shards == 1 { String::new() } else { format!("{shards} x ") };
@@ -117,7 +120,7 @@ impl Device for Gpu {
         self.has_experts = true;
         let picks = || self.commands.stream.context.allocate::<u32>(max_rows * mixture.active);
         Ok(GpuRouting {
-            routing: Routing::new(max_rows, mixture.experts, mixture.active, mixture.renormalises),
+            routing: Routing::new(max_rows, mixture),
             scores: Rows::new(max_rows, mixture.experts),
             rows: picks()?,
             weights: picks()?,
@@ -142,7 +145,21 @@ impl Device for Gpu {
 
     fn project(&mut self, x: &GpuRows, matrix: &GpuMatrix, epilogue: Epilogue, out: &mut GpuRows) {
         out.reset(x.count);
-        self.workspace.multiply(x, matrix, epilogue, out, &mut self.commands);
+        self.workspace.multiply(x.span(0..x.count), matrix, epilogue, out.span(0..x.count), &mut self.commands);
+    }
+
+    fn project_groups<'a>(
+        &mut self,
+        x: &GpuRows,
+        num_groups: usize,
+        group: impl Fn(usize) -> (Range<usize>, &'a GpuMatrix) + Sync,
+        epilogue: Epilogue,
+        out: &mut GpuRows,
+    ) {
+        out.reset(x.count);
+        for (rows, matrix) in (0..num_groups).map(group).filter(|(rows, _)| !rows.is_empty()) {
+            self.workspace.multiply(x.span(rows.clone()), matrix, epilogue, out.span(rows), &mut self.commands);
+        }
     }
 
     fn norm(&mut self, x: &GpuRows, rows: Range<usize>, norm: Norm<'_, GpuVector>, out: &mut GpuRows) {
@@ -200,6 +217,7 @@ impl Device for Gpu {
     fn route(
         &mut self,
         GpuRouting { routing, scores, rows, weights }: &mut GpuRouting,
+        layer: RouterLayer<'_, GpuVector>,
         logits: &GpuRows,
     ) -> Result<(), backend::Error> {
         self.commands.run()?;
@@ -208,27 +226,33 @@ impl Device for Gpu {
         (0..logits.count)
             .zip(self.downloaded.chunks(logits.width))
             .for_each(|(row, values)| scores.write(row, 0, values));
-        routing.route(scores);
-        self.commands.upload(rows, routing.picks().iter().map(|&(_, row, _)| row as u32));
-        self.commands.upload(weights, routing.picks().iter().map(|&(.., weight)| weight.to_bits()));
+        let [choice_bias, expert_scales] = [layer.choice_bias, layer.expert_scales].map(|vector| Some(&vector?.1));
+        routing.route(RouterLayer { choice_bias, expert_scales }, scores);
+        self.commands.upload(rows, routing.picks().iter().map(|pick| pick.row as u32));
+        self.commands.upload(weights, routing.picks().iter().map(|pick| pick.weight.to_bits()));
         Ok(())
     }
 
-    fn gather(&mut self, routing: &GpuRouting, expert: usize, x: &GpuRows, out: &mut GpuRows) -> bool {
-        let picks = routing.routing.range_of(expert);
-        out.reset(picks.len());
-        let from = routing.rows.address.plus::<u32>(picks.start);
-        self.move_rows(picks.len(), MoveRows { from, ..copy(x.address(), out.address(), x.width) });
-        !picks.is_empty()
+    fn picks_of(routing: &GpuRouting, expert: usize) -> Range<usize> {
+        routing.routing.picks_of(expert)
     }
 
-    fn scatter(&mut self, routing: &GpuRouting, expert: usize, results: &GpuRows, out: &mut GpuRows) {
-        let picks = routing.routing.range_of(expert);
-        let [to, weights] = [&routing.rows, &routing.weights].map(|list| list.address.plus::<u32>(picks.start));
-        self.move_rows(
-            picks.len(),
-            MoveRows { to, weights, adds: 1, ..copy(results.address(), out.address(), out.width) },
-        );
+    fn gather(&mut self, routing: &GpuRouting, x: &GpuRows, out: &mut GpuRows) {
+        out.reset(routing.routing.picks().len());
+        self.move_rows(out.count, MoveRows { from: routing.rows.address, ..copy(x.address(), out.address(), x.width) });
+    }
+
+    /// Several picks add to one row, so each expert has a launch of its own.
+    fn scatter(&mut self, routing: &GpuRouting, results: &GpuRows, out: &mut GpuRows) {
+        let mut first = 0;
+        for picks in routing.routing.picks().chunk_by(|pick, next| pick.expert == next.expert) {
+            let [to, weights] = [&routing.rows, &routing.weights].map(|list| list.address.plus::<u32>(first));
+            self.move_rows(
+                picks.len(),
+                MoveRows { to, weights, adds: 1, ..copy(results.row(first), out.address(), out.width) },
+            );
+            first += picks.len();
+        }
     }
 
     fn all_reduce<S>(shards: &mut [S], rows_of: impl Fn(&mut S) -> (&mut Self, &mut GpuRows)) {
@@ -306,6 +330,6 @@ impl Load for Gpu {
     fn load_vector(&mut self, vector: &Rows) -> Result<GpuVector, Error> {
         let mut values = vec![0.0; vector.width()];
         vector.read(0, 0, &mut values);
-        self.commands.stream.upload(&values).map(GpuVector)
+        Ok(GpuVector(self.commands.stream.upload(&values)?, vector.clone()))
     }
 }

@@ -248,13 +248,14 @@ declare! {
 
 /// Returns the number by which the kernels know an activation, and its cap.
 pub(crate) fn activation(activation: tailrace_backend::Activation) -> (usize, f32) {
-    use tailrace_backend::Activation::{Gelu, GeluTanh, Relu, Silu, Tanh};
+    use tailrace_backend::Activation::{ClampedSwiglu, Gelu, GeluTanh, Relu, ReluSquared, Silu, Tanh};
     match activation {
         Silu => (1, 0.0),
         Gelu => (2, 0.0),
         GeluTanh => (3, 0.0),
         Relu => (4, 0.0),
         Tanh { cap } => (5, cap),
+        ReluSquared | ClampedSwiglu { .. } => unreachable!("a model with an optional op is refused as it loads"),
     }
 }
 

@@ -9,7 +9,7 @@ use crate::command_buffer::CommandBuffer;
 use crate::driver::{Address, Gemm, GpuBuffer, GpuOp};
 use crate::kernels::{self, Convert, Expand, GROUP, PRODUCT_WARPS, Product};
 use crate::matrix::{GpuCoding, GpuMatrix};
-use crate::rows::{GpuRows, row_threads};
+use crate::rows::{RowSpan, row_threads};
 
 /// Our own kernels take up to this many rows, for f16, int8 and int4. Integers would have to be expanded for cuBLAS,
 /// which pays only later.
@@ -65,18 +65,18 @@ impl MatmulWorkspace {
 
     pub fn multiply(
         &mut self,
-        x: &GpuRows,
+        x: RowSpan,
         matrix: &GpuMatrix,
         epilogue: Epilogue,
-        out: &GpuRows,
+        out: RowSpan,
         commands: &mut CommandBuffer,
     ) {
         let rows = x.count;
         let halves = self.halves.address;
         let row_scales = self.row_scales.address;
-        if self.converted.take() != Some((x.address(), commands.recorded)) || matrix.coding != GpuCoding::F16 {
+        if self.converted.take() != Some((x.address, commands.recorded)) || matrix.coding != GpuCoding::F16 {
             let convert =
-                Convert { x: x.address(), factors: matrix.factors.address, halves, scales: row_scales, width: x.width };
+                Convert { x: x.address, factors: matrix.factors.address, halves, scales: row_scales, width: x.width };
             commands.launch(kernels::convert, [rows, 1, 1], row_threads(x.width), convert);
         }
         let (activation, cap) = match epilogue {
@@ -90,7 +90,7 @@ impl MatmulWorkspace {
             group_scales: matrix.group_scales.address,
             column_scales: matrix.column_scales.address,
             bias: matrix.bias.address,
-            out: out.address(),
+            out: out.address,
             rows,
             groups: matrix.groups,
             width: out.width,

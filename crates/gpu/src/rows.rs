@@ -1,5 +1,9 @@
 //! Activations and vectors of weights in a GPU's memory.
 
+use std::ops::Range;
+
+use tailrace_kernels::Rows;
+
 use crate::driver::{Address, GpuBuffer};
 
 /// Activations, as `[row, width]` in f32.
@@ -9,7 +13,16 @@ pub struct GpuRows {
     pub(crate) width: usize,
 }
 
-pub struct GpuVector(pub(crate) GpuBuffer);
+/// Some rows of activations, for a product to read or write.
+#[derive(Clone, Copy)]
+pub(crate) struct RowSpan {
+    pub address: Address,
+    pub count: usize,
+    pub width: usize,
+}
+
+/// A vector of weights, and the copy that the host routes with.
+pub struct GpuVector(pub(crate) GpuBuffer, pub(crate) Rows);
 
 impl GpuRows {
     /// Takes a buffer for its rows, of which none is in use yet.
@@ -23,6 +36,10 @@ impl GpuRows {
 
     pub(crate) fn row(&self, row: usize) -> Address {
         self.address().plus::<f32>(row * self.width)
+    }
+
+    pub(crate) fn span(&self, rows: Range<usize>) -> RowSpan {
+        RowSpan { address: self.row(rows.start), count: rows.len(), width: self.width }
     }
 
     pub(crate) fn reset(&mut self, count: usize) {

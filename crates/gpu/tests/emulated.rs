@@ -26,7 +26,26 @@ const TOLERANCE: f32 = 0.02;
 const AMPLE_MIB: usize = 1400;
 
 /// The families that need an op which a GPU lacks, and that op.
-const CPU_ONLY: [(&str, &str); 2] = [("olmo2", "QK-norm across heads"), ("lfm2", "short convolution")];
+const CPU_ONLY: [(&str, &str); 18] = [
+    ("olmo2", "QK-norm across heads"),
+    ("olmo3", "QK-norm across heads"),
+    ("lfm2", "short convolution"),
+    ("lfm2_moe", "short convolution"),
+    ("lfm3", "short convolution"),
+    ("gemma4", "norm of values"),
+    ("gemma4_text-experts", "norm of values"),
+    ("gemma4_unified", "norm of values"),
+    ("gpt_oss", "attention sinks"),
+    ("qwen3_5", "gated delta rule"),
+    ("qwen3_5_moe", "gated delta rule"),
+    ("qwen3_next", "gated delta rule"),
+    ("qwen4_moe", "second embedding table"),
+    ("ministral3", "queries scaled by position"),
+    ("granitemoehybrid", "Mamba-2"),
+    ("nemotron_h", "Mamba-2"),
+    ("glm4_moe_lite", "latent attention"),
+    ("deepseek_v3", "latent attention"),
+];
 
 fn gpu_families() -> impl Iterator<Item = &'static str> {
     FAMILIES.into_iter().filter(|family| CPU_ONLY.iter().all(|(name, _)| name != family))

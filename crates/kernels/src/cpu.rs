@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use crate::memory::Arena;
 use crate::pool::Pool;
 use crate::quantized::QuantizedLine;
@@ -15,6 +17,8 @@ pub struct Cpu {
     pub(crate) arena: Arena,
     /// `[thread, row]`: the running sums of a panel.
     pub(crate) sums: Vec<[Line; BAND_ROWS]>,
+    /// The present product's rows, cut into bands, each with the index of its matrix.
+    pub(crate) bands: Vec<(Range<usize>, usize)>,
     /// `[strip, row]`: the input of an integer product.
     pub(crate) quantized: Vec<QuantizedLine>,
     /// `[strip / 2, row]`: the input of a bf16 product.
@@ -35,11 +39,12 @@ impl Cpu {
 
     fn on(isa: Isa, pool: Pool) -> Self {
         let sums = vec![[Line::ZERO; BAND_ROWS]; pool.threads()];
-        Self { isa, pool, arena: Arena::default(), sums, quantized: Vec::new(), rounded: Vec::new() }
+        Self { isa, pool, arena: Arena::default(), sums, bands: Vec::new(), quantized: Vec::new(), rounded: Vec::new() }
     }
 
     /// Makes room to multiply this many rows by any matrix, so that doing so will not allocate.
     pub fn reserve(&mut self, rows: usize, in_features: usize) {
+        self.bands.reserve(rows.saturating_sub(self.bands.len()));
         let lines = rows * in_features.div_ceil(WIDTH);
         self.quantized.resize(lines.max(self.quantized.len()), QuantizedLine::ZERO);
         if self.isa.rounds_to_bf16() {

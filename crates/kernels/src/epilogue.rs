@@ -12,8 +12,24 @@ fn activate<S: Simd>(activation: Activation, s: S, x: S::Floats) -> S::Floats {
         Activation::Gelu => math::gelu(s, x),
         Activation::GeluTanh => math::gelu_tanh(s, x),
         Activation::Relu => s.max(s.splat(0.0), x),
+        Activation::ReluSquared => s.mul(s.max(s.splat(0.0), x), s.max(s.splat(0.0), x)),
         Activation::Tanh { cap } => math::soft_cap(s, x, cap),
+        Activation::ClampedSwiglu { alpha, limit } => {
+            let x = s.min(s.splat(limit), x);
+            s.mul(x, math::sigmoid(s, s.mul(x, s.splat(alpha))))
+        }
     }
+}
+
+#[inline(always)]
+fn gated<S: Simd>(activation: Activation, s: S, gate: S::Floats, up: S::Floats) -> S::Floats {
+    let up = match activation {
+        Activation::ClampedSwiglu { limit, .. } => {
+            s.add(s.max(s.splat(-limit), s.min(s.splat(limit), up)), s.splat(1.0))
+        }
+        _ => up,
+    };
+    s.mul(activate(activation, s, gate), up)
 }
 
 /// The output columns that one panel gives.
@@ -48,11 +64,7 @@ pub(crate) unsafe fn store<S: Simd>(
             Epilogue::Gate(activation) => {
                 let out = piece(WIDTH / 2);
                 for at in (0..WIDTH / 2).step_by(S::LANES) {
-                    s.write(
-                        out,
-                        at,
-                        s.mul(activate(activation, s, s.read(&**sums, at)), s.read(&**sums, WIDTH / 2 + at)),
-                    );
+                    s.write(out, at, gated(activation, s, s.read(&**sums, at), s.read(&**sums, WIDTH / 2 + at)));
                 }
             }
         }

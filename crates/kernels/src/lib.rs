@@ -7,32 +7,34 @@
 
 mod ahead;
 mod attention;
+mod columns;
 mod cpu;
 mod epilogue;
 mod experts;
 mod heap;
+mod line;
 mod matmul;
 mod matrix;
 mod memory;
 mod pool;
 mod quantized;
+mod recurrent;
 mod rows;
 mod rowwise;
 mod self_check;
-mod short_conv;
 mod simd;
 mod tile;
 
-pub use attention::{KvCache, kv_block_bytes};
+pub use attention::{KvCache, indexer_block_bytes, kv_block_bytes};
 pub use cpu::Cpu;
-pub use experts::Routing;
+pub use experts::{Pick, Routing};
 pub use heap::keep_heap_lean;
 pub use matrix::{CodedBlock, Format, Fusion, Matrix, MatrixPiece, Part, Shape};
 pub use memory::Mapped;
 pub use quantized::INT4_LEVELS;
+pub use recurrent::{RecurrentStates, state_bytes};
 pub use rows::Rows;
-pub use rowwise::{Norm, Peak, norm_columns};
-pub use short_conv::ConvStates;
+pub use rowwise::{Norm, Peak};
 pub use simd::Isa;
 
 #[derive(Debug, thiserror::Error)]

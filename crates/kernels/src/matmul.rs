@@ -30,72 +30,126 @@ impl Cpu {
     }
 
     fn matmul_on(&mut self, isa: Isa, x: &Rows, matrix: &Matrix, epilogue: Epilogue, out: &mut Rows) {
-        let rows = x.count();
-        let panels = matrix.panels();
-        assert!(
-            x.width() == matrix.in_features && out.width().div_ceil(crate::epilogue::panel_columns(epilogue)) == panels
-        );
+        self.matmul_groups_on(isa, x, 1, |_| (0..x.count(), matrix), epilogue, out);
+    }
+
+    /// Multiplies each of `num_groups` runs of rows by a matrix of its own, all in one job. The runs follow each other,
+    /// and may be empty. A row gets the bits that [`Cpu::matmul`] would give it.
+    pub fn matmul_groups<'a>(
+        &mut self,
+        x: &Rows,
+        num_groups: usize,
+        group: impl Fn(usize) -> (Range<usize>, &'a Matrix) + Sync,
+        epilogue: Epilogue,
+        out: &mut Rows,
+    ) {
+        self.matmul_groups_on(self.isa, x, num_groups, group, epilogue, out);
+    }
+
+    fn matmul_groups_on<'a>(
+        &mut self,
+        isa: Isa,
+        x: &Rows,
+        num_groups: usize,
+        group: impl Fn(usize) -> (Range<usize>, &'a Matrix) + Sync,
+        epilogue: Epilogue,
+        out: &mut Rows,
+    ) {
+        let panels = out.width().div_ceil(crate::epilogue::panel_columns(epilogue));
         match epilogue {
-            Epilogue::Add => assert_eq!(out.count(), rows),
-            _ => out.reset(rows),
+            Epilogue::Add => assert_eq!(out.count(), x.count()),
+            _ => out.reset(x.count()),
         }
-        self.reserve(rows, matrix.in_features);
-        if matrix.format.is_integer() {
-            let quantized = &mut self.quantized[..x.strips() * rows];
-            convert(
-                isa,
-                &mut self.pool,
-                quantized,
-                rows,
-                #[inline(always)]
-                |strip, row| QuantizedLine::new(&x.strip(strip)[row], &matrix.factors[strip]),
-            );
-        } else if isa.rounds_to_bf16() && matches!(matrix.format, Format::Bf16 | Format::Bf16In12) {
-            let rounded = &mut self.rounded[..x.strips().div_ceil(2) * rows];
-            let line = |strip: usize, row: usize| x.lines().get(strip * rows + row).unwrap_or(&Line::ZERO);
-            convert(
-                isa,
-                &mut self.pool,
-                rounded,
-                rows,
-                #[inline(always)]
-                |two, row| pairs::round_together([line(2 * two, row), line(2 * two + 1, row)]),
-            );
+        self.reserve(x.count(), x.width());
+        self.bands.clear();
+        for index in 0..num_groups {
+            let (rows, matrix) = group(index);
+            assert!(rows.start == self.bands.last().map_or(0, |(last, _)| last.end));
+            assert!(x.width() == matrix.in_features && matrix.panels() == panels);
+            let count = rows.len().div_ceil(BAND_ROWS);
+            let edge = |band: usize| rows.start + rows.len() * band / count;
+            self.bands.extend((0..count).map(|band| (edge(band)..edge(band + 1), index)));
         }
+        assert!(x.count() == self.bands.last().map_or(0, |(last, _)| last.end));
+        self.multiply_bands(isa, x, &|index| group(index).1, panels, epilogue, out);
+    }
+
+    /// Each task is one panel for one of `self.bands`.
+    fn multiply_bands<'a>(
+        &mut self,
+        isa: Isa,
+        x: &Rows,
+        matrix_of: &(dyn Fn(usize) -> &'a Matrix + Sync),
+        panels: usize,
+        epilogue: Epilogue,
+        out: &mut Rows,
+    ) {
+        self.convert_input(isa, x, matrix_of);
         let out = out.share();
-        let bands = rows.div_ceil(BAND_ROWS);
-        let quantized = &self.quantized[..];
-        let rounded = &self.rounded[..];
-        self.pool.run_with(&mut self.sums, bands * panels, |sums, task| {
-            let (band, panel) = (task / panels, task % panels);
-            let band = rows * band / bands..rows * (band + 1) / bands;
-            let first_row = band.start;
-            let sums = &mut sums[..band.len()];
-            multiply_panel(isa, &Band { x, quantized, rounded, rows: band }, matrix, panel, sums);
+        let Self { pool, sums, bands, quantized, rounded, .. } = self;
+        pool.run_with(sums, bands.len() * panels, |sums, task| {
+            let (rows, group) = &bands[task / panels];
+            let (matrix, panel) = (matrix_of(*group), task % panels);
+            let sums = &mut sums[..rows.len()];
+            multiply_panel(isa, &Band { x, quantized, rounded, rows: rows.clone() }, matrix, panel, sums);
             dispatch!(isa, |s| {
                 if let Some(bias) = matrix.bias.get(panel) {
-                    sums.iter_mut()
-                        .for_each(|line| line.iter_mut().zip(bias.iter()).for_each(|(sum, bias)| *sum += bias));
+                    sums.iter_mut().for_each(|line| *line = line.plus(s, bias));
                 }
                 // SAFETY: no other task has both this band and this panel.
-                unsafe { crate::epilogue::store(epilogue, s, sums, &out, first_row, panel) }
+                unsafe { crate::epilogue::store(epilogue, s, sums, &out, rows.start, panel) }
             })
         });
     }
+
+    /// Quantises or rounds `x`, if the matrices want it so.
+    fn convert_input<'a>(&mut self, isa: Isa, x: &Rows, matrix_of: &(dyn Fn(usize) -> &'a Matrix + Sync)) {
+        let Self { pool, bands, quantized, rounded, .. } = self;
+        let rows = x.count();
+        let has_format = |wanted: fn(Format) -> bool| bands.iter().any(|&(_, group)| wanted(matrix_of(group).format));
+        if has_format(Format::is_integer) {
+            let lines = |strip: usize, group: usize| {
+                let factors = matrix_of(group).factors.get(strip).unwrap_or(&Line::ZERO);
+                #[inline(always)]
+                move |row: usize| QuantizedLine::new(&x.strip(strip)[row], factors)
+            };
+            convert(isa, pool, &mut quantized[..x.strips() * rows], bands, lines);
+        }
+        if isa.rounds_to_bf16() && has_format(|format| matches!(format, Format::Bf16 | Format::Bf16In12)) {
+            let line = |strip: usize, row: usize| x.lines().get(strip * rows + row).unwrap_or(&Line::ZERO);
+            let lines = |two: usize, _| {
+                #[inline(always)]
+                move |row: usize| pairs::round_together([line(2 * two, row), line(2 * two + 1, row)])
+            };
+            convert(isa, pool, &mut rounded[..x.strips().div_ceil(2) * rows], bands, lines);
+        }
+    }
 }
 
-/// Fills `out`, which is `[strip, row]`.
+/// Fills `out`, which is `[strip, row]`. `lines(strip, group)` converts the rows of one band in one strip.
 #[inline(always)]
-fn convert<T: Send>(isa: Isa, pool: &mut Pool, out: &mut [T], rows: usize, line: impl Fn(usize, usize) -> T + Sync) {
-    let len = out.len();
+fn convert<T: Send, F: Fn(usize) -> T>(
+    isa: Isa,
+    pool: &mut Pool,
+    out: &mut [T],
+    bands: &[(Range<usize>, usize)],
+    lines: impl Fn(usize, usize) -> F + Sync,
+) {
+    let Some(rows) = bands.last().map(|(last, _)| last.end) else { return };
+    // A piece is one band's rows in one strip.
+    let pieces = out.len() / rows * bands.len();
+    let pieces_per_task = (LINES_PER_TASK * bands.len()).div_ceil(rows);
     let out = Disjoint::new(out);
-    pool.run(len.div_ceil(LINES_PER_TASK), |task| {
-        let range = task * LINES_PER_TASK..len.min((task + 1) * LINES_PER_TASK);
-        // SAFETY: each task has its own lines.
-        let out = unsafe { out.slice(range.clone()) };
+    pool.run(pieces.div_ceil(pieces_per_task), |task| {
         dispatch!(isa.for_shuffles(), |_s| {
-            for (out, index) in out.iter_mut().zip(range) {
-                *out = line(index / rows, index % rows);
+            for piece in task * pieces_per_task..pieces.min((task + 1) * pieces_per_task) {
+                let (strip, (band, group)) = (piece / bands.len(), &bands[piece % bands.len()]);
+                let line = lines(strip, *group);
+                // SAFETY: each task has its own pieces.
+                let out = unsafe { out.slice(strip * rows + band.start..strip * rows + band.end) };
+                for (out, row) in out.iter_mut().zip(band.clone()) {
+                    *out = line(row);
+                }
             }
         })
     });

@@ -9,6 +9,7 @@ use std::{io, slice};
 use memmap2::{MmapOptions, MmapRaw};
 
 use crate::Error;
+use crate::line::Line;
 
 const HUGE_PAGE: usize = 2 << 20;
 const ARENA_CHUNK: usize = 256 << 20;
@@ -77,6 +78,11 @@ impl Region {
     pub fn halves_mut(&mut self) -> &mut [u16] {
         // SAFETY: the region is aligned, and any two bytes are a `u16`.
         unsafe { slice::from_raw_parts_mut(self.bytes_mut().as_mut_ptr().cast(), self.0.len / 2) }
+    }
+
+    pub fn lines_mut(&mut self) -> &mut [Line] {
+        // SAFETY: the region starts on a cache line, and any bytes are a `Line`.
+        unsafe { slice::from_raw_parts_mut(self.bytes_mut().as_mut_ptr().cast(), self.0.len / size_of::<Line>()) }
     }
 
     pub fn freeze(self) -> Mapped {

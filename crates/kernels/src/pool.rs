@@ -229,6 +229,20 @@ impl<'a, T> Disjoint<'a, T> {
         // SAFETY: in bounds as just checked, and unshared as the caller promises.
         unsafe { slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
+
+    /// Lends a part that several tasks may read.
+    ///
+    /// # Safety
+    /// No live slice from [`Disjoint::slice`] overlaps `range`.
+    #[inline(always)]
+    pub unsafe fn shared(&self, range: Range<usize>) -> &'a [T]
+    where
+        T: Sync,
+    {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: in bounds as just checked, and not written as the caller promises.
+        unsafe { slice::from_raw_parts(self.start.add(range.start), range.len()) }
+    }
 }
 
 #[cfg(test)]

@@ -1,37 +1,10 @@
 //! Activations, in the layout that the tile kernel both reads and writes.
 
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Range;
 use std::slice;
 
+pub(crate) use crate::line::{Line, WIDTH};
 use crate::pool::Disjoint;
-
-/// A panel of weights and a strip of activations each have this many columns.
-pub(crate) const WIDTH: usize = 64;
-
-/// One row's values in one strip.
-#[derive(Clone, Copy)]
-#[repr(C, align(64))]
-pub(crate) struct Line(pub [f32; WIDTH]);
-
-impl Line {
-    pub const ZERO: Self = Self([0.0; WIDTH]);
-}
-
-impl Deref for Line {
-    type Target = [f32; WIDTH];
-
-    #[inline(always)]
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
-
-impl DerefMut for Line {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
-    }
-}
 
 /// A batch of f32 rows, cut into strips of 64 columns. One product's output is the next one's
 /// input as it stands: nothing is repacked in between.
@@ -90,21 +63,28 @@ impl Rows {
         self.lines[..len].fill(Line::ZERO);
     }
 
-    /// Adds `factor` times a row of `other` to one row.
-    pub fn add(&mut self, row: usize, factor: f32, other: &Self, other_row: usize) {
-        assert!(self.width == other.width);
-        for strip in 0..self.strips() {
-            let pairs = self.strip_mut(strip)[row].iter_mut().zip(other.strip(strip)[other_row].iter());
-            pairs.for_each(|(sum, value)| *sum += factor * value);
-        }
-    }
-
     /// Fills `out` from one row, starting at `column`.
     #[inline(always)]
     pub fn read(&self, row: usize, column: usize, out: &mut [f32]) {
         for (from, to) in pieces(self.count, row, column, out.len()) {
             out[to].copy_from_slice(&self.values()[from]);
         }
+    }
+
+    #[inline(always)]
+    pub fn value(&self, row: usize, column: usize) -> f32 {
+        self.strip(column / WIDTH)[row][column % WIDTH]
+    }
+
+    /// Up to 64 columns of one row, padded with zeros. They need not begin a strip.
+    #[inline(always)]
+    pub(crate) fn line(&self, row: usize, column: usize, len: usize) -> Line {
+        if len == WIDTH && column.is_multiple_of(WIDTH) {
+            return self.strip(column / WIDTH)[row];
+        }
+        let mut line = Line::ZERO;
+        self.read(row, column, &mut line[..len]);
+        line
     }
 
     /// Copies `values` into one row, starting at `column`.
@@ -174,10 +154,33 @@ impl<'a> SharedRows<'a> {
         unsafe { self.values.slice(start..start + len) }
     }
 
+    /// See [`Rows::line`].
+    ///
+    /// # Safety
+    /// No other task touches these columns of this row.
+    #[inline(always)]
+    pub unsafe fn line(&self, row: usize, column: usize, len: usize) -> Line {
+        let mut line = Line::ZERO;
+        if len == WIDTH && column.is_multiple_of(WIDTH) {
+            // SAFETY: passed on to the caller.
+            line.copy_from_slice(unsafe { self.piece(row, column, WIDTH) });
+            return line;
+        }
+        for (from, to) in pieces(self.count, row, column, len) {
+            // SAFETY: passed on to the caller.
+            line[to].copy_from_slice(unsafe { self.values.slice(from) });
+        }
+        line
+    }
+
     /// # Safety
     /// No other task touches these columns of this row.
     #[inline(always)]
     pub unsafe fn write(&self, row: usize, column: usize, values: &[f32]) {
+        if values.len() == WIDTH && column.is_multiple_of(WIDTH) {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.piece(row, column, WIDTH) }.copy_from_slice(values);
+        }
         for (to, from) in pieces(self.count, row, column, values.len()) {
             // SAFETY: passed on to the caller.
             unsafe { self.values.slice(to) }.copy_from_slice(&values[from]);

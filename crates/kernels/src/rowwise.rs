@@ -28,27 +28,6 @@ pub(crate) fn norm_head(norm: Norm<'_>, values: &mut [f32]) {
     values.iter_mut().zip(weights).for_each(|(value, weight)| *value = *value * scale * weight);
 }
 
-/// Applies an RMSNorm in place, to as many columns from `first` on as its weight has. They need not begin a strip.
-pub fn norm_columns(x: &mut Rows, first: usize, Norm { weight, bias, epsilon }: Norm<'_>) {
-    let len = weight.width();
-    assert!(bias.is_none() && first + len <= x.width());
-    let pieces = || (0..len).step_by(WIDTH).map(|start| (first + start, WIDTH.min(len - start)));
-    let mut values = [0.0; WIDTH];
-    for row in 0..x.count() {
-        let mut squares = [0.0; WIDTH];
-        for (column, piece_len) in pieces() {
-            x.read(row, column, &mut values[..piece_len]);
-            squares.iter_mut().zip(&values[..piece_len]).for_each(|(square, value)| *square += value * value);
-        }
-        let scale = 1.0 / (squares.iter().sum::<f32>() / len as f32 + epsilon).sqrt();
-        for ((column, piece_len), weights) in pieces().zip(weight.lines()) {
-            x.read(row, column, &mut values[..piece_len]);
-            values.iter_mut().zip(weights.iter()).for_each(|(value, weight)| *value = *value * scale * weight);
-            x.write(row, column, &values[..piece_len]);
-        }
-    }
-}
-
 impl Cpu {
     /// Norms the given rows of `x`.
     pub fn norm(&mut self, x: &Rows, rows: Range<usize>, Norm { weight, bias, epsilon }: Norm<'_>, out: &mut Rows) {

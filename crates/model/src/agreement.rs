@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use tailrace_backend::{
     Activation, AttentionLayer, AttentionMask, AttentionSegment, AttentionSpec, CacheRoom, Epilogue, Heads, Mixture,
-    Norm, Output, Want,
+    Norm, Output, RouterLayer, Want,
 };
 use tailrace_kernels::{Cpu, Format, Fusion, Isa, Matrix, MatrixPiece, Part, Rows};
 
@@ -199,7 +199,7 @@ impl<'a, D: Load> Probe<'a, D> {
     }
 
     fn experts(&mut self) -> Result<(), Error> {
-        let mixture = Mixture { experts: 4, active: 2, renormalises: true };
+        let mixture = Mixture::softmax(4, 2);
         let mut routing = self.device.new_routing(MAX_ROWS, mixture)?;
         let scores = self.rows(6, mixture.experts)?;
         let x = self.rows(6, OUT_FEATURES)?;
@@ -207,10 +207,9 @@ impl<'a, D: Load> Probe<'a, D> {
         let mut out = self.room(OUT_FEATURES)?;
         self.device.clear(&mut out, 6);
         self.device.add(&x, 0.5, &mut out);
-        self.device.route(&mut routing, &scores)?;
-        if self.device.gather(&routing, 1, &x, &mut picked) {
-            self.device.scatter(&routing, 1, &picked, &mut out);
-        }
+        self.device.route(&mut routing, RouterLayer::PLAIN, &scores)?;
+        self.device.gather(&routing, &x, &mut picked);
+        self.device.scatter(&routing, &picked, &mut out);
         self.note("experts", TOLERANCE, &out, 6)
     }
 
@@ -219,7 +218,8 @@ impl<'a, D: Load> Probe<'a, D> {
         let heads = Heads { query: 4, kv: 2, dim };
         let frequencies = self.values(dim / 4);
         let score_cap = (mask != AttentionMask::Causal).then_some(2.0);
-        let spec = AttentionSpec { heads, layers: 2, frequencies: &frequencies, rotary_scale: 1.1, mask, score_cap };
+        let spec =
+            AttentionSpec { rotary_scale: 1.1, mask, score_cap, ..AttentionSpec::causal(heads, 2, &frequencies) };
         let mut kv_cache =
             self.device.new_kv_cache(spec, CacheRoom { num_blocks: 6, max_rows: MAX_ROWS, max_table_entries: 6 })?;
         let norm_weights = [self.vector(dim)?, self.vector(dim)?];
@@ -233,8 +233,11 @@ impl<'a, D: Load> Probe<'a, D> {
             let count = segments.iter().map(|segment| segment.num_tokens).sum();
             let qkv = self.rows(count, 8 * dim)?;
             let mut out = self.room(4 * dim)?;
-            let layer =
-                AttentionLayer { index: 1, score_scale: 4.0 / (dim as f32).sqrt(), qk_norm: score_cap.map(|_| norms) };
+            let layer = AttentionLayer {
+                score_scale: 4.0 / (dim as f32).sqrt(),
+                qk_norm: score_cap.map(|_| norms),
+                ..AttentionLayer::plain(1, heads)
+            };
             self.device.begin_attention(&mut kv_cache, segments.iter().copied());
             self.device.attend(&mut kv_cache, layer, &qkv, &mut out);
             self.note(&format!("attention of {count} rows with heads of {dim}"), TOLERANCE, &out, count)?;

@@ -4,10 +4,11 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use tailrace_backend::{
-    self as backend, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, ConvLayer, ConvSpec, Device, Epilogue,
-    Heads, Logits, Mixture, OptionalOp, Output, Sink, StateSegment, Want,
+    self as backend, Area, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, ConvLayer, Device, Epilogue,
+    Gating, GroupNorm, Heads, Logits, Mixture, OptionalOp, Output, RecurrentSpec, RouterLayer, ScanLayer, Sink,
+    StateSegment, Want,
 };
-use tailrace_kernels::{ConvStates, Cpu, Format, KvCache, Matrix, MatrixPiece, Norm, Routing, Rows, Shape};
+use tailrace_kernels::{Cpu, Format, KvCache, Matrix, MatrixPiece, Norm, RecurrentStates, Routing, Rows, Shape};
 
 use crate::hardware::{Hardware, Load, Memory, StepSize};
 use crate::{Error, memory};
@@ -48,7 +49,7 @@ impl Hardware for Processor {
 }
 
 /// What a CPU can use as a matrix.
-pub(crate) trait CpuMatrix: Send {
+pub(crate) trait CpuMatrix: Send + Sync {
     fn read_column(&self, column: usize, out: &mut Rows, row: usize);
     fn multiply_in_f32(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows);
 
@@ -56,6 +57,17 @@ pub(crate) trait CpuMatrix: Send {
     fn multiply(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows) {
         self.multiply_in_f32(cpu, x, epilogue, out);
     }
+
+    /// See [`Device::project_groups`].
+    fn multiply_groups<'a>(
+        cpu: &mut Cpu,
+        x: &Rows,
+        num_groups: usize,
+        group: impl Fn(usize) -> (Range<usize>, &'a Self) + Sync,
+        epilogue: Epilogue,
+        out: &mut Rows,
+    ) where
+        Self: 'a;
 }
 
 impl CpuMatrix for Matrix {
@@ -69,6 +81,17 @@ impl CpuMatrix for Matrix {
 
     fn multiply(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows) {
         cpu.matmul(x, self, epilogue, out);
+    }
+
+    fn multiply_groups<'a>(
+        cpu: &mut Cpu,
+        x: &Rows,
+        num_groups: usize,
+        group: impl Fn(usize) -> (Range<usize>, &'a Self) + Sync,
+        epilogue: Epilogue,
+        out: &mut Rows,
+    ) {
+        cpu.matmul_groups(x, num_groups, group, epilogue, out);
     }
 }
 
@@ -97,12 +120,15 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
     type Matrix = M;
     type Vector = Rows;
     type KvCache = KvCache;
-    type ConvStates = ConvStates;
+    type States = RecurrentStates;
     type Routing = Routing;
 
     const LOGIT_ROWS: usize = 32;
     const IS_GPU: bool = false;
-    const OPTIONAL_OPS: &[OptionalOp] = &[OptionalOp::NormColumns, OptionalOp::ShortConv];
+
+    fn supports(_op: OptionalOp) -> bool {
+        true
+    }
 
     fn describe(&self, shards: usize) -> String {
         let threads = self.cpu.threads();
@@ -128,11 +154,7 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
     }
 
     fn new_routing(&mut self, max_rows: usize, mixture: Mixture) -> Result<Routing, backend::Error> {
-        Ok(Routing::new(max_rows, mixture.experts, mixture.active, mixture.renormalises))
-    }
-
-    fn new_conv_states(&mut self, spec: ConvSpec, slots: usize) -> Result<ConvStates, backend::Error> {
-        Ok(ConvStates::new(spec, slots))
+        Ok(Routing::new(max_rows, mixture))
     }
 
     fn embed(&mut self, table: &M, ids: &[u32], out: &mut Rows) {
@@ -148,13 +170,21 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         matrix.multiply_in_f32(&mut self.cpu, x, epilogue, out);
     }
 
-    fn norm(&mut self, x: &Rows, rows: Range<usize>, norm: Norm<'_>, out: &mut Rows) {
-        self.cpu.norm(x, rows, norm, out);
+    fn project_groups<'a>(
+        &mut self,
+        x: &Rows,
+        num_groups: usize,
+        group: impl Fn(usize) -> (Range<usize>, &'a M) + Sync,
+        epilogue: Epilogue,
+        out: &mut Rows,
+    ) where
+        M: 'a,
+    {
+        M::multiply_groups(&mut self.cpu, x, num_groups, group, epilogue, out);
     }
 
-    fn norm_columns(&mut self, x: &mut Rows, first: usize, norm: Norm<'_>) -> Result<(), backend::Error> {
-        tailrace_kernels::norm_columns(x, first, norm);
-        Ok(())
+    fn norm(&mut self, x: &Rows, rows: Range<usize>, norm: Norm<'_>, out: &mut Rows) {
+        self.cpu.norm(x, rows, norm, out);
     }
 
     fn clear(&mut self, x: &mut Rows, rows: usize) {
@@ -162,7 +192,8 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
     }
 
     fn add(&mut self, x: &Rows, factor: f32, out: &mut Rows) {
-        (0..x.count()).for_each(|row| out.add(row, factor, x, row));
+        let all = Area::new(x.count(), 0, x.width());
+        self.cpu.add_area(x, all.clone(), factor, out, all);
     }
 
     fn retain(&mut self, x: &mut Rows, rows: &[usize]) {
@@ -177,29 +208,26 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         self.cpu.attend(cache, layer, qkv, out);
     }
 
-    fn short_conv<'a>(
+    fn route(
         &mut self,
-        states: &mut ConvStates,
-        layer: ConvLayer<'_, Rows>,
-        segments: impl Iterator<Item = StateSegment<'a>> + Clone + Sync,
-        bcx: &Rows,
-        out: &mut Rows,
+        routing: &mut Routing,
+        layer: RouterLayer<'_, Rows>,
+        logits: &Rows,
     ) -> Result<(), backend::Error> {
-        self.cpu.short_conv(states, layer, segments, bcx, out);
+        routing.route(layer, logits);
         Ok(())
     }
 
-    fn route(&mut self, routing: &mut Routing, logits: &Rows) -> Result<(), backend::Error> {
-        routing.route(logits);
-        Ok(())
+    fn picks_of(routing: &Routing, expert: usize) -> Range<usize> {
+        routing.picks_of(expert)
     }
 
-    fn gather(&mut self, routing: &Routing, expert: usize, x: &Rows, out: &mut Rows) -> bool {
-        routing.gather(expert, x, out)
+    fn gather(&mut self, routing: &Routing, x: &Rows, out: &mut Rows) {
+        self.cpu.gather(routing, x, out);
     }
 
-    fn scatter(&mut self, routing: &Routing, expert: usize, results: &Rows, out: &mut Rows) {
-        routing.scatter(expert, results, out);
+    fn scatter(&mut self, routing: &Routing, results: &Rows, out: &mut Rows) {
+        self.cpu.scatter(routing, results, out);
     }
 
     fn all_reduce<S>(shards: &mut [S], rows_of: impl Fn(&mut S) -> (&mut Self, &mut Rows)) {
@@ -236,6 +264,81 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
                 sink(worker.index, row, output);
             }
         });
+        Ok(())
+    }
+
+    fn new_states(&mut self, spec: RecurrentSpec, slots: usize) -> Result<RecurrentStates, backend::Error> {
+        RecurrentStates::new(spec, slots).map_err(|error| backend::Error(error.to_string()))
+    }
+
+    fn convolve<'a>(
+        &mut self,
+        states: &mut RecurrentStates,
+        layer: ConvLayer<'_, Rows>,
+        segments: impl Iterator<Item = StateSegment<'a>> + Clone + Sync,
+        x: &Rows,
+        out: &mut Rows,
+    ) -> Result<(), backend::Error> {
+        self.cpu.convolve(states, layer, segments, x, out);
+        Ok(())
+    }
+
+    fn scan<'a>(
+        &mut self,
+        states: &mut RecurrentStates,
+        layer: ScanLayer<'_, Rows>,
+        segments: impl Iterator<Item = StateSegment<'a>> + Clone + Sync,
+        qkv: &Rows,
+        gates: &Rows,
+        out: &mut Rows,
+    ) -> Result<(), backend::Error> {
+        self.cpu.scan(states, layer, segments, qkv, gates, out);
+        Ok(())
+    }
+
+    fn select_keys(
+        &mut self,
+        cache: &mut KvCache,
+        layer: usize,
+        key_norm: Norm<'_>,
+        qk: &Rows,
+    ) -> Result<(), backend::Error> {
+        self.cpu.select_keys(cache, layer, key_norm, qk);
+        Ok(())
+    }
+
+    fn norm_groups(
+        &mut self,
+        x: &mut Rows,
+        columns: Range<usize>,
+        norm: GroupNorm<'_, Rows>,
+    ) -> Result<(), backend::Error> {
+        self.cpu.norm_groups(x, columns, norm);
+        Ok(())
+    }
+
+    fn sum_groups(&mut self, x: &Rows, factor: f32, out: &mut Rows) -> Result<(), backend::Error> {
+        self.cpu.sum_groups(x, factor, out);
+        Ok(())
+    }
+
+    fn gate(&mut self, x: &mut Rows, gates: &Rows, gating: Gating) -> Result<(), backend::Error> {
+        self.cpu.gate(x, gates, gating);
+        Ok(())
+    }
+
+    fn scale(&mut self, x: &mut Rows, factor: &Rows) -> Result<(), backend::Error> {
+        self.cpu.scale(x, factor.value(0, 0));
+        Ok(())
+    }
+
+    fn add_area(&mut self, x: &Rows, from: Area, factor: f32, out: &mut Rows, to: Area) -> Result<(), backend::Error> {
+        self.cpu.add_area(x, from, factor, out, to);
+        Ok(())
+    }
+
+    fn write(&mut self, values: &[f32], out: &mut Rows, row: usize, first: usize) -> Result<(), backend::Error> {
+        out.write(row, first, values);
         Ok(())
     }
 }

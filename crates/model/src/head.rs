@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use tailrace_arch::{Head, ModelSpec, Task};
-use tailrace_backend::{Activation, Batch, Capacity, Device, Epilogue, Error, Sink, Want};
+use tailrace_arch::{ModelSpec, Task};
+use tailrace_backend::{Activation, Area, Batch, Capacity, Device, Epilogue, Error, Sink, Want};
 
 use crate::shard::Shard;
 
@@ -47,10 +47,10 @@ impl<D: Device> HeadRunner<D> {
     }
 
     /// The shard's residual stream must have the wanted rows alone.
-    pub fn run(&mut self, head: &Head, shard: &mut Shard<D>, sink: Sink<'_>) -> Result<(), Error> {
+    pub fn run(&mut self, spec: &ModelSpec, shard: &mut Shard<D>, sink: Sink<'_>) -> Result<(), Error> {
         for first in (0..self.rows.len()).step_by(D::LOGIT_ROWS) {
             let chunk = first..self.rows.len().min(first + D::LOGIT_ROWS);
-            self.compute_logits(head, shard, chunk.clone());
+            self.compute_logits(spec, shard, chunk.clone())?;
 
             self.sequences.clear();
             for run in self.owners[chunk.clone()].chunk_by(PartialEq::eq) {
@@ -64,10 +64,18 @@ impl<D: Device> HeadRunner<D> {
         Ok(())
     }
 
-    fn compute_logits(&mut self, head: &Head, shard: &mut Shard<D>, rows: Range<usize>) {
+    fn compute_logits(&mut self, spec: &ModelSpec, shard: &mut Shard<D>, rows: Range<usize>) -> Result<(), Error> {
+        let head = &spec.head;
         let Shard { device, weights, residual, inputs, result, .. } = shard;
         let normed = &mut inputs[0];
-        device.norm(residual, rows.clone(), weights.norm(head.norm), normed);
+        match head.norm {
+            Some(norm) => device.norm(residual, rows.clone(), weights.norm(norm), normed),
+            None => {
+                let all = Area::new(rows.len(), 0, spec.hidden_size);
+                device.clear(normed, rows.len());
+                device.add_area(residual, Area { rows: rows.clone(), ..all.clone() }, 1.0, normed, all)?;
+            }
+        }
         let output = weights.matrix(head.output);
         match head.task {
             Task::Lm { scale, cap } => {
@@ -86,5 +94,6 @@ impl<D: Device> HeadRunner<D> {
                 device.project_in_f32(result, output, Epilogue::Store, &mut self.logits);
             }
         }
+        Ok(())
     }
 }

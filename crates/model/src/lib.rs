@@ -14,6 +14,7 @@ mod precision;
 mod rank;
 mod runner;
 mod shard;
+mod table;
 mod weights;
 
 use std::num::NonZero;

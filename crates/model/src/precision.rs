@@ -1,7 +1,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use tailrace_arch::Role;
+use tailrace_arch::{MatrixSpec, Role};
 use tailrace_checkpoint::Dtype;
 use tailrace_kernels::{Format, Isa};
 
@@ -30,15 +30,16 @@ impl Precision {
         }
     }
 
-    pub(crate) fn format(self, dtype: Dtype, role: Role) -> Format {
-        match (if role == Role::Small { Self::Exact } else { self }, dtype) {
+    pub(crate) fn format(self, dtype: Dtype, matrix: &MatrixSpec) -> Format {
+        let role = matrix.role;
+        match (if matches!(role, Role::Small | Role::Table) { Self::Exact } else { self }, dtype) {
             (Self::Exact, Dtype::F32) => Format::F32,
             (Self::Exact, Dtype::F16) => Format::F16,
             (Self::Exact, Dtype::Quantized(quant)) => Format::Coded(quant.bits()),
             (Self::Exact, Dtype::Scaled(scheme)) => Format::Scaled(scheme),
             (Self::Exact | Self::Bf16, _) => Format::Bf16In12,
             // The vocabulary stays in int8, since its errors would go straight into the logits.
-            (Self::Int4, _) if role != Role::Vocabulary => Format::Int4,
+            (Self::Int4, _) if role != Role::Vocabulary && !matrix.keeps_8_bits => Format::Int4,
             (Self::Int8 | Self::Int4, _) => Format::Int8,
         }
     }

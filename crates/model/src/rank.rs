@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tailrace_arch::{MatrixSpec, PagedCache, Role, Sharding};
+use tailrace_arch::{MatrixSpec, PagedCache, RecurrentCache, Role, Sharding};
 use tailrace_backend::Heads;
 use tailrace_kernels::{Fusion, MatrixPiece};
 
@@ -34,6 +34,15 @@ impl Rank {
         Heads { query, kv, dim: cache.heads.dim }
     }
 
+    /// The index of this shard's first query head, among all of a cache group.
+    pub fn first_query_head(self, cache: &PagedCache) -> usize {
+        if cache.is_sharded { heads_part(cache.heads, self.index, self.count)[0].start } else { 0 }
+    }
+
+    pub fn runs(self, cache: &RecurrentCache) -> bool {
+        cache.is_replicated || self.is_first()
+    }
+
     /// Returns this shard's part of an MLP's features: in whole slabs where there are enough, and never cutting the 32
     /// columns of a gate.
     pub fn intermediate(self, size: usize) -> Range<usize> {
@@ -45,6 +54,7 @@ impl Rank {
     /// Returns this shard's piece of a packed matrix, if it has any.
     pub fn piece(self, matrix: &MatrixSpec) -> Option<MatrixPiece> {
         match matrix.sharding {
+            _ if matrix.role == Role::Table => None,
             Sharding::Replicated => Some(MatrixPiece::Whole),
             Sharding::FirstShard => self.is_first().then_some(MatrixPiece::Whole),
             Sharding::QkvByHeads(heads) => {
@@ -55,6 +65,14 @@ impl Rank {
                     features(heads, heads.query + heads.kv, &kv),
                 ];
                 unless_none_or_all(queries.len(), heads.query, MatrixPiece::OutFeatures(ranges))
+            }
+            Sharding::OutputsByHeads(heads) => {
+                let [queries, _] = heads_part(heads, self.index, self.count);
+                unless_none_or_all(
+                    queries.len(),
+                    heads.query,
+                    MatrixPiece::OutFeatures(vec![features(heads, 0, &queries)]),
+                )
             }
             Sharding::InputsByHeads(heads) => {
                 let [queries, _] = heads_part(heads, self.index, self.count);

@@ -16,6 +16,8 @@ pub(crate) struct Runner<D: Device> {
     shards: Vec<Shard<D>>,
     /// The block and the branch of the last op that writes to a cache.
     last_caching_branch: Option<(usize, usize)>,
+    /// Layers after that one attend, to the keys and values of earlier layers.
+    reuses_kv: bool,
     /// Each row's index in the table of learned positions.
     position_ids: Vec<u32>,
 }
@@ -30,12 +32,13 @@ impl<D: Device> Runner<D> {
             head: HeadRunner::new(&mut shards[0].device, spec, &capacity)?,
             shards,
             last_caching_branch: spec.blocks.iter().enumerate().rev().find_map(caching_branch),
+            reuses_kv: spec.ops().any(|op| matches!(op, Op::Attention(attention) if attention.reuses_kv)),
             position_ids: Vec::with_capacity(capacity.step_tokens),
             capacity,
         })
     }
 
-    fn embed(&mut self, batch: &Batch) {
+    fn embed(&mut self, batch: &Batch) -> Result<(), Error> {
         let input = &self.spec.input;
         let first_shard = &mut self.shards[0];
         first_shard.add_embedding(input.embedding, batch.tokens(), input.scale);
@@ -54,25 +57,43 @@ impl<D: Device> Runner<D> {
         if let Some(norm) = input.norm {
             self.shards.iter_mut().for_each(|shard| shard.norm_residual(norm));
         }
+        if let Some(embedding) = input.per_layer {
+            on_residual(&mut self.shards, &self.spec, batch, |context| ops::per_layer::embed(embedding, context))?;
+        }
+        on_residual(&mut self.shards, &self.spec, batch, ops::streams::begin)
     }
 
     fn run_block(&mut self, index: usize, batch: &Batch) -> Result<(), Error> {
         let Self { spec, shards, head, .. } = self;
         let block = &spec.blocks[index];
+        if let Some(mixer) = block.mixer {
+            on_residual(shards, spec, batch, |context| ops::streams::mix(mixer, context))?;
+        }
         shards.iter_mut().for_each(|shard| shard.read_inputs(block));
         for branch in 0..block.branches.len() {
             // Past the last cache, rows that want no output have done all that they are for.
             let kept_rows = (self.last_caching_branch == Some((index, branch))).then(|| head.wanted_rows());
             if let Some(rows) = kept_rows {
-                shards.iter_mut().for_each(|shard| shard.retain(rows, branch + 1..block.branches.len()));
+                shards.iter_mut().for_each(|shard| shard.retain(rows, block, branch));
             }
             run_branch(shards, spec, batch, block, branch, kept_rows)?;
+            if let Some(rows) = kept_rows.filter(|rows| self.reuses_kv && rows.len() < batch.tokens().len()) {
+                shards.iter_mut().for_each(|shard| shard.narrow_attention(batch, rows));
+            }
         }
-        if let Some(norm) = block.norm_after_add {
-            shards.iter_mut().for_each(|shard| shard.norm_residual(norm));
-        }
-        Ok(())
+        shards.iter_mut().try_for_each(|shard| shard.end_block(block))?;
+        block.mixer.map_or(Ok(()), |_| on_residual(shards, spec, batch, ops::streams::inject))
     }
+}
+
+/// Runs `work` on each shard, with the residual rows as the context's sum.
+fn on_residual<D: Device>(
+    shards: &mut [Shard<D>],
+    spec: &ModelSpec,
+    batch: &Batch,
+    work: impl Fn(Context<'_, D>) -> Result<(), Error>,
+) -> Result<(), Error> {
+    shards.iter_mut().try_for_each(|shard| work(shard.context(spec, batch, 0, Sum::Residual)))
 }
 
 /// Leaves every shard with the whole residual stream, to which the branch has been added.
@@ -85,18 +106,22 @@ fn run_branch<D: Device>(
     kept_rows: Option<&[usize]>,
 ) -> Result<(), Error> {
     let Branch { op, post_norm, .. } = &block.branches[branch];
-    let sum = if post_norm.is_none() && block.scale == 1.0 { Sum::Residual } else { Sum::Apart };
+    let is_added_as_it_is = post_norm.is_none() && block.post_norm.is_none() && block.scale == 1.0;
+    let sum = if is_added_as_it_is { Sum::Residual } else { Sum::Apart };
     if let Op::Moe(moe) = op {
         shards.iter_mut().for_each(|shard| ops::score_experts(moe, shard.context(spec, batch, branch, sum)));
         D::submit(shards, |shard| &mut shard.device);
     }
     for shard in shards.iter_mut() {
         shard.begin_sum(sum);
-        ops::forward(op, Context { kept_rows, ..shard.context(spec, batch, branch, sum) })?;
+        let context = shard.context(spec, batch, branch, sum);
+        // The last op that writes to a cache still reads every row.
+        let num_rows = kept_rows.map_or(context.num_rows, |_| batch.tokens().len());
+        ops::forward(op, Context { kept_rows, num_rows, ..context })?;
     }
     D::all_reduce(shards, |shard| shard.sum_rows(sum));
     if sum == Sum::Apart {
-        shards.iter_mut().for_each(|shard| shard.add_result(branch, *post_norm, block.scale));
+        shards.iter_mut().for_each(|shard| shard.add_result(block, branch));
     }
     Ok(())
 }
@@ -114,12 +139,17 @@ impl<D: Device> Backend for Runner<D> {
     fn step(&mut self, batch: &Batch, sink: Sink<'_>) -> Result<(), Error> {
         self.head.begin_step(batch);
         self.shards.iter_mut().for_each(|shard| shard.begin_step(batch));
-        self.embed(batch);
+        self.embed(batch)?;
         for block in 0..self.spec.blocks.len() {
             self.run_block(block, batch)?;
         }
+        if let Some(streams) = self.spec.streams {
+            on_residual(&mut self.shards[..1], &self.spec, batch, |context| {
+                ops::streams::mix(streams.output, context)
+            })?;
+        }
         D::submit(&mut self.shards, |shard| &mut shard.device);
-        self.head.run(&self.spec.head, &mut self.shards[0], sink)?;
+        self.head.run(&self.spec, &mut self.shards[0], sink)?;
         self.shards.iter_mut().try_for_each(|shard| shard.device.finish())
     }
 }

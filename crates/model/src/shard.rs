@@ -1,10 +1,13 @@
 //! One device, with its part of the weights and the caches. Every shard holds the whole residual stream.
 
 use tailrace_arch::{self as arch, Block, CacheSpec, ModelSpec, Op, WeightId};
-use tailrace_backend::{AttentionSpec, Batch, CacheCapacity, CacheRoom, Capacity, Device, Error, Mixture};
+use tailrace_backend::{
+    AttentionSegment, AttentionSpec, Batch, CacheCapacity, CacheRoom, Capacity, Device, Error, Mixture,
+};
 
-use crate::ops::{self, Buffers, Cache, Context};
+use crate::ops::{self, Buffers, Cache, Carried, Context};
 use crate::rank::Rank;
+use crate::table::TableRow;
 use crate::weights::ShardWeights;
 
 /// Where the shards' parts of a branch's result are summed.
@@ -24,11 +27,15 @@ pub(crate) struct Shard<D: Device> {
     pub inputs: Vec<D::Rows>,
     /// A result on its way into the residual stream.
     pub result: D::Rows,
+    /// The sum of the branches, in a block that norms it.
+    block_sum: D::Rows,
+    carried: Carried<D>,
     rank: Rank,
     num_rows: usize,
     caches: Vec<Cache<D>>,
     routings: Vec<(Mixture, D::Routing)>,
     buffers: Buffers<D>,
+    table_row: TableRow,
     /// The device is dropped last, after all that it has allocated.
     pub device: D,
 }
@@ -37,10 +44,14 @@ fn most_branches(spec: &ModelSpec) -> usize {
     spec.blocks.iter().map(|block| block.branches.len()).max().unwrap_or(1)
 }
 
+fn block_sum_width(spec: &ModelSpec) -> usize {
+    if spec.blocks.iter().any(|block| block.post_norm.is_some()) { spec.hidden_size } else { 0 }
+}
+
 /// The widths of all the rows that a shard works in, added up.
 pub(crate) fn values_per_row(spec: &ModelSpec, rank: Rank) -> usize {
-    let of_ops: usize = ops::buffers(spec, rank).iter().map(|buffer| buffer.width).sum();
-    (2 + most_branches(spec)) * spec.hidden_size + of_ops
+    let of_ops: usize = ops::buffers(spec, rank).iter().map(|buffer| buffer.width * buffer.rows_per_token).sum();
+    (2 + most_branches(spec)) * spec.hidden_size + block_sum_width(spec) + of_ops
 }
 
 impl<D: Device> Shard<D> {
@@ -64,11 +75,34 @@ impl<D: Device> Shard<D> {
         let residual = hidden_rows()?;
         let result = hidden_rows()?;
         let inputs = (0..most_branches(spec)).map(|_| hidden_rows()).collect::<Result<_, _>>()?;
+        let block_sum = device.new_rows(max_rows, block_sum_width(spec), true)?;
+        let mut carry = |width: Option<usize>| width.map(|width| device.new_rows(max_rows, width, false)).transpose();
+        let per_layer = spec.input.per_layer.filter(|_| rank.is_first());
+        let carried = Carried {
+            per_layer: carry(per_layer.map(|embedding| spec.matrix(embedding.table).in_features))?,
+            streams: carry(spec.streams.map(|streams| streams.count * spec.hidden_size))?,
+            injection: carry(spec.streams.map(|streams| streams.count))?,
+        };
         let buffers = Buffers::new(&mut device, ops::buffers(spec, rank), max_rows)?;
         let groups = spec.caches.iter().zip(&capacity.caches);
         let caches = groups.map(|(cache, &room)| new_cache(&mut device, cache, room, rank, capacity));
         let caches = caches.collect::<Result<_, _>>()?;
-        Ok(Self { weights, residual, inputs, result, rank, num_rows: 0, caches, routings, buffers, device })
+        let table_row = TableRow::new(spec);
+        Ok(Self {
+            weights,
+            residual,
+            inputs,
+            result,
+            block_sum,
+            carried,
+            rank,
+            num_rows: 0,
+            caches,
+            routings,
+            buffers,
+            table_row,
+            device,
+        })
     }
 
     pub fn begin_step(&mut self, batch: &Batch) {
@@ -79,6 +113,23 @@ impl<D: Device> Shard<D> {
             }
         }
         self.device.clear(&mut self.residual, self.num_rows);
+    }
+
+    /// Lets the layers that reuse KV attend with the given `rows` of the batch alone, which ascend.
+    pub fn narrow_attention(&mut self, batch: &Batch, rows: &[usize]) {
+        for (group, cache) in self.caches.iter_mut().enumerate() {
+            let Cache::Paged(cache) = cache else { continue };
+            let runs = batch.segments().iter().zip(batch.attention_segments(group)).flat_map(|(segment, whole)| {
+                let [start, end] =
+                    [segment.rows.start, segment.rows.end].map(|edge| rows.partition_point(|&row| row < edge));
+                rows[start..end].chunk_by(|row, next| row + 1 == *next).map(move |run| AttentionSegment {
+                    num_tokens: run.len(),
+                    position: whole.position + run[0] - segment.rows.start,
+                    ..whole
+                })
+            });
+            self.device.begin_attention(cache, runs);
+        }
     }
 
     pub fn add_embedding(&mut self, table: WeightId, ids: &[u32], scale: f32) {
@@ -92,7 +143,8 @@ impl<D: Device> Shard<D> {
         std::mem::swap(&mut self.residual, &mut self.result);
     }
 
-    /// Gives each branch its input, before any of them changes the residual stream.
+    /// Gives each branch its input, before any of them changes the residual stream. Between the residual streams of a model
+    /// that has several, those rows then gather the block's result alone.
     pub fn read_inputs(&mut self, block: &Block) {
         for (branch, input) in block.branches.iter().zip(&mut self.inputs) {
             match branch.pre_norm {
@@ -102,6 +154,12 @@ impl<D: Device> Shard<D> {
                     self.device.add(&self.residual, 1.0, input);
                 }
             }
+        }
+        if block.mixer.is_some() {
+            self.device.clear(&mut self.residual, self.num_rows);
+        }
+        if block.post_norm.is_some() {
+            self.device.clear(&mut self.block_sum, self.num_rows);
         }
     }
 
@@ -129,26 +187,48 @@ impl<D: Device> Shard<D> {
             caches: &mut self.caches,
             routings: &mut self.routings,
             buffers: &mut self.buffers,
+            table_row: &mut self.table_row,
+            carried: &mut self.carried,
+            num_rows: self.num_rows,
             input: &self.inputs[branch],
             sum: if sum == Sum::Apart { &mut self.result } else { &mut self.residual },
         }
     }
 
-    /// `x += scale * post_norm(result)`. The branch's input has been read, so its rows serve for the norm.
-    pub fn add_result(&mut self, branch: usize, post_norm: Option<arch::Norm>, scale: f32) {
+    /// `x += scale * post_norm(result)`, unless the block first gathers all its results. The branch's input has been read,
+    /// so its rows serve for the norm.
+    pub fn add_result(&mut self, block: &Block, branch: usize) {
         let mut result = &self.result;
-        if let Some(norm) = post_norm {
+        if let Some(norm) = block.branches[branch].post_norm {
             self.device.norm(result, 0..self.num_rows, self.weights.norm(norm), &mut self.inputs[branch]);
             result = &self.inputs[branch];
         }
-        self.device.add(result, scale, &mut self.residual);
+        match block.post_norm {
+            Some(_) => self.device.add(result, 1.0, &mut self.block_sum),
+            None => self.device.add(result, block.scale, &mut self.residual),
+        }
     }
 
-    /// Keeps only `rows`, in the residual stream and in the inputs of the given branches.
-    pub fn retain(&mut self, rows: &[usize], branches: std::ops::Range<usize>) {
-        self.device.retain(&mut self.residual, rows);
-        for input in &mut self.inputs[branches] {
-            self.device.retain(input, rows);
+    /// Does what follows a block's branches.
+    pub fn end_block(&mut self, block: &Block) -> Result<(), Error> {
+        if let Some(norm) = block.post_norm {
+            self.device.norm(&self.block_sum, 0..self.num_rows, self.weights.norm(norm), &mut self.result);
+            self.device.add(&self.result, block.scale, &mut self.residual);
+        }
+        if let Some(norm) = block.norm_after_add {
+            self.norm_residual(norm);
+        }
+        block.output_scale.map_or(Ok(()), |factor| self.device.scale(&mut self.residual, self.weights.vector(factor)))
+    }
+
+    /// Keeps only `rows`, in all that outlasts the given branch of `block`.
+    pub fn retain(&mut self, rows: &[usize], block: &Block, branch: usize) {
+        let Carried { per_layer, streams, injection } = &mut self.carried;
+        let carried = [per_layer, streams, injection].into_iter().flatten();
+        let block_sum = block.post_norm.map(|_| &mut self.block_sum);
+        let later_inputs = &mut self.inputs[branch + 1..block.branches.len()];
+        for x in [&mut self.residual].into_iter().chain(later_inputs).chain(block_sum).chain(carried) {
+            self.device.retain(x, rows);
         }
         self.num_rows = rows.len();
     }
@@ -170,14 +250,17 @@ fn new_cache<D: Device>(
                 rotary_scale: cache.rope.scale,
                 mask: cache.mask,
                 score_cap: cache.score_cap,
+                query_scaling: cache.rope.query_scaling,
+                indexer: cache.indexer,
             };
             let max_table_entries = capacity.table_entries();
             let room = CacheRoom { num_blocks: blocks, max_rows: capacity.step_tokens, max_table_entries };
             Cache::Paged(device.new_kv_cache(attention, room)?)
         }
-        (&CacheSpec::Conv(conv), CacheCapacity::Recurrent { slots }) if rank.is_first() => {
-            Cache::Conv(device.new_conv_states(conv, slots)?)
-        }
+        (CacheSpec::Recurrent(cache), CacheCapacity::Recurrent { slots }) if rank.runs(cache) => Cache::Recurrent {
+            states: device.new_states(cache.spec, slots)?,
+            tokens: vec![0; slots * cache.spec.layers * cache.token_history],
+        },
         _ => Cache::Elsewhere,
     })
 }

@@ -1,8 +1,10 @@
 //! A model's weights in any form: as found in files, as packed, or as a device holds them.
 
 use tailrace_arch::{self as arch, MatrixSpec, Role, WeightId};
-use tailrace_backend::Norm;
+use tailrace_backend::{ConvKind, ConvLayer, GroupNorm, Norm};
 use tailrace_kernels::{Format, Fusion, Shape};
+
+use crate::table::Table;
 
 /// An entry of the weight table.
 #[derive(Clone)]
@@ -17,21 +19,39 @@ impl<M, V> Weight<M, V> {
     }
 }
 
-/// One shard's weights, by [`WeightId`]. An entry is `None` if the shard has no part of that matrix.
-pub(crate) struct ShardWeights<M, V>(pub Vec<Option<Weight<M, V>>>);
+/// One shard's weights, by [`WeightId`].
+pub(crate) struct ShardWeights<M, V> {
+    /// An entry is `None` if the shard has no part of that matrix, or if it is a table.
+    pub held: Vec<Option<Weight<M, V>>>,
+    pub tables: Vec<Option<Table>>,
+}
 
 impl<M, V> ShardWeights<M, V> {
     pub fn has(&self, id: WeightId) -> bool {
-        self.0[id.0].is_some()
+        self.held[id.0].is_some()
     }
 
     pub fn matrix(&self, id: WeightId) -> &M {
-        self.0[id.0].as_ref().and_then(Weight::as_matrix).expect("the shard has a part of this matrix")
+        self.held[id.0].as_ref().and_then(Weight::as_matrix).expect("the shard has a part of this matrix")
     }
 
     pub fn vector(&self, id: WeightId) -> &V {
-        let Some(Weight::Vector(vector)) = &self.0[id.0] else { unreachable!("every shard has every vector") };
+        let Some(Weight::Vector(vector)) = &self.held[id.0] else { unreachable!("every shard has every vector") };
         vector
+    }
+
+    pub fn table(&self, id: WeightId) -> &Table {
+        self.tables[id.0].as_ref().expect("every shard has every table")
+    }
+
+    /// `norm`, for each group of `size` columns.
+    pub fn group_norm(&self, norm: arch::Norm, size: usize) -> GroupNorm<'_, V> {
+        GroupNorm { weight: Some(self.vector(norm.weight)), ..GroupNorm::weightless(size, norm.epsilon) }
+    }
+
+    pub fn conv(&self, conv: arch::Conv, kind: ConvKind) -> ConvLayer<'_, V> {
+        let bias = conv.bias.map(|id| self.vector(id));
+        ConvLayer { index: conv.cache.index, kernel: self.vector(conv.kernel), bias, kind }
     }
 
     pub fn norm(&self, norm: arch::Norm) -> Norm<'_, V> {

@@ -13,7 +13,7 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 #[test]
 fn a_step_allocates_nothing() {
-    let others = ["mixtral", "gemma3_text", "gpt2", "olmo2", "lfm2"].map(|name| (name, Precision::Int8));
+    let others = support::FAMILIES.map(|name| (name, Precision::Int8));
     for (name, precision) in Precision::ALL.map(|precision| ("bf16-tied", precision)).into_iter().chain(others) {
         let options = Options { precision: Some(precision), threads: 3, ..Options::default() };
         let mut backend = support::load(&support::tiny(name), options).unwrap();
@@ -28,6 +28,6 @@ fn a_step_allocates_nothing() {
             backend.step_serially(&batch, &mut |_, _| outputs += 1).unwrap();
         }
         let change = region.change();
-        assert_eq!((outputs, change.allocations, change.reallocations), (308, 0, 0));
+        assert_eq!((outputs, change.allocations, change.reallocations), (308, 0, 0), "{name}");
     }
 }

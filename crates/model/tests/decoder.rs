@@ -76,31 +76,36 @@ fn logits_are_the_same_bits_in_any_batch_chunks_and_threads() {
 #[test]
 fn rows_that_want_nothing_change_nothing() {
     let tokens = tokens();
-    let all = logits_of(&tiny(MODELS[0])).unwrap();
-    let mut backend = load(&tiny(MODELS[0]), Options::default()).unwrap();
     let want = |position| match position {
         20 => Want::ArgMax,
-        36 => Want::Logits,
+        35 | 36 => Want::Logits,
         _ => Want::Nothing,
     };
-    let mut batch = Batch::new(backend.capacity());
-    let mut seen = Vec::new();
-    for positions in [0..10, 10..37] {
-        batch.clear();
-        batch.push_with_blocks(positions.start, &[2, 0, 1], positions.clone().map(|at| (tokens[at], want(at))));
-        backend
-            .step_serially(&batch, &mut |row, output| {
-                let expected = &all[positions.start + row];
-                seen.push(positions.start + row);
+    for name in FAMILIES {
+        let all = logits_of(&tiny(name)).unwrap();
+        let mut backend = load(&tiny(name), Options::default()).unwrap();
+        let mut batch = Batch::new(backend.capacity());
+        let mut seen = Vec::new();
+        for positions in [0..10, 10..37] {
+            batch.clear();
+            batch.push_with_blocks(0, &[3], [(1, Want::Nothing)]);
+            batch.push_with_blocks(positions.start, &[2, 0, 1], positions.clone().map(|at| (tokens[at], want(at))));
+            let mut check = |row: usize, output: Output<'_>| {
+                let position = positions.start + row - 1;
+                let expected = &all[position];
+                seen.push(position);
                 match output {
-                    Output::ArgMax(id) => assert!(expected.iter().all(|&logit| logit <= expected[id as usize])),
-                    Output::Logits(logits) => assert_eq!(logits.values, expected),
+                    Output::ArgMax(id) => {
+                        assert!(expected.iter().all(|&logit| logit <= expected[id as usize]), "{name}")
+                    }
+                    Output::Logits(logits) => assert_eq!(logits.values, expected, "{name}"),
                     Output::NotFinite => panic!(),
                 }
-            })
-            .unwrap();
+            };
+            backend.step_serially(&batch, &mut check).unwrap();
+        }
+        assert_eq!(seen, [20, 35, 36]);
     }
-    assert_eq!(seen, [20, 36]);
 }
 
 #[test]

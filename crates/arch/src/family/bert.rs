@@ -113,7 +113,7 @@ fn encoder(config: Config, variant: Variant) -> Result<ModelSpec, Error> {
             (mlp.build(&mut model, &layer), variant.mlp_norm),
         ] {
             let norm_after_add = Some(model.norm(layer.name(norm)));
-            model.push(vec![Branch { pre_norm: None, op, post_norm: None }], norm_after_add);
+            model.push(vec![Branch { pre_norm: None, op, post_norm: None }]).norm_after_add = norm_after_add;
         }
     }
 
@@ -131,9 +131,10 @@ fn encoder(config: Config, variant: Variant) -> Result<ModelSpec, Error> {
         first_position: variant.first_position,
         token_types: variant.has_token_types.then(|| model.matrix(token_types)),
         norm: Some(model.norm(name("LayerNorm"))),
+        per_layer: None,
     };
     // A head begins with a norm, so it takes over that of the last block.
-    let norm = model.blocks.last_mut().and_then(|block| block.norm_after_add.take()).expect("there is a layer");
+    let norm = model.blocks.last_mut().and_then(|block| block.norm_after_add.take());
     let task = Task::Classify { pooler, activation: variant.pooler_activation, classifier };
     Ok(model.finish(input, Head { norm, output, task }))
 }

@@ -8,9 +8,9 @@ use crate::config::{Config, Error};
 use crate::limits::MAX_COUNT;
 use crate::ops::{AttentionConfig, MlpConfig, QkNormNames};
 use crate::rope;
-use crate::spec::{Branch, ModelSpec};
+use crate::spec::ModelSpec;
 
-fn with_gemma_defaults(config: Config) -> Config {
+pub(super) fn with_gemma_defaults(config: Config) -> Config {
     // Some checkpoints also have a `hidden_act`, which is wrong for them.
     config.without("hidden_act").with_aliases(&[("hidden_act", "hidden_activation")]).with_defaults(json!({
         "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "hidden_act": "gelu_pytorch_tanh",
@@ -36,8 +36,8 @@ fn stack(config: &Config, mut model: Builder, attention: &AttentionConfig) -> Re
             ("input_layernorm", attention.build(&mut model, &layer), "post_attention_layernorm"),
             ("pre_feedforward_layernorm", mlp.build(&mut model, &layer), "post_feedforward_layernorm"),
         ] {
-            let [pre_norm, post_norm] = [pre_norm, post_norm].map(|name| Some(model.norm(layer.name(name))));
-            model.push(vec![Branch { pre_norm, op, post_norm }], None);
+            let branch = model.sandwich(&layer, pre_norm, op, post_norm);
+            model.push(vec![branch]);
         }
     }
     Ok(model.finish_lm(&LM_NAMES, None))

@@ -8,9 +8,10 @@ use crate::ops::{AttentionConfig, MlpConfig, MlpNames, QkvNames};
 use crate::rope;
 use crate::spec::{Branch, ModelSpec};
 
-const GPT_NAMES: LmNames = LmNames { embedding: "transformer.wte", final_norm: "transformer.ln_f", lm_head: "lm_head" };
+const GPT_NAMES: LmNames =
+    LmNames { embedding: "transformer.wte", final_norm: Some("transformer.ln_f"), lm_head: "lm_head" };
 const NEOX_NAMES: LmNames =
-    LmNames { embedding: "gpt_neox.embed_in", final_norm: "gpt_neox.final_layer_norm", lm_head: "embed_out" };
+    LmNames { embedding: "gpt_neox.embed_in", final_norm: Some("gpt_neox.final_layer_norm"), lm_head: "embed_out" };
 
 const GPT_KEYS: [(&str, &str); 7] = [
     ("hidden_size", "n_embd"),
@@ -44,7 +45,7 @@ pub(super) fn gpt2(config: Config) -> Result<ModelSpec, Error> {
     for layer in model.layers("transformer.h") {
         attention.score_scale = if scales_by_layer { score_scale / (layer.index + 1) as f32 } else { score_scale };
         for (norm, op) in [("ln_1", attention.build(&mut model, &layer)), ("ln_2", mlp.build(&mut model, &layer))] {
-            model.push_pre_norm(layer.name(norm), op);
+            model.push_pre_norm(layer.name(norm), [op]);
         }
     }
     Ok(model.finish_lm(&GPT_NAMES, Some("transformer.wpe")))
@@ -69,7 +70,7 @@ pub(super) fn gptj(config: Config) -> Result<ModelSpec, Error> {
     for layer in model.layers("transformer.h") {
         let pre_norm = Some(model.norm(layer.name("ln_1")));
         let ops = [attention.build(&mut model, &layer), mlp.build(&mut model, &layer)];
-        model.push(ops.map(|op| Branch { pre_norm, op, post_norm: None }).into(), None);
+        model.push(ops.map(|op| Branch { pre_norm, op, post_norm: None }).into());
     }
     Ok(model.finish_lm(&GPT_NAMES, None))
 }
@@ -95,9 +96,8 @@ pub(super) fn neox(config: Config) -> Result<ModelSpec, Error> {
         ];
         let branches =
             ops.map(|(norm, op)| Branch { pre_norm: Some(model.norm(layer.name(norm))), op, post_norm: None });
-        match is_parallel {
-            true => model.push(branches.into(), None),
-            false => branches.into_iter().for_each(|branch| model.push(vec![branch], None)),
+        for block in branches.chunks(if is_parallel { 2 } else { 1 }) {
+            model.push(block.to_vec());
         }
     }
     Ok(model.finish_lm(&NEOX_NAMES, None))

@@ -1,11 +1,21 @@
 //! Each family of models is one function from `config.json` to a [`ModelSpec`]. Defaults are those of transformers.
 
 mod bert;
+mod deepseek;
 mod gemma;
+mod gemma4;
 mod gpt;
+mod gpt_oss;
+mod granite;
 mod lfm;
 mod llama;
+mod mistral;
+mod multimodal;
+mod nemotron;
 mod olmo;
+mod qwen;
+mod qwen4;
+mod qwen_hybrid;
 
 use crate::config::{Config, Error};
 use crate::spec::ModelSpec;
@@ -13,23 +23,49 @@ use crate::spec::ModelSpec;
 type Family = fn(Config) -> Result<ModelSpec, Error>;
 
 const GENERATES: &str = "ForCausalLM";
+const MULTIMODAL: &str = "ForConditionalGeneration";
 const CLASSIFIES: &str = "ForSequenceClassification";
 
 /// Each `model_type`, and how the name of its architecture must end.
 const FAMILIES: &[(&str, &str, Family)] = &[
     ("llama", GENERATES, llama::llama),
-    ("mistral", GENERATES, llama::mistral),
-    ("mixtral", GENERATES, llama::mixtral),
-    ("qwen2", GENERATES, llama::qwen2),
-    ("qwen3", GENERATES, llama::qwen3),
-    ("qwen3_moe", GENERATES, llama::qwen3_moe),
+    ("smollm3", GENERATES, llama::smollm3),
     ("phi3", GENERATES, llama::phi3),
-    ("granite", GENERATES, llama::granite),
-    ("olmo2", GENERATES, olmo::olmo2),
-    ("lfm2", GENERATES, lfm::lfm2),
+    ("mistral", GENERATES, mistral::mistral),
+    ("mixtral", GENERATES, mistral::mixtral),
+    ("ministral3", GENERATES, mistral::ministral3),
+    ("mistral3", MULTIMODAL, mistral::mistral3),
+    ("qwen2", GENERATES, qwen::qwen2),
+    ("qwen3", GENERATES, qwen::qwen3),
+    ("qwen3_moe", GENERATES, qwen::qwen3_moe),
+    ("qwen3_vl", MULTIMODAL, qwen::qwen3_vl),
+    ("qwen3_vl_moe", MULTIMODAL, qwen::qwen3_vl_moe),
+    ("qwen3_next", GENERATES, qwen_hybrid::qwen3_next),
+    ("qwen3_5", MULTIMODAL, qwen_hybrid::qwen3_5),
+    ("qwen3_5_text", GENERATES, qwen_hybrid::qwen3_5_text),
+    ("qwen3_5_moe", MULTIMODAL, qwen_hybrid::qwen3_5_moe),
+    ("qwen3_5_moe_text", GENERATES, qwen_hybrid::qwen3_5_moe_text),
+    ("qwen4_moe", MULTIMODAL, qwen4::qwen4_moe),
+    ("qwen4_moe_text", GENERATES, qwen4::qwen4_moe_text),
     ("gemma2", GENERATES, gemma::gemma2),
+    ("gemma3", MULTIMODAL, gemma::gemma3),
     ("gemma3_text", GENERATES, gemma::gemma3_text),
-    ("gemma3", "ForConditionalGeneration", gemma::gemma3),
+    ("gemma4", MULTIMODAL, gemma4::gemma4),
+    ("gemma4_text", GENERATES, gemma4::gemma4_text),
+    ("gemma4_unified", MULTIMODAL, gemma4::gemma4_unified),
+    ("gemma4_unified_text", GENERATES, gemma4::gemma4_unified_text),
+    ("gpt_oss", GENERATES, gpt_oss::gpt_oss),
+    ("granite", GENERATES, granite::granite),
+    ("granitemoehybrid", GENERATES, granite::granitemoehybrid),
+    ("nemotron_h", GENERATES, nemotron::nemotron_h),
+    ("olmo2", GENERATES, olmo::olmo2),
+    ("olmo3", GENERATES, olmo::olmo3),
+    ("lfm2", GENERATES, lfm::lfm2),
+    ("lfm2_moe", GENERATES, lfm::lfm2_moe),
+    ("lfm3", GENERATES, lfm::lfm3),
+    ("deepseek_v3", GENERATES, deepseek::deepseek_v3),
+    ("glm4_moe", GENERATES, deepseek::glm4_moe),
+    ("glm4_moe_lite", GENERATES, deepseek::glm4_moe_lite),
     ("gpt2", "LMHeadModel", gpt::gpt2),
     ("gptj", GENERATES, gpt::gptj),
     ("gpt_neox", GENERATES, gpt::neox),

@@ -1,14 +1,16 @@
 //! The settings of grouped-query attention.
 
-use tailrace_backend::{AttentionMask, Heads};
+use tailrace_backend::{AttentionMask, Heads, IndexerSpec};
 
 use crate::builder::{Builder, Layer, NormKind};
 use crate::config::{Config, Error};
 use crate::limits::{MAX_CONTEXT, MAX_COUNT};
+use crate::op::{Attention, CacheLayer, Indexer, Op, OutputGate, QkNorm};
 use crate::rope::{self, Rope};
-use crate::spec::{Attention, CacheSpec, Op, PagedCache, QkNorm};
+use crate::spec::{CacheSpec, PagedCache};
 use crate::weights::{IdleKeyBias, MatrixSpec, Part, RowOrder, Sharding};
 
+#[derive(Clone, Copy)]
 pub(crate) enum QkvNames {
     Apart([&'static str; 3]),
     /// One matrix has all queries, then all keys, then all values.
@@ -24,6 +26,16 @@ pub(crate) enum QkNormNames {
     AcrossHeads([&'static str; 2]),
 }
 
+/// Where the logits of an output gate come from.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum GateNames {
+    /// The queries' matrix has each head's query, and then a gate for each of its features.
+    AfterEachQuery,
+    /// This matrix has one gate for each head.
+    PerHead(&'static str),
+}
+
+#[derive(Clone)]
 pub(crate) struct SlidingWindow {
     pub tokens: usize,
     pub rope: Rope,
@@ -31,6 +43,7 @@ pub(crate) struct SlidingWindow {
     layers: Vec<bool>,
 }
 
+#[derive(Clone)]
 pub(crate) struct AttentionConfig {
     pub qkv_proj: QkvNames,
     pub o_proj: &'static str,
@@ -48,6 +61,11 @@ pub(crate) struct AttentionConfig {
     /// The checkpoint's RoPE pairs are neighbours, as in GPT-J.
     pub has_interleaved_rope: bool,
     pub window: Option<SlidingWindow>,
+    /// Each head of values gets a weightless RMSNorm.
+    pub has_value_norm: bool,
+    pub sinks: Option<&'static str>,
+    pub output_gate: Option<GateNames>,
+    pub indexer: Option<IndexerSpec>,
 }
 
 impl AttentionConfig {
@@ -74,6 +92,10 @@ impl AttentionConfig {
             mask: AttentionMask::Causal,
             has_interleaved_rope: false,
             window: None,
+            has_value_norm: false,
+            sinks: None,
+            output_gate: None,
+            indexer: None,
         })
     }
 
@@ -110,25 +132,51 @@ impl AttentionConfig {
         Ok(())
     }
 
+    /// The settings of the full or of the sliding layers, in a family whose `rope_parameters` has a section for each.
+    /// `max_position_embeddings` is then the length after any scaling.
+    pub fn of_layer_type(mut self, config: &Config, model: &Builder, slides: bool) -> Result<Self, Error> {
+        let name = if slides { "sliding_attention" } else { "full_attention" };
+        let section = config.section("rope_parameters")?.map_or(Ok(None), |types| types.section(name))?;
+        let section = section.ok_or_else(|| config.error(format!("`rope_parameters` lacks `{name}`")))?;
+        self.rope = rope::read(config, Some(section), self.heads.dim, model.context)?.0;
+        if slides {
+            self.mask = AttentionMask::SlidingWindow(config.size("sliding_window", None, MAX_CONTEXT)?);
+        }
+        Ok(self)
+    }
+
     pub fn build(&self, model: &mut Builder, layer: &Layer) -> Op {
-        let Self { heads, is_transposed, score_cap, .. } = *self;
+        self.build_reusing(model, layer, None)
+    }
+
+    /// With `reused`, the layer has no keys or values of its own, and reads those of an earlier one.
+    pub fn build_reusing(&self, model: &mut Builder, layer: &Layer, reused: Option<CacheLayer>) -> Op {
+        let Self { heads, is_transposed, score_cap, indexer, .. } = *self;
         let (rope, mask) = match self.window.as_ref().filter(|window| window.layers[layer.index]) {
             Some(window) => (&window.rope, AttentionMask::SlidingWindow(window.tokens)),
             None => (&self.rope, self.mask),
         };
-        // A norm across heads needs them all on one device.
-        let is_sharded = !matches!(self.qk_norm, Some(QkNormNames::AcrossHeads(_)));
-        let sharding = |by_heads| if is_sharded { by_heads } else { Sharding::FirstShard };
-        let is_key_bias_idle = self.qk_norm.is_none() && score_cap.is_none();
+        let reuses_kv = reused.is_some();
+        let is_key_bias_idle = self.qk_norm.is_none() && score_cap.is_none() && self.sinks.is_none();
+        let mut qkv_parts = self.qkv_parts(layer, rope);
+        qkv_parts.truncate(if reuses_kv { 1 } else { 3 });
 
         let qkv_proj = model.matrix(MatrixSpec {
             has_bias: self.has_qkv_bias,
             is_transposed,
-            sharding: sharding(Sharding::QkvByHeads(heads)),
+            sharding: self.sharding(if reuses_kv {
+                Sharding::OutputsByHeads(heads)
+            } else {
+                Sharding::QkvByHeads(heads)
+            }),
             idle_key_bias: is_key_bias_idle.then_some(IdleKeyBias { heads, rotated: rope.rotated_dims() }),
-            ..MatrixSpec::new(self.qkv_parts(layer, rope), model.hidden_size)
+            ..MatrixSpec::new(qkv_parts, model.hidden_size)
         });
         let qk_norm = self.qk_norm.map(|names| match names {
+            // There are no keys to norm, so the queries' norm stands in.
+            QkNormNames::PerHead([query, _]) if reuses_kv => {
+                QkNorm::PerHead([model.norm_of_len(layer.name(query), heads.dim); 2])
+            }
             QkNormNames::PerHead(names) => {
                 QkNorm::PerHead(names.map(|name| model.norm_of_len(layer.name(name), heads.dim)))
             }
@@ -137,15 +185,55 @@ impl AttentionConfig {
                 model.norm_of_len(layer.name(key), heads.kv * heads.dim),
             ]),
         });
-        let o_proj = model.matrix(MatrixSpec {
-            has_bias: self.has_o_bias,
-            is_transposed,
-            sharding: sharding(Sharding::InputsByHeads(heads)),
-            ..MatrixSpec::new(vec![Part::whole(layer.name(self.o_proj), model.hidden_size)], heads.query * heads.dim)
-        });
-        let cache = PagedCache { heads, layers: 0, rope: rope.clone(), mask, score_cap, is_sharded };
-        let cache = model.cache_layer(CacheSpec::Paged(cache));
-        Op::Attention(Attention { qkv_proj, qk_norm, cache, score_scale: self.score_scale, o_proj })
+        let cache = PagedCache {
+            heads,
+            layers: 0,
+            rope: rope.clone(),
+            mask,
+            score_cap,
+            indexer,
+            is_sharded: self.is_sharded(),
+        };
+        Op::Attention(Attention {
+            qkv_proj,
+            qk_norm,
+            value_norm: (self.has_value_norm && !reuses_kv).then_some(model.norm_epsilon),
+            cache: reused.unwrap_or_else(|| model.cache_layer(CacheSpec::Paged(cache))),
+            reuses_kv,
+            score_scale: self.score_scale,
+            sinks: self.sinks.map(|name| model.plain_vector(layer.name(name), heads.query)),
+            indexer: indexer.map(|spec| build_indexer(model, layer, spec)),
+            output_gate: self.output_gate.map(|names| self.build_gate(model, layer, names)),
+            o_proj: model.matrix(MatrixSpec {
+                has_bias: self.has_o_bias,
+                is_transposed,
+                sharding: self.sharding(Sharding::InputsByHeads(heads)),
+                ..MatrixSpec::linear(layer.name(self.o_proj), heads.query * heads.dim, model.hidden_size)
+            }),
+        })
+    }
+
+    /// A norm across heads needs them all on one device.
+    fn is_sharded(&self) -> bool {
+        !matches!(self.qk_norm, Some(QkNormNames::AcrossHeads(_)))
+    }
+
+    fn sharding(&self, by_heads: Sharding) -> Sharding {
+        if self.is_sharded() { by_heads } else { Sharding::FirstShard }
+    }
+
+    fn build_gate(&self, model: &mut Builder, layer: &Layer, names: GateNames) -> OutputGate {
+        let Heads { query, dim, .. } = self.heads;
+        let (matrix, group) = match names {
+            GateNames::PerHead(name) => (model.small_matrix(layer.name(name), query), dim),
+            GateNames::AfterEachQuery => {
+                let part =
+                    self.qkv_parts(layer, &self.rope).remove(0).ordered(RowOrder::in_groups(2 * dim, dim..2 * dim));
+                (MatrixSpec { has_bias: self.has_qkv_bias, ..MatrixSpec::new(vec![part], model.hidden_size) }, 1)
+            }
+        };
+        let sharding = self.sharding(Sharding::OutputsByHeads(Heads { dim: dim / group, ..self.heads }));
+        OutputGate { proj: model.matrix(MatrixSpec { sharding, ..matrix }), group }
     }
 
     /// The tensors that give all queries, then all keys, then all values.
@@ -153,6 +241,10 @@ impl AttentionConfig {
         let Heads { query, kv, dim: head_dim } = self.heads;
         let part = |name, heads| Part::whole(layer.name(name), heads * head_dim);
         match self.qkv_proj {
+            QkvNames::Apart([q_proj, k_proj, v_proj]) if self.output_gate == Some(GateNames::AfterEachQuery) => {
+                let queries = part(q_proj, 2 * query).ordered(RowOrder::in_groups(2 * head_dim, 0..head_dim));
+                vec![queries, part(k_proj, kv), part(v_proj, kv)]
+            }
             QkvNames::Apart([q_proj, k_proj, v_proj]) => {
                 let order = match self.has_interleaved_rope {
                     true => RowOrder::SplitPairs { head_dim, rotated: rope.rotated_dims() },
@@ -163,5 +255,16 @@ impl AttentionConfig {
             QkvNames::Stacked(name) => vec![part(name, query + 2 * kv)],
             QkvNames::ByHead(name) => vec![part(name, 3 * query).ordered(RowOrder::GroupQkv { head_dim })],
         }
+    }
+}
+
+/// Every shard selects for its own heads, so each has the whole indexer.
+fn build_indexer(model: &mut Builder, layer: &Layer, IndexerSpec { heads, dim, .. }: IndexerSpec) -> Indexer {
+    let name = |name| layer.name(&format!("self_attn.indexer.{name}"));
+    let qk_proj = MatrixSpec::linear(name("index_qk_proj"), model.hidden_size, (heads + 1) * dim);
+    Indexer {
+        qk_proj: model.matrix(MatrixSpec { sharding: Sharding::Replicated, ..qk_proj }),
+        q_norm: model.norm_of_len(name("q_layernorm"), dim),
+        k_norm: model.norm_of_len(name("k_layernorm"), dim),
     }
 }

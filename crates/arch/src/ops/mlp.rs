@@ -5,10 +5,10 @@ use tailrace_backend::Activation;
 use crate::builder::{Builder, Layer, NormKind};
 use crate::config::{Config, Error};
 use crate::limits::MAX_SIZE;
-use crate::spec::{Mlp, Op};
+use crate::op::{Mlp, Op};
 use crate::weights::{FusedExperts, MatrixSpec, Part, Role, RowOrder, Sharding};
 
-const ACTIVATIONS: [(&str, Activation); 8] = [
+const ACTIVATIONS: [(&str, Activation); 9] = [
     ("silu", Activation::Silu),
     ("swish", Activation::Silu),
     ("gelu", Activation::Gelu),
@@ -17,6 +17,7 @@ const ACTIVATIONS: [(&str, Activation); 8] = [
     ("gelu_fast", Activation::GeluTanh),
     ("gelu_pytorch_tanh", Activation::GeluTanh),
     ("relu", Activation::Relu),
+    ("relu2", Activation::ReluSquared),
 ];
 
 /// The names of the projections, after the MLP's own prefix.
@@ -43,11 +44,15 @@ pub(crate) struct MlpConfig {
     /// What the projections' names begin with, within a layer.
     pub prefix: String,
     pub names: MlpNames,
+    /// The size of what it reads and gives.
+    pub hidden_size: usize,
     pub intermediate_size: usize,
     pub activation: Activation,
     pub has_bias: bool,
     /// The checkpoint's matrices are `[in_features, out_features]`.
     pub is_transposed: bool,
+    /// The name, within a layer, of a projection whose sigmoid multiplies the result.
+    pub output_gate: Option<&'static str>,
 }
 
 impl MlpConfig {
@@ -57,6 +62,7 @@ impl MlpConfig {
         Ok(Self {
             prefix: "mlp.".to_owned(),
             names: MlpNames::Gated { gate: "gate_proj", up: "up_proj", down: "down_proj" },
+            hidden_size: model.hidden_size,
             intermediate_size: config.size(
                 "intermediate_size",
                 is_classic.then_some(4 * model.hidden_size),
@@ -65,7 +71,13 @@ impl MlpConfig {
             activation: config.choice("hidden_act", &ACTIVATIONS)?.unwrap_or(Activation::Silu),
             has_bias: is_classic,
             is_transposed: false,
+            output_gate: None,
         })
+    }
+
+    /// The same kind of MLP, under another prefix and of another size.
+    pub fn resized(&self, prefix: &str, intermediate_size: usize) -> Self {
+        Self { prefix: prefix.to_owned(), intermediate_size, ..self.clone() }
     }
 
     pub fn build(&self, model: &mut Builder, layer: &Layer) -> Op {
@@ -74,7 +86,7 @@ impl MlpConfig {
 
     /// `fused` has the other place of an expert's gate, up and down projections.
     pub(super) fn build_mlp(&self, model: &mut Builder, layer: &Layer, fused: [Option<FusedExperts>; 3]) -> Mlp {
-        let Self { intermediate_size: size, activation, has_bias, is_transposed, .. } = *self;
+        let Self { hidden_size, intermediate_size: size, activation, has_bias, is_transposed, .. } = *self;
         let part = |name: &str, rows| Part::whole(layer.name(&format!("{}{name}", self.prefix)), rows);
         let or_fused = |name, rows, fused| Part { fused, ..part(name, rows) };
         let [fused_gate, fused_up, fused_down] = fused;
@@ -94,14 +106,17 @@ impl MlpConfig {
             is_transposed,
             role: if is_gated { Role::Gated } else { Role::Linear },
             sharding: Sharding::OutputsOfMlp,
-            ..MatrixSpec::new(up_parts, model.hidden_size)
+            ..MatrixSpec::new(up_parts, hidden_size)
         });
         let down_proj = model.matrix(MatrixSpec {
             has_bias,
             is_transposed,
             sharding: Sharding::InputsOfMlp,
-            ..MatrixSpec::new(vec![or_fused(down, model.hidden_size, fused_down)], size)
+            ..MatrixSpec::new(vec![or_fused(down, hidden_size, fused_down)], size)
         });
-        Mlp { up_proj, is_gated, activation, intermediate_size: size, down_proj }
+        let output_gate = self.output_gate.map(|name| {
+            model.matrix(MatrixSpec { sharding: Sharding::Replicated, ..model.small_matrix(layer.name(name), 1) })
+        });
+        Mlp { up_proj, is_gated, activation, intermediate_size: size, down_proj, output_gate }
     }
 }

@@ -54,7 +54,7 @@ impl<'a> Originals<'a> {
     fn of(spec: &'a ModelSpec, interleaves_rope: bool) -> Self {
         let mut originals = Self { spec, interleaves_rope, by_stem: HashMap::new() };
         originals.matrix("", &["token_embd"], spec.input.embedding);
-        originals.norm("output_norm".to_owned(), Some(spec.head.norm));
+        originals.norm("output_norm".to_owned(), spec.head.norm);
         originals.matrix("", &["output"], spec.head.output);
         let mut layer = 0;
         for branch in spec.blocks.iter().flat_map(|block| &block.branches) {
@@ -97,7 +97,7 @@ impl<'a> Originals<'a> {
                 }
             }
             // No architecture that is read from GGUF has one.
-            Op::ShortConv(_) => {}
+            _ => {}
         }
     }
 

@@ -3,6 +3,7 @@
 use std::f32::consts::LOG2_E;
 
 use super::cache::{Layout, Past};
+use super::indexer::Indexer;
 use super::plan::{AttentionPlan, AttentionTask, TokenRun};
 use super::rope::Rope;
 use super::span::{PartialAttention, Queries, Span};
@@ -19,6 +20,7 @@ pub(super) struct AttentionJob<'a> {
     pub plan: &'a AttentionPlan,
     pub rope: &'a Rope,
     pub score_cap: Option<f32>,
+    pub indexer: Option<&'a Indexer>,
     pub qkv: &'a Rows,
     pub out: SharedRows<'a>,
 }
@@ -89,7 +91,9 @@ impl AttentionJob<'_> {
         self.gather_queries(run, kv_head, head, queries);
         let group = self.heads.group();
         let sees = |query: usize| self.plan.mask.visible(run.position + query / group, run.seen.end);
-        let queries = Queries { rows: queries, sees: &sees, cap: self.score_cap.map(|cap| cap * LOG2_E) };
+        let selected = |query: usize| self.indexer.map(|indexer| indexer.selected(run.rows.start + query / group));
+        let queries =
+            Queries { rows: queries, sees: &sees, selected: &selected, cap: self.score_cap.map(|cap| cap * LOG2_E) };
         for span in spans.clone() {
             let target = if span == spans.start { &mut *total } else { &mut *part };
             let next = if span + 1 < spans.end { Some(Span { past, index: span + 1 }) } else { next_task };
@@ -115,7 +119,6 @@ impl AttentionJob<'_> {
     #[inline(always)]
     fn gather_queries(&self, run: &TokenRun, kv_head: usize, head: &mut [f32], queries: &mut Rows) {
         let head = &mut head[..self.heads.dim];
-        let scale = LOG2_E * self.layer.score_scale;
         queries.reset(run.rows.len() * self.heads.group());
         for (query, (row, column)) in self.queries(run, kv_head).enumerate() {
             self.qkv.read(row, column, head);
@@ -123,6 +126,7 @@ impl AttentionJob<'_> {
                 crate::rowwise::norm_head(norm, head);
             }
             self.rope.rotate(row, head);
+            let scale = LOG2_E * self.layer.score_scale * self.rope.query_factor(run.position + row - run.rows.start);
             head.iter_mut().for_each(|value| *value *= scale);
             queries.write(query, 0, head);
         }
@@ -134,7 +138,8 @@ impl AttentionJob<'_> {
     pub unsafe fn finish(&self, run: &TokenRun, kv_head: usize, total: &PartialAttention, head: &mut [f32]) {
         let head = &mut head[..self.heads.dim];
         for (query, (row, column)) in self.queries(run, kv_head).enumerate() {
-            let scale = 1.0 / total.softmax[query].sum;
+            let sink = self.layer.sinks.map(|(sinks, first)| LOG2_E * sinks.value(0, first + column / self.heads.dim));
+            let scale = 1.0 / total.softmax[query].denominator(sink);
             total.values.read(query, 0, head);
             head.iter_mut().for_each(|value| *value *= scale);
             // SAFETY: passed on to the caller.

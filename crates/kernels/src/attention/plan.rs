@@ -74,6 +74,11 @@ impl AttentionPlan {
         self.segments.last().map_or(0, |segment| segment.rows.end)
     }
 
+    /// The position of each row.
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.segments.iter().flat_map(|segment| (segment.position..).take(segment.rows.len()))
+    }
+
     pub fn rebuild<'a>(&mut self, segments: impl Iterator<Item = AttentionSegment<'a>>) {
         self.blocks.clear();
         self.segments.clear();

@@ -44,10 +44,12 @@ impl Upcoming<'_> {
     }
 }
 
-pub(super) struct Queries<'a, F> {
+pub(super) struct Queries<'a, F, G> {
     pub rows: &'a Rows,
     /// The positions that each query attends to. Neither end falls from one query to the next.
     pub sees: F,
+    /// In sparse attention, which of those positions each query keeps: a bit for each, in a word for each tile.
+    pub selected: G,
     /// The soft cap on scores.
     pub cap: Option<f32>,
 }
@@ -57,7 +59,15 @@ pub(super) struct Queries<'a, F> {
 pub(super) struct SoftmaxState {
     max: f32,
     /// This is the sum of `2^(score - max)`. It is zero if the query sees no position of the span.
-    pub sum: f32,
+    sum: f32,
+}
+
+impl SoftmaxState {
+    /// What the weighted values are divided by. A `sink` is one more score, which has no value.
+    #[inline(always)]
+    pub fn denominator(self, sink: Option<f32>) -> f32 {
+        sink.map_or(self.sum, |sink| self.sum + libm::exp2f(sink - self.max))
+    }
 }
 
 /// What some queries have gathered from one span or several.
@@ -78,10 +88,13 @@ impl PartialAttention {
 
     /// Attends to one span, and prefetches the `next`.
     #[inline(always)]
-    pub fn attend<S: Simd>(
+    pub fn attend<'a, S: Simd>(
         &mut self,
         s: S,
-        &Queries { rows: queries, ref sees, cap }: &Queries<impl Fn(usize) -> Range<usize>>,
+        &Queries { rows: queries, ref sees, ref selected, cap }: &Queries<
+            impl Fn(usize) -> Range<usize>,
+            impl Fn(usize) -> Option<&'a [u64]>,
+        >,
         Span { past, index: span }: Span,
         next: Option<Span>,
         scores: &mut Rows,
@@ -111,7 +124,11 @@ impl PartialAttention {
             }
         }
         for query in 0..count {
-            self.softmax[query] = exponentiate(s, scores, query, in_span(query), tiles.clone(), cap);
+            let mut visible = in_span(query);
+            if let Some(selected) = selected(query).filter(|_| !visible.is_empty()) {
+                visible = mask_unselected(scores, query, visible, &selected[first_tile..]);
+            }
+            self.softmax[query] = exponentiate(s, scores, query, visible, tiles.clone(), cap);
         }
         for tile in tiles.clone() {
             for strip in 0..queries.strips() {
@@ -150,6 +167,18 @@ impl PartialAttention {
             }
         }
     }
+}
+
+/// Masks those of a query's `visible` scores that are not `selected`. Returns `visible`, or nothing if none is left.
+#[inline(always)]
+fn mask_unselected(scores: &mut Rows, query: usize, visible: Range<usize>, selected: &[u64]) -> Range<usize> {
+    let selected = &selected[..visible.end.div_ceil(WIDTH)];
+    for (tile, word) in selected.iter().enumerate() {
+        for (bit, score) in scores.strip_mut(tile)[query].iter_mut().enumerate() {
+            *score = if word >> bit & 1 == 1 { *score } else { f32::NEG_INFINITY };
+        }
+    }
+    if selected.iter().all(|&word| word == 0) { 0..0 } else { visible }
 }
 
 /// Replaces a query's `visible` scores by `2^(score - max)`, and the rest of `tiles` by zero.

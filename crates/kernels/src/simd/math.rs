@@ -37,6 +37,12 @@ fn one_plus_exp2<S: Simd>(s: S, x: S::Floats) -> S::Floats {
     s.add(s.splat(1.0), exp2(s, s.min(s.splat(64.0), x)))
 }
 
+/// 1 / (1 + e^-x).
+#[inline(always)]
+pub(crate) fn sigmoid<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+    s.div(s.splat(1.0), one_plus_exp2(s, s.mul(x, s.splat(-LOG2_E))))
+}
+
 /// x / (1 + e^-x).
 #[inline(always)]
 pub(crate) fn silu<S: Simd>(s: S, x: S::Floats) -> S::Floats {

@@ -1,7 +1,7 @@
 //! Sums across lanes, in an order that does not depend on the width of a vector.
 
 use super::{Simd, from_fn};
-use crate::rows::WIDTH;
+use crate::line::WIDTH;
 
 /// The lanes of the widest vector. Narrower ones stand side by side to make up as many.
 const LOGICAL_LANES: usize = 16;

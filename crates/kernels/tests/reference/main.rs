@@ -2,11 +2,13 @@
 
 mod attention;
 mod coded;
+mod columns;
+mod experts;
 mod matrices;
+mod recurrent;
 mod rows;
 mod same_bits;
 mod scaled;
-mod short_conv;
 
 use fastrand::Rng;
 use tailrace_backend::{
@@ -39,6 +41,10 @@ fn to_table(rows: &Rows) -> Table {
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+}
+
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
 }
 
 #[track_caller]

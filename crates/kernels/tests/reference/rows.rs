@@ -27,26 +27,6 @@ fn norms() {
 }
 
 #[test]
-fn each_row_gets_its_likeliest_experts() {
-    let logits = to_rows(&[[4.0, 1.0, 3.0], [1.0, 2.0, 5.0]].map(|odds| odds.map(f32::ln).to_vec()));
-    for (renormalises, expected) in
-        [(false, [304.0 / 8.0, 2.0 * 520.0 / 8.0]), (true, [304.0 / 7.0, 2.0 * 520.0 / 7.0])]
-    {
-        let mut routing = Routing::new(2, 3, 2, renormalises);
-        let x = to_rows(&[vec![1.0], vec![2.0]]);
-        let mut picked = Rows::new(2, 1);
-        let mut out = Rows::new(2, 1);
-        routing.route(&logits);
-        for (expert, factor) in [1.0, 10.0, 100.0].into_iter().enumerate() {
-            assert!(routing.gather(expert, &x, &mut picked));
-            let results = Table::from_iter(to_table(&picked).iter().map(|row| vec![row[0] * factor]));
-            routing.scatter(expert, &to_rows(&results), &mut out);
-        }
-        assert_close(&to_table(&out), 1e-6, "experts", |row, _| expected[row]);
-    }
-}
-
-#[test]
 fn peaks_and_normalisers() {
     let mut rng = Rng::with_seed(6);
     for cpu in cpus() {
@@ -63,24 +43,5 @@ fn peaks_and_normalisers() {
                 assert_eq!(cpu.isa().peak(&values), None);
             }
         }
-    }
-}
-
-#[test]
-fn a_norm_of_some_columns_leaves_the_others() {
-    let mut rng = Rng::with_seed(9);
-    for (first, len) in [(0, 64), (10, 150), (190, 10)] {
-        let x = random(&mut rng, 5, 200);
-        let weight = random(&mut rng, 1, len);
-        let mut rows = to_rows(&x);
-        norm_columns(&mut rows, first, Norm { weight: &to_rows(&weight), bias: None, epsilon: 0.1 });
-        assert_close(&to_table(&rows), 1e-5, "norm of columns", |row, column| {
-            let part = &x[row][first..first + len];
-            let factor = match column.checked_sub(first).and_then(|index| weight[0].get(index)) {
-                Some(&weight) => f64::from(weight) / (dot(part, part) / len as f64 + 0.1).sqrt(),
-                None => 1.0,
-            };
-            f64::from(x[row][column]) * factor
-        });
     }
 }

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::PathBuf;
 
-use tailrace_arch::{MatrixSpec, VectorSpec, WeightSpec};
+use tailrace_arch::{MatrixSpec, Role, VectorSpec, WeightSpec};
 use tailrace_checkpoint::{Source, TextFiles};
 use tailrace_kernels::{Cpu, Mapped, Matrix, Rows, Shape};
 
 use super::manifest::{Entry, MANIFEST_FILE, Manifest, VECTOR_LAYOUT, checksum, damaged, format_named, is_compiled};
+use crate::table::Table;
 use crate::weights::{Weight, packed_out_features, packed_shape};
 use crate::{Error, Precision};
 
@@ -45,10 +46,6 @@ impl Compiled {
             return Err(damaged(folder, format!("{name} was added after it was compiled")));
         }
         Ok(Some(Self { folder: folder.to_owned(), precision, weights: map(&manifest.weights_file)?, manifest }))
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.weights.len()
     }
 
     /// Reads every byte once, on all threads, which also brings the weights into memory.
@@ -93,6 +90,12 @@ impl Compiled {
             WeightSpec::Matrix(matrix) => self.matrix(matrix).map(Weight::Matrix),
             WeightSpec::Vector(vector) => self.vector(vector).map(Weight::Vector),
         }
+    }
+
+    /// The weight, if it is a table.
+    pub fn table(&self, spec: &WeightSpec) -> Result<Option<Table>, Error> {
+        let table = spec.as_matrix().filter(|matrix| matrix.role == Role::Table);
+        table.map(|table| self.matrix(table).map(Table::Packed)).transpose()
     }
 
     fn matrix(&self, spec: &MatrixSpec) -> Result<Matrix, Error> {

@@ -97,7 +97,7 @@ impl Writer<'_, '_> {
     }
 
     fn vector(&mut self, found: &FoundVector) -> Result<(), Error> {
-        let values = found.tensor.to_vec()?;
+        let values = found.to_vec()?;
         let bytes: Vec<u8> = values.iter().flat_map(|value| value.to_le_bytes()).collect();
         self.add(&found.name, VECTOR_LAYOUT, vec![values.len()], &[&bytes])
     }

@@ -9,6 +9,13 @@ const AMPLE_BYTES: usize = 2 << 30;
 const AMPLE_CONTEXTS: usize = 4;
 /// The scheduler keeps about 200 bytes for each block, however little the block holds.
 const AMPLE_BLOCKS: usize = 1 << 19;
+/// Beside a state for each running sequence, recurrent groups have this much for the prefix cache's snapshots and for the
+/// states after draft tokens.
+const SNAPSHOT_BYTES: usize = 256 << 20;
+/// The fewest and the most snapshots, whatever their size. The fewest let two sequences speculate in full.
+const SNAPSHOTS: [usize; 2] = [32, 4096];
+/// However short memory is, there are states for one chat and its snapshots.
+const FEWEST_STATES: usize = 6;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Budget {
@@ -18,7 +25,7 @@ pub(crate) struct Budget {
     pub is_dedicated: bool,
     pub weight_bytes: usize,
     pub working_bytes: usize,
-    /// The recurrent states of running sequences, and their snapshots.
+    /// The bytes of one slot of every recurrent group.
     pub state_bytes: usize,
     /// The bytes of one block of every full-attention group, and of one of every group with a sliding window. Either
     /// may be zero.
@@ -37,7 +44,10 @@ impl Budget {
     }
 
     pub fn needed(&self) -> usize {
-        self.weight_bytes + self.working_bytes + self.state_bytes + self.block_bytes.iter().sum::<usize>()
+        self.weight_bytes
+            + self.working_bytes
+            + FEWEST_STATES * self.state_bytes
+            + self.block_bytes.iter().sum::<usize>()
     }
 
     pub fn fits(&self) -> bool {
@@ -60,6 +70,20 @@ impl Budget {
             (true, 1) => Error::Device(tell("GPU memory")),
             (true, _) => Error::Device(tell(&format!("memory on one of its {shards} GPUs"))),
         }
+    }
+
+    /// Returns the slots of each recurrent group: ample, within a third of the spare memory. With fewer than `max_batch`,
+    /// fewer sequences run at once.
+    pub fn state_slots(&self, max_batch: usize) -> usize {
+        let [fewest, most] = SNAPSHOTS;
+        let fitting = |bytes: usize| bytes.checked_div(self.state_bytes).unwrap_or(usize::MAX);
+        let spare = self.available.unwrap_or(usize::MAX).saturating_sub(self.needed());
+        (max_batch + fitting(SNAPSHOT_BYTES).clamp(fewest, most)).min(fitting(spare / 3).saturating_add(FEWEST_STATES))
+    }
+
+    /// The budget once so many slots have been taken from it.
+    pub fn with_states(&self, slots: usize) -> Self {
+        Self { working_bytes: self.working_bytes + (slots - FEWEST_STATES) * self.state_bytes, ..*self }
     }
 
     /// Returns the numbers of full-attention and sliding-window blocks. Unless told a size, they take nine tenths of
@@ -147,6 +171,17 @@ mod tests {
         assert_eq!(blocks([1, 5], 90), [40, 10]);
         assert_eq!(blocks([1, 5], 48), [8, 8]);
         assert_eq!(blocks([0, 8192], 2 << 30), [1 << 19, 1 << 18]);
+    }
+
+    #[test]
+    fn recurrent_states_are_ample_unless_memory_is_short() {
+        let with = |available: Option<usize>, state_bytes| Budget { available, state_bytes, ..BUDGET };
+        assert_eq!(with(None, 48 * MIB).state_slots(64), 64 + 32);
+        assert_eq!(with(None, MIB).state_slots(64), 64 + 256);
+        // Six states of 10 MiB leave 39 MiB, a third of which holds one more.
+        let short = with(Some(1300 * MIB), 10 * MIB);
+        assert_eq!(short.state_slots(64), 7);
+        assert_eq!(short.with_states(7).kv_blocks(None, 160).unwrap()[0], 15);
     }
 
     #[test]

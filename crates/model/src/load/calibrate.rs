@@ -3,8 +3,10 @@
 //! The model runs one step on matrices that are read when they are needed, and then dropped.
 //! The inputs that stand out do so in any text, so the tokens are made up.
 
+use std::ops::Range;
+
 use tailrace_arch::{ModelSpec, Role};
-use tailrace_backend::{BLOCK_TOKENS, Backend, Batch, Epilogue, Want};
+use tailrace_backend::{Area, BLOCK_TOKENS, Backend, Batch, Epilogue, Want};
 use tailrace_kernels::{Cpu, Format, Rows};
 
 use super::capacity::{BlockCounts, StepLimits, capacity};
@@ -24,7 +26,7 @@ const FEWEST_ROWS: usize = 8;
 pub(crate) fn calibrate(spec: &ModelSpec, found: &Found, cpu: &Cpu) -> Result<(), Error> {
     let blocks = Vec::from_iter(0..(TOKENS / BLOCK_TOKENS) as u32);
     let limits = StepLimits { context: TOKENS, max_batch: 1, step_tokens: TOKENS, workers: cpu.threads() };
-    let capacity = capacity(spec, limits, BlockCounts { full: blocks.len(), window: blocks.len() }, 0);
+    let capacity = capacity(spec, limits, BlockCounts { full: blocks.len(), window: blocks.len(), states: 1 }, 0);
     // Ids are roughly in order of frequency, so this follows Zipf's law. The step is coprime to the count.
     let share = |index: usize| ((index * 25 + 32) % TOKENS) as f64 / TOKENS as f64;
     let token = |index: usize| libm::pow(spec.vocab_size as f64, share(index)) as u32;
@@ -36,7 +38,7 @@ pub(crate) fn calibrate(spec: &ModelSpec, found: &Found, cpu: &Cpu) -> Result<()
         Weight::Matrix(matrix) => Ok(Some(Weight::Matrix(matrix.clone()))),
         Weight::Vector(vector) => vector.to_row().map(|row| Some(Weight::Vector(row))),
     });
-    let weights = ShardWeights(unread.collect::<Result<_, _>>()?);
+    let weights = ShardWeights { held: unread.collect::<Result<_, _>>()?, tables: found.tables() };
     let shard = Shard::new(CpuDevice::new(cpu.with_same_threads()), spec, Rank::ALONE, weights, &capacity)?;
     Ok(Runner::new(spec, capacity, vec![shard])?.step(&batch, &|_, _, _| ())?)
 }
@@ -71,6 +73,26 @@ impl CpuMatrix for FoundMatrix {
         match self.pack(&mut cpu.with_same_threads(), Format::Bf16) {
             Ok(matrix) => cpu.matmul_in_f32(x, &matrix, epilogue, out),
             Err(_) => out.reset(x.count()),
+        }
+    }
+
+    fn multiply_groups<'a>(
+        cpu: &mut Cpu,
+        x: &Rows,
+        num_groups: usize,
+        group: impl Fn(usize) -> (Range<usize>, &'a Self) + Sync,
+        epilogue: Epilogue,
+        out: &mut Rows,
+    ) {
+        out.clear(x.count());
+        for (rows, matrix) in (0..num_groups).map(group).filter(|(rows, _)| !rows.is_empty()) {
+            let own = |all: &Rows| (Rows::new(rows.len(), all.width()), Area::new(rows.len(), 0, all.width()));
+            let among_all = |own: &Area| Area { rows: rows.clone(), ..own.clone() };
+            let (mut input, input_area) = own(x);
+            let (mut result, result_area) = own(out);
+            cpu.add_area(x, among_all(&input_area), 1.0, &mut input, input_area);
+            matrix.multiply_in_f32(cpu, &input, epilogue, &mut result);
+            cpu.add_area(&result, result_area.clone(), 1.0, out, among_all(&result_area));
         }
     }
 }

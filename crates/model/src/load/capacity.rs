@@ -1,19 +1,14 @@
 //! What a back end tells the engine of its size.
 
 use tailrace_arch::{CacheSpec, ModelSpec, Op, Role};
-use tailrace_backend::{AttentionMask, CacheCapacity, Capacity, ConvSpec};
+use tailrace_backend::{AttentionMask, CacheCapacity, Capacity};
 
-/// Beside a state for each running sequence, a recurrent group has this much for the prefix cache's snapshots and for
-/// the states after draft tokens.
-const SNAPSHOT_BYTES: usize = 256 << 20;
-/// The fewest and the most snapshots, whatever their size. The fewest let two sequences speculate in full.
-const SNAPSHOTS: [usize; 2] = [32, 4096];
-
-/// How many blocks each paged cache group has.
+/// How many blocks each paged cache group has, and how many slots each recurrent one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct BlockCounts {
     pub full: usize,
     pub window: usize,
+    pub states: usize,
 }
 
 /// The sizes that a model and its draft share.
@@ -25,20 +20,6 @@ pub(super) struct StepLimits {
     pub workers: usize,
 }
 
-fn state_slots(conv: ConvSpec, max_batch: usize) -> usize {
-    let [fewest, most] = SNAPSHOTS;
-    max_batch + (SNAPSHOT_BYTES / (conv.state_len() * size_of::<f32>())).clamp(fewest, most)
-}
-
-/// The memory of all recurrent states, snapshots included.
-pub(super) fn state_bytes(spec: &ModelSpec, max_batch: usize) -> usize {
-    let bytes = |cache: &CacheSpec| match *cache {
-        CacheSpec::Conv(conv) => state_slots(conv, max_batch) * conv.state_len() * size_of::<f32>(),
-        CacheSpec::Paged(_) => 0,
-    };
-    spec.caches.iter().map(bytes).sum()
-}
-
 pub(super) fn capacity(spec: &ModelSpec, limits: StepLimits, blocks: BlockCounts, weight_bytes: usize) -> Capacity {
     let StepLimits { context, max_batch, step_tokens, workers } = limits;
     let room = |cache: &CacheSpec| match cache {
@@ -46,7 +27,7 @@ pub(super) fn capacity(spec: &ModelSpec, limits: StepLimits, blocks: BlockCounts
             let window = cache.mask.window();
             CacheCapacity::Paged { blocks: if window.is_some() { blocks.window } else { blocks.full }, window }
         }
-        &CacheSpec::Conv(conv) => CacheCapacity::Recurrent { slots: state_slots(conv, max_batch) },
+        CacheSpec::Recurrent(_) => CacheCapacity::Recurrent { slots: blocks.states },
     };
     Capacity {
         vocab_size: spec.vocab_size,

@@ -1,12 +1,13 @@
 //! Finds the weights of a spec among a checkpoint's tensors, and checks their shapes. None is read yet.
 
-use tailrace_arch::{ModelSpec, WeightSpec};
+use tailrace_arch::{ModelSpec, Role, WeightSpec};
 use tailrace_checkpoint::Tensors;
 
 use super::matrix::FoundMatrix;
 use super::vector::FoundVector;
 use crate::cpu::Processor;
 use crate::hardware::Hardware;
+use crate::table::Table;
 use crate::weights::Weight;
 use crate::{Error, Precision};
 
@@ -28,7 +29,15 @@ impl Found {
         self.weights.iter().filter_map(Weight::as_matrix)
     }
 
-    /// The size of the weights as a CPU holds them.
+    /// Each weight, if it is a table.
+    pub fn tables(&self) -> Vec<Option<Table>> {
+        let table = |matrix: &FoundMatrix| {
+            (matrix.spec.role == Role::Table).then(|| Table::Stored(matrix.first_part().clone()))
+        };
+        self.weights.iter().map(|weight| weight.as_matrix().and_then(table)).collect()
+    }
+
+    /// The size of the weights once they are packed, tables included.
     pub fn bytes(&self, precision: Precision) -> usize {
         self.matrices().map(|matrix| Processor::matrix_bytes(matrix.shape(precision))).sum()
     }

@@ -47,7 +47,10 @@ fn find_tied(tensors: &Tensors, embedding: &str, lm_head: &str, shape: [usize; 2
 /// One expert's weights and bias, from the tensors that hold those of all experts.
 fn find_fused(spec: &MatrixSpec, fused: &FusedExperts, tensors: &Tensors) -> Result<(Tensor, Option<Tensor>), Error> {
     let FusedExperts { name, expert, num_experts, stored_rows, order, is_transposed } = fused;
-    let weights = tensors.expert(name, *expert, [*num_experts, *stored_rows, spec.in_features], *is_transposed)?;
+    let stored_as =
+        |is_transposed| tensors.expert(name, *expert, [*num_experts, *stored_rows, spec.in_features], is_transposed);
+    // Qwen3-VL was published transposed, and transformers saves it the other way. The shape tells which.
+    let weights = stored_as(*is_transposed).or_else(|error| stored_as(true).map_err(|_| error))?;
     let biases = spec.has_bias.then(|| tensors.get(&format!("{name}_bias"), &[*num_experts, *stored_rows]));
     Ok((weights.in_order(order), biases.transpose()?.map(|biases| biases.slice(*expert).in_order(order))))
 }
@@ -64,13 +67,16 @@ fn read_blocks(weights: &Tensor, column: usize, out: &mut [CodedBlock]) -> io::R
 impl FoundMatrix {
     pub fn find(spec: &MatrixSpec, tensors: &Tensors) -> Result<Self, Error> {
         let find = |arch::Part { name, stored_rows, order, fused }: &arch::Part| {
+            let is_missing = !tensors.contains(&format!("{name}.weight"));
+            let name = spec.fallback.as_ref().filter(|_| is_missing).unwrap_or(name);
             let weight_name = format!("{name}.weight");
+            let row_len = spec.adjoint_len.unwrap_or(spec.in_features);
             if let Some(fused) = fused.as_ref().filter(|fused| tensors.contains(&fused.name)) {
                 return find_fused(spec, fused, tensors);
             }
             let weights = match &spec.tied_with {
                 Some(lm_head) => find_tied(tensors, &weight_name, lm_head, [*stored_rows, spec.in_features])?,
-                None => tensors.matrix(&weight_name, [*stored_rows, spec.in_features], spec.is_transposed)?,
+                None => tensors.matrix(&weight_name, [*stored_rows, row_len], spec.is_transposed)?,
             };
             let bias = spec.has_bias.then(|| tensors.get(&format!("{name}.bias"), &[*stored_rows])).transpose()?;
             Ok((weights.in_order(order), bias.map(|bias| bias.in_order(order))))
@@ -81,9 +87,26 @@ impl FoundMatrix {
 
     /// `format` is that of [`FoundMatrix::shape`], or any that floats can be packed into.
     pub fn pack(&self, cpu: &mut Cpu, format: Format) -> Result<Matrix, Error> {
+        if let Some(row_len) = self.spec.adjoint_len {
+            return self.pack_adjoint(cpu, row_len, format);
+        }
         let Format::Sections { .. } = format else { return self.pack_parts(cpu, 0..self.parts.len(), format) };
         let sections = self.sections().into_iter().map(|(parts, format)| self.pack_parts(cpu, parts, format));
         sections.collect::<Result<_, _>>().map(Matrix::from_sections)
+    }
+
+    /// Packs the transpose of the one part. It is a head's slice of a tensor, and so small enough to be read whole.
+    fn pack_adjoint(&self, cpu: &mut Cpu, row_len: usize, format: Format) -> Result<Matrix, Error> {
+        let in_features = self.spec.in_features;
+        let stored = self.first_part().to_vec()?;
+        let read = |first: usize, out: &mut [f32]| {
+            for (index, out) in out.iter_mut().enumerate() {
+                *out = stored[index % in_features * row_len + first + index / in_features];
+            }
+            Ok(())
+        };
+        let part = Part { out_features: row_len, read: &read, bias: None };
+        Ok(cpu.pack(Fusion::Stacked(&[part]), in_features, format, self.input_squares.get().map(Vec::as_slice))?)
     }
 
     fn pack_parts(&self, cpu: &mut Cpu, parts: Range<usize>, format: Format) -> Result<Matrix, Error> {
@@ -138,7 +161,7 @@ impl FoundMatrix {
     pub fn shape(&self, precision: Precision) -> Shape {
         let sections = if precision == Precision::Exact { self.sections() } else { Vec::new() };
         let format = match sections.len() {
-            0 | 1 => precision.format(self.dtype(0..self.parts.len()), self.spec.role),
+            0 | 1 => precision.format(self.dtype(0..self.parts.len()), &self.spec),
             _ => Format::of_sections(sections.into_iter().map(|(parts, format)| (format, self.out_features(parts)))),
         };
         packed_shape(&self.spec, format)
@@ -164,12 +187,16 @@ impl FoundMatrix {
         };
         let ends = (1..self.parts.len()).filter(starts_section).chain([self.parts.len()]);
         let runs = ends.scan(0, |start, end| Some(std::mem::replace(start, end)..end));
-        runs.map(|parts| (parts.clone(), Precision::Exact.format(self.dtype(parts), self.spec.role))).collect()
+        runs.map(|parts| (parts.clone(), Precision::Exact.format(self.dtype(parts), &self.spec))).collect()
     }
 
     /// A type that holds these parts exactly.
     fn dtype(&self, parts: Range<usize>) -> Dtype {
         let first = &self.parts[parts.start].0;
+        // Codes and their scales cannot be transposed.
+        if self.spec.adjoint_len.is_some() && !matches!(first.dtype(), Dtype::Bf16 | Dtype::F16) {
+            return Dtype::F32;
+        }
         self.parts[parts].iter().fold(first.dtype(), |so_far, (weights, _)| match (so_far, weights.dtype()) {
             (Dtype::Quantized(a), Dtype::Quantized(b)) => Dtype::Quantized(if a.bits() < b.bits() { b } else { a }),
             (a, b) if a == b && is_alike(first, weights) => a,

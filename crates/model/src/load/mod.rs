@@ -12,7 +12,7 @@ pub(crate) mod vector;
 
 use std::path::Path;
 
-use tailrace_arch::{Classifier, MatrixSpec, ModelSpec, Op};
+use tailrace_arch::{Classifier, MatrixSpec, ModelSpec};
 use tailrace_backend::{Backend, Device};
 use tailrace_checkpoint::{Dtype, Source, TextFiles};
 use tailrace_kernels::{Cpu, Shape};
@@ -81,9 +81,8 @@ impl Model {
             let message = format!("--context {context} is more than the model's {} tokens", self.spec.context);
             return Err(Error::Settings(message));
         }
-        let mut needed_ops =
-            [Some(self), draft].into_iter().flatten().flat_map(|model| model.spec.ops()).filter_map(Op::optional_op);
-        if let Some(lacking) = needed_ops.find(|op| !H::Device::OPTIONAL_OPS.contains(op)) {
+        let mut needed_ops = [Some(self), draft].into_iter().flatten().flat_map(|model| model.spec.optional_ops());
+        if let Some(lacking) = needed_ops.find(|&op| !H::Device::supports(op)) {
             return Err(lacking.refusal().into());
         }
         let own = self.locate(options.precision)?;
@@ -102,7 +101,7 @@ impl Model {
         let cpu = Cpu::new(own.precision().isa(options.isa), options.threads)?;
 
         let load = |located: Located<'_>, shards| {
-            let capacity = capacity(located.spec, limits, plan.blocks, located.bytes());
+            let capacity = capacity(located.spec, limits, plan.blocks, located.outline()?.bytes::<Processor>());
             located.load::<H>(hardware.open(shards, step_tokens, &cpu)?, cpu.with_same_threads(), capacity)
         };
         let model = load(own, plan.shards)?;
@@ -131,11 +130,15 @@ impl Model {
 
     fn smaller_forms(&self) -> Remedies<'_> {
         let verb = if self.compiled.is_some() { "compile it with" } else { "use" };
-        let form = |&precision: &Precision| {
-            let shapes = self.spec.matrices().map(|matrix| assumed_shape(matrix, precision)).collect();
-            (format!("{verb} --weights {precision}"), Outline { spec: &self.spec, shapes })
-        };
+        let form = |&precision: &Precision| (format!("{verb} --weights {precision}"), self.assumed_outline(precision));
         Precision::ALL[1..].iter().map(form).collect()
+    }
+
+    fn assumed_outline(&self, precision: Precision) -> Outline<'_> {
+        Outline {
+            spec: &self.spec,
+            shapes: self.spec.matrices().map(|matrix| assumed_shape(matrix, precision)).collect(),
+        }
     }
 
     /// Estimates the size of the weights on a CPU, from the config alone. An exact checkpoint that is not in bf16 takes
@@ -148,13 +151,13 @@ impl Model {
     /// compiled model holds.
     pub fn bytes_on<H: Hardware>(&self, precision: Option<Precision>) -> usize {
         let precision = precision.or(self.compiled.as_ref().map(|compiled| compiled.precision)).unwrap_or_default();
-        self.spec.matrices().map(|matrix| H::matrix_bytes(assumed_shape(matrix, precision))).sum()
+        self.assumed_outline(precision).bytes::<H>()
     }
 
     /// Returns the size of the weights on a CPU. It is the true size for a compiled or a quantised model.
     pub fn expected_bytes(&self, precision: Option<Precision>) -> Result<usize, Error> {
         match self.compiled.is_some() || self.source.may_be_quantized()? {
-            true => Ok(self.locate(precision)?.bytes()),
+            true => Ok(self.locate(precision)?.outline()?.bytes::<Processor>()),
             false => Ok(self.least_bytes(precision.unwrap_or_default())),
         }
     }
@@ -182,5 +185,5 @@ impl Model {
 
 /// The shape of a matrix without a look at the checkpoint, which is taken to be in bf16.
 fn assumed_shape(matrix: &MatrixSpec, precision: Precision) -> Shape {
-    packed_shape(matrix, precision.format(Dtype::Bf16, matrix.role))
+    packed_shape(matrix, precision.format(Dtype::Bf16, matrix))
 }

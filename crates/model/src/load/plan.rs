@@ -1,11 +1,11 @@
 //! How many shards a model gets, and how many KV blocks fit beside them.
 
-use tailrace_arch::ModelSpec;
+use tailrace_arch::{CacheSpec, ModelSpec, Role};
 use tailrace_backend::{BLOCK_TOKENS, Device, window_span};
-use tailrace_kernels::Shape;
+use tailrace_kernels::{Shape, indexer_block_bytes, state_bytes};
 
 use super::budget::Budget;
-use super::capacity::{BlockCounts, StepLimits, state_bytes};
+use super::capacity::{BlockCounts, StepLimits};
 use crate::hardware::{Hardware, Memory, StepSize};
 use crate::rank::Rank;
 use crate::{Error, Options, Shards, shard};
@@ -35,6 +35,12 @@ pub(super) struct Planner<'a> {
 }
 
 impl Outline<'_> {
+    /// The size of the weights in one device's memory, which leaves out the tables.
+    pub fn bytes<H: Hardware>(&self) -> usize {
+        let held = self.spec.matrices().zip(&self.shapes).filter(|(matrix, _)| matrix.role != Role::Table);
+        held.map(|(_, &shape)| H::matrix_bytes(shape)).sum()
+    }
+
     fn budget<H: Hardware>(&self, rank: Rank, limits: StepLimits) -> Result<Budget, Error> {
         let Self { spec, shapes } = self;
         let pieces = spec.matrices().zip(shapes).filter_map(|(matrix, &whole)| Some(rank.piece(matrix)?.shape(whole)));
@@ -51,14 +57,16 @@ impl Outline<'_> {
         for cache in spec.paged_caches().filter(|cache| rank.heads(cache).kv > 0) {
             let total = if cache.mask.window().is_some() { &mut window_bytes } else { &mut full_bytes };
             *total += H::block_bytes(rank.heads(cache), cache.layers)?;
+            *total += cache.indexer.map_or(0, |indexer| indexer_block_bytes(indexer, cache.layers));
         }
+        let recurrent_caches = spec.caches.iter().filter_map(CacheSpec::as_recurrent).filter(|cache| rank.runs(cache));
         let widest_window = spec.paged_caches().filter_map(|cache| cache.mask.window()).max();
         Ok(Budget {
             available: None,
             is_dedicated: false,
             weight_bytes: matrices.into_iter().map(H::matrix_bytes).sum(),
             working_bytes: H::working_bytes(&step),
-            state_bytes: if rank.is_first() { state_bytes(spec, limits.max_batch) } else { 0 },
+            state_bytes: recurrent_caches.map(|cache| state_bytes(cache.spec)).sum(),
             block_bytes: [full_bytes, window_bytes],
             window_span: widest_window.map_or(0, |window| window_span(window, limits.step_tokens)),
         })
@@ -108,13 +116,14 @@ impl Planner<'_> {
         if self.model.spec.classifier().is_some() {
             // One step holds all that a classifier ever needs.
             let full = self.limits.step_tokens.div_ceil(BLOCK_TOKENS) + options.max_batch;
-            return Ok(MemoryPlan { shards, blocks: BlockCounts { full, window: 0 } });
+            return Ok(MemoryPlan { shards, blocks: BlockCounts { full, window: 0, states: 0 } });
         }
         // A block has the same number on every device.
-        let mut blocks = BlockCounts { full: usize::MAX, window: usize::MAX };
+        let states = budgets.iter().map(|budget| budget.state_slots(options.max_batch)).min().unwrap_or(0);
+        let mut blocks = BlockCounts { full: usize::MAX, window: usize::MAX, states };
         for budget in budgets.iter().filter(|budget| budget.block_bytes != [0; 2]) {
-            let [full, window] = budget.kv_blocks(options.kv_cache_bytes, self.limits.context)?;
-            blocks = BlockCounts { full: blocks.full.min(full), window: blocks.window.min(window) };
+            let [full, window] = budget.with_states(states).kv_blocks(options.kv_cache_bytes, self.limits.context)?;
+            blocks = BlockCounts { full: blocks.full.min(full), window: blocks.window.min(window), states };
         }
         Ok(MemoryPlan { shards, blocks })
     }

@@ -12,6 +12,7 @@ use crate::hardware::{Hardware, Load};
 use crate::rank::Rank;
 use crate::runner::Runner;
 use crate::shard::Shard;
+use crate::table::Table;
 use crate::weights::{ShardWeights, Weight};
 use crate::{Error, Precision};
 
@@ -26,14 +27,6 @@ pub(super) enum Stored<'a> {
 }
 
 impl<'a> Located<'a> {
-    /// The size of the weights as a CPU holds them.
-    pub fn bytes(&self) -> usize {
-        match &self.weights {
-            Stored::Checkpoint(found, precision) => found.bytes(*precision),
-            Stored::Compiled(compiled) => compiled.bytes(),
-        }
-    }
-
     pub fn precision(&self) -> Precision {
         match &self.weights {
             Stored::Checkpoint(_, precision) => *precision,
@@ -62,11 +55,12 @@ impl<'a> Located<'a> {
             Stored::Checkpoint(found, precision) => {
                 let mut packer = Packer::new(self.spec, &found, precision, &mut cpu)?;
                 packer.in_passing = (H::Device::IS_GPU || devices.len() > 1).then_some(H::packed_as);
-                deal(self.spec, found.weights.iter().map(|weight| packer.pack(weight)), devices, capacity)
+                deal(self.spec, |index| packer.pack(&found.weights[index]), found.tables(), devices, capacity)
             }
             Stored::Compiled(compiled) => {
                 compiled.verify(&mut cpu)?;
-                deal(self.spec, self.spec.weights.iter().map(|weight| compiled.weight(weight)), devices, capacity)
+                let tables = self.spec.weights.iter().map(|weight| compiled.table(weight)).collect::<Result<_, _>>()?;
+                deal(self.spec, |index| compiled.weight(&self.spec.weights[index]), tables, devices, capacity)
             }
         }
     }
@@ -75,14 +69,19 @@ impl<'a> Located<'a> {
 /// Takes one whole weight of the table at a time, and leaves each device its piece of it.
 fn deal<D: Load + 'static>(
     spec: &ModelSpec,
-    packed: impl Iterator<Item = Result<Weight<Matrix, Rows>, Error>>,
+    mut packed: impl FnMut(usize) -> Result<Weight<Matrix, Rows>, Error>,
+    tables: Vec<Option<Table>>,
     mut devices: Vec<D>,
     capacity: Capacity,
 ) -> Result<Box<dyn Backend>, Error> {
     let ranks = Vec::from_iter(Rank::all(devices.len()));
     let mut dealt = Vec::from_iter(ranks.iter().map(|_| Vec::new()));
-    for (weight_spec, whole) in spec.weights.iter().zip(packed) {
-        let whole = whole?;
+    for (index, weight_spec) in spec.weights.iter().enumerate() {
+        if tables[index].is_some() {
+            dealt.iter_mut().for_each(|weights| weights.push(None));
+            continue;
+        }
+        let whole = packed(index)?;
         for ((rank, device), weights) in ranks.iter().zip(&mut devices).zip(&mut dealt) {
             weights.push(match &whole {
                 Weight::Vector(vector) => Some(Weight::Vector(device.load_vector(vector)?)),
@@ -94,8 +93,9 @@ fn deal<D: Load + 'static>(
         }
     }
     let parts = devices.into_iter().zip(ranks).zip(dealt);
-    let shards =
-        parts.map(|((device, rank), weights)| Shard::new(device, spec, rank, ShardWeights(weights), &capacity));
+    let shards = parts.map(|((device, rank), held)| {
+        Shard::new(device, spec, rank, ShardWeights { held, tables: tables.clone() }, &capacity)
+    });
     let shards = shards.collect::<Result<_, _>>()?;
     Ok(Box::new(Runner::new(spec, capacity, shards)?))
 }

@@ -8,7 +8,8 @@ use crate::Error;
 
 pub(crate) struct FoundVector {
     pub name: String,
-    pub tensor: Tensor,
+    tensor: Tensor,
+    factor: f32,
 }
 
 impl FoundVector {
@@ -17,10 +18,14 @@ impl FoundVector {
             Some(taps) => tensors.get(&spec.name, &[spec.len / taps, 1, taps])?.taps_first(),
             None => tensors.get(&spec.name, &[spec.len])?,
         };
-        Ok(Self { name: spec.name.clone(), tensor: tensor.plus(spec.addend) })
+        Ok(Self { name: spec.name.clone(), tensor: tensor.plus(spec.addend), factor: spec.factor })
+    }
+
+    pub fn to_vec(&self) -> Result<Vec<f32>, Error> {
+        Ok(self.tensor.to_vec()?.into_iter().map(|value| value * self.factor).collect())
     }
 
     pub fn to_row(&self) -> Result<Rows, Error> {
-        Ok(Rows::single(&self.tensor.to_vec()?))
+        Ok(Rows::single(&self.to_vec()?))
     }
 }

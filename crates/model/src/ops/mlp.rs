@@ -6,13 +6,16 @@
 //! ```
 
 use tailrace_arch::Mlp;
-use tailrace_backend::{Device, Epilogue, Error};
+use tailrace_backend::{Device, Epilogue, Error, GateFunction, Gating};
 
 use super::context::{Buffer, Context};
 use crate::rank::Rank;
 
-pub(super) fn buffers(op: &Mlp, rank: Rank) -> [Buffer; 1] {
-    [Buffer::input("intermediate", rank.intermediate(op.intermediate_size).len())]
+pub(super) fn buffers(op: &Mlp, rank: Rank) -> [Buffer; 2] {
+    [
+        Buffer::input("intermediate", rank.intermediate(op.intermediate_size).len()),
+        Buffer::output("output gates", usize::from(op.output_gate.is_some())),
+    ]
 }
 
 /// The activation, and the gate if there is one, are applied as `up_proj` stores its product.
@@ -23,8 +26,13 @@ pub(super) fn epilogue(op: &Mlp) -> Epilogue {
 pub(super) fn forward<D: Device>(op: &Mlp, context: Context<'_, D>) -> Result<(), Error> {
     let Context { rank, device, weights, input, sum, .. } = context;
     if weights.has(op.up_proj) {
-        let [intermediate] = context.buffers.get(buffers(op, rank));
+        let [intermediate, gate] = context.buffers.get(buffers(op, rank));
         device.project(input, weights.matrix(op.up_proj), epilogue(op), intermediate);
+        // Scaling what `down_proj` reads scales what it gives.
+        if let Some(gate_proj) = op.output_gate {
+            device.project_in_f32(input, weights.matrix(gate_proj), Epilogue::Store, gate);
+            device.gate(intermediate, gate, Gating::groups(GateFunction::Sigmoid, op.intermediate_size))?;
+        }
         device.project(intermediate, weights.matrix(op.down_proj), Epilogue::Add, sum);
     }
     Ok(())

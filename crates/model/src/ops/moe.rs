@@ -5,43 +5,74 @@
 //! y       = Σ weights[e] * expert[e](x)
 //! ```
 //!
-//! Every shard routes all rows, and has its part of each expert.
+//! A *pick* is one row's choice of one expert. The picks are sorted by expert, so each of an expert's two matrices is one
+//! group of a single product. Every shard routes all rows, and has its part of each expert.
 
 use tailrace_arch::{ModelSpec, Moe};
-use tailrace_backend::{Device, Epilogue, Error};
+use tailrace_backend::{Device, Epilogue, Error, RouterLayer};
 
 use super::context::{Buffer, Context};
 use super::mlp;
 use crate::rank::Rank;
 
-pub(super) fn buffers(op: &Moe, spec: &ModelSpec, rank: Rank) -> [Buffer; 4] {
-    let [intermediate] = mlp::buffers(&op.experts[0], rank);
+pub(super) fn buffers(op: &Moe, spec: &ModelSpec, rank: Rank) -> [Buffer; 6] {
+    let [intermediate, _] = mlp::buffers(&op.experts[0], rank);
+    let expert_size = spec.matrix(op.experts[0].up_proj).in_features;
+    let picks = op.mixture.active;
     [
         Buffer::output("router logits", op.mixture.experts),
-        Buffer::input("expert input", spec.hidden_size),
-        intermediate,
-        Buffer::output("expert output", spec.hidden_size),
+        Buffer::input("normed", op.norms.map_or(0, |_| spec.hidden_size)),
+        Buffer::input("latent", op.latent.map_or(0, |_| expert_size)),
+        Buffer::input("expert input", expert_size).times(picks),
+        intermediate.times(picks),
+        Buffer::output("expert output", expert_size).times(picks),
     ]
 }
 
 /// The first half of the op. A GPU routes on the host, so all shards must be under way before any goes on.
 pub(crate) fn score_experts<D: Device>(op: &Moe, context: Context<'_, D>) {
-    let Context { spec, rank, device, weights, input, .. } = context;
-    let [router_logits, ..] = context.buffers.get(buffers(op, spec, rank));
+    let Context { spec, rank, device, weights, mut input, num_rows, .. } = context;
+    let [router_logits, normed, ..] = context.buffers.get(buffers(op, spec, rank));
+    if let Some([router_norm, _]) = op.norms {
+        device.norm(input, 0..num_rows, weights.norm(router_norm), normed);
+        input = normed;
+    }
     device.project_in_f32(input, weights.matrix(op.router), Epilogue::Store, router_logits);
 }
 
 pub(super) fn forward<D: Device>(op: &Moe, context: Context<'_, D>) -> Result<(), Error> {
-    let Context { spec, rank, device, weights, input, sum, routings, .. } = context;
-    let [router_logits, expert_input, intermediate, expert_output] = context.buffers.get(buffers(op, spec, rank));
+    let Context { spec, rank, device, weights, mut input, sum, routings, num_rows, .. } = context;
+    let [router_logits, normed, latent, expert_input, intermediate, expert_output] =
+        context.buffers.get(buffers(op, spec, rank));
     let (_, routing) = routings.iter_mut().find(|(mixture, _)| *mixture == op.mixture).expect("each mixture has one");
 
-    device.route(routing, router_logits)?;
-    for (index, expert) in op.experts.iter().enumerate() {
-        if weights.has(expert.up_proj) && device.gather(routing, index, input, expert_input) {
-            device.project(expert_input, weights.matrix(expert.up_proj), mlp::epilogue(expert), intermediate);
-            device.project(intermediate, weights.matrix(expert.down_proj), Epilogue::Store, expert_output);
-            device.scatter(routing, index, expert_output, sum);
+    let [choice_bias, expert_scales] = [op.choice_bias, op.expert_scales].map(|id| id.map(|id| weights.vector(id)));
+    device.route(routing, RouterLayer { choice_bias, expert_scales }, router_logits)?;
+    if !weights.has(op.experts[0].up_proj) {
+        return Ok(());
+    }
+    if let Some([_, expert_norm]) = op.norms {
+        device.norm(input, 0..num_rows, weights.norm(expert_norm), normed);
+        input = normed;
+    }
+    if let Some([into_latent, _]) = op.latent {
+        device.project(input, weights.matrix(into_latent), Epilogue::Store, latent);
+        input = latent;
+    }
+
+    let routing = &*routing;
+    let up_proj = |expert| (D::picks_of(routing, expert), weights.matrix(op.experts[expert].up_proj));
+    let down_proj = |expert| (D::picks_of(routing, expert), weights.matrix(op.experts[expert].down_proj));
+    device.gather(routing, input, expert_input);
+    device.project_groups(expert_input, op.experts.len(), up_proj, mlp::epilogue(&op.experts[0]), intermediate);
+    device.project_groups(intermediate, op.experts.len(), down_proj, Epilogue::Store, expert_output);
+
+    match op.latent {
+        None => device.scatter(routing, expert_output, sum),
+        Some([_, out_of_latent]) => {
+            device.clear(latent, num_rows);
+            device.scatter(routing, expert_output, latent);
+            device.project(latent, weights.matrix(out_of_latent), Epilogue::Add, sum);
         }
     }
     Ok(())

@@ -8,7 +8,7 @@
 //! Its recurrent state is the last few values of `B * x`. The first shard runs all of it.
 
 use tailrace_arch::{ModelSpec, ShortConv};
-use tailrace_backend::{ConvLayer, Device, Epilogue, Error};
+use tailrace_backend::{ConvKind, Device, Epilogue, Error};
 
 use super::context::{Buffer, Cache, Context};
 
@@ -18,13 +18,12 @@ pub(super) fn buffers(spec: &ModelSpec) -> [Buffer; 2] {
 
 pub(super) fn forward<D: Device>(op: &ShortConv, context: Context<'_, D>) -> Result<(), Error> {
     let Context { spec, batch, device, weights, input, sum, .. } = context;
-    let Cache::Conv(states) = &mut context.caches[op.cache.group] else { return Ok(()) };
+    let group = op.conv.cache.group;
+    let Cache::Recurrent { states, .. } = &mut context.caches[group] else { return Ok(()) };
     let [bcx, convolved] = context.buffers.get(buffers(spec));
-    let bias = op.bias.map(|bias| weights.vector(bias));
-    let layer = ConvLayer { index: op.cache.index, kernel: weights.vector(op.kernel), bias };
 
     device.project(input, weights.matrix(op.in_proj), Epilogue::Store, bcx);
-    device.short_conv(states, layer, batch.state_segments(op.cache.group), bcx, convolved)?;
+    device.convolve(states, weights.conv(op.conv, ConvKind::Gated), batch.state_segments(group), bcx, convolved)?;
     if let Some(rows) = context.kept_rows {
         device.retain(convolved, rows);
     }

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 pub const MODELS: [&str; 3] = ["bf16-tied", "f16-sharded", "f32-biased"];
 
-pub const FAMILIES: [&str; 15] = [
+pub const FAMILIES: [&str; 36] = [
     "bf16-yarn",
     "mistral",
     "mixtral",
@@ -29,6 +29,27 @@ pub const FAMILIES: [&str; 15] = [
     "gpt2",
     "gptj",
     "gpt_neox",
+    "gemma4",
+    "gemma4_text-experts",
+    "gemma4_unified",
+    "gpt_oss",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_next",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen4_moe",
+    "smollm3",
+    "olmo3",
+    "ministral3",
+    "mistral3",
+    "lfm2_moe",
+    "lfm3",
+    "glm4_moe",
+    "granitemoehybrid",
+    "nemotron_h",
+    "glm4_moe_lite",
+    "deepseek_v3",
 ];
 pub const CLASSIFIERS: [&str; 3] = ["bert", "roberta", "distilbert"];
 /// Logits are about 1 in size, and f16 keys and values keep 11 bits.

@@ -1,0 +1,168 @@
+//! Multi-head latent attention (DeepSeek-AI, 2024). A token caches one latent vector `c` and one rotated key, which all heads
+//! share. The matrices that would expand `c` to keys and values are applied to the query and to the result instead:
+//!
+//! ```text
+//! k_rope, c  = kv_down(x)
+//! q, q_rope  = q_proj(norm(q_down(x)))
+//! score      = rope(q_rope) · rope(k_rope) + (key_upᵀ q) · norm(c)
+//! y          = o_proj(value_up(softmax(scale * score) norm(c)))
+//! ```
+//!
+//! To the device that is attention with a single KV head. Prompts take this form too, so that they get the same bits.
+//! The first shard runs all of it.
+
+use tailrace_arch::{LatentAttention, ModelSpec};
+use tailrace_backend::{Area, AttentionLayer, Device, Epilogue, Error};
+
+use super::context::{Buffer, Cache, Context};
+
+/// The sizes of one head.
+struct Sizes {
+    heads: usize,
+    plain: usize,
+    rope: usize,
+    latent: usize,
+    value: usize,
+}
+
+impl Sizes {
+    fn of(op: &LatentAttention, spec: &ModelSpec) -> Self {
+        let key_up = spec.matrix(op.key_up[0]);
+        let latent = key_up.out_features();
+        let rope = spec.paged_cache(op.cache).heads.dim - latent;
+        Self {
+            heads: op.key_up.len(),
+            plain: key_up.in_features,
+            rope,
+            latent,
+            value: spec.matrix(op.value_up[0]).out_features(),
+        }
+    }
+}
+
+pub(super) fn buffers(op: &LatentAttention, spec: &ModelSpec) -> [Buffer; 10] {
+    let Sizes { heads, plain, rope, latent, value } = Sizes::of(op, spec);
+    [
+        Buffer::input("low-rank query", op.q_down.map_or(0, |(proj, _)| spec.matrix(proj).out_features())),
+        Buffer::output("queries", heads * (plain + rope)),
+        Buffer::output("compressed", rope + latent),
+        Buffer::output("qkv", (heads + 2) * (rope + latent)),
+        Buffer::output("attended latents", heads * (rope + latent)),
+        Buffer::input("attended", heads * value),
+        // These are `[head, row]`, so that each head's rows meet its own matrix.
+        Buffer::input("queries by head", plain).times(heads),
+        Buffer::output("latent queries by head", latent).times(heads),
+        Buffer::input("latents by head", latent).times(heads),
+        Buffer::output("values by head", value).times(heads),
+    ]
+}
+
+pub(super) fn forward<D: Device>(op: &LatentAttention, context: Context<'_, D>) -> Result<(), Error> {
+    let Context { spec, device, weights, input, sum, num_rows, .. } = context;
+    let Cache::Paged(cache) = &mut context.caches[op.cache.group] else { return Ok(()) };
+    let [
+        low_rank,
+        queries,
+        compressed,
+        qkv,
+        latents,
+        attended,
+        head_queries,
+        head_latent_queries,
+        head_latents,
+        head_values,
+    ] = context.buffers.get(buffers(op, spec));
+    let Sizes { heads, plain, rope, latent, value } = Sizes::of(op, spec);
+    let dim = rope + latent;
+
+    let mut query_input = input;
+    if let Some((proj, norm)) = op.q_down {
+        let rank = spec.matrix(proj).out_features();
+        device.project(input, weights.matrix(proj), Epilogue::Store, low_rank);
+        device.norm_groups(low_rank, 0..rank, weights.group_norm(norm, rank))?;
+        query_input = low_rank;
+    }
+    device.project(query_input, weights.matrix(op.q_proj), Epilogue::Store, queries);
+    device.project(input, weights.matrix(op.kv_down), Epilogue::Store, compressed);
+    device.norm_groups(compressed, rope..dim, weights.group_norm(op.latent_norm, latent))?;
+
+    let rows = HeadRows { heads, num_rows };
+    rows.split(device, queries, |head| head * plain, plain, head_queries)?;
+    let key_up = |head| (rows.of(head), weights.matrix(op.key_up[head]));
+    device.project_groups(head_queries, heads, key_up, Epilogue::Store, head_latent_queries);
+    device.clear(qkv, num_rows);
+    rows.join(device, head_latent_queries, latent, qkv, |head| head * dim + rope)?;
+    for head in 0..heads {
+        let rotated = Area::new(num_rows, heads * plain + head * rope, rope);
+        device.add_area(queries, rotated, 1.0, qkv, Area::new(num_rows, head * dim, rope))?;
+    }
+    // The compressed vector is both the key and the value.
+    device.add_area(compressed, Area::new(num_rows, 0, dim), 1.0, qkv, Area::new(num_rows, heads * dim, 2 * dim))?;
+
+    let layer = AttentionLayer::plain(op.cache.index, spec.paged_cache(op.cache).heads);
+    device.attend(cache, AttentionLayer { score_scale: op.score_scale, ..layer }, qkv, latents);
+    if let Some(kept) = context.kept_rows {
+        device.retain(latents, kept);
+    }
+
+    let rows = HeadRows { heads, num_rows: context.kept_rows.map_or(num_rows, <[_]>::len) };
+    rows.split(device, latents, |head| head * dim + rope, latent, head_latents)?;
+    let value_up = |head| (rows.of(head), weights.matrix(op.value_up[head]));
+    device.project_groups(head_latents, heads, value_up, Epilogue::Store, head_values);
+    device.clear(attended, rows.num_rows);
+    rows.join(device, head_values, value, attended, |head| head * value)?;
+    device.project(attended, weights.matrix(op.o_proj), Epilogue::Add, sum);
+    Ok(())
+}
+
+/// Moves between `[row, head, feature]` and `[head, row, feature]`. `first(head)` is where a head's `len` features start in a row.
+struct HeadRows {
+    heads: usize,
+    num_rows: usize,
+}
+
+impl HeadRows {
+    fn of(&self, head: usize) -> std::ops::Range<usize> {
+        head * self.num_rows..(head + 1) * self.num_rows
+    }
+
+    fn split<D: Device>(
+        &self,
+        device: &mut D,
+        x: &D::Rows,
+        first: impl Fn(usize) -> usize,
+        len: usize,
+        out: &mut D::Rows,
+    ) -> Result<(), Error> {
+        device.clear(out, self.heads * self.num_rows);
+        (0..self.heads).try_for_each(|head| {
+            device.add_area(
+                x,
+                Area::new(self.num_rows, first(head), len),
+                1.0,
+                out,
+                Area { rows: self.of(head), columns: 0..len },
+            )
+        })
+    }
+
+    /// Adds to `out`.
+    fn join<D: Device>(
+        &self,
+        device: &mut D,
+        x: &D::Rows,
+        len: usize,
+        out: &mut D::Rows,
+        first: impl Fn(usize) -> usize,
+    ) -> Result<(), Error> {
+        (0..self.heads).try_for_each(|head| {
+            device.add_area(
+                x,
+                Area { rows: self.of(head), columns: 0..len },
+                1.0,
+                out,
+                Area::new(self.num_rows, first(head), len),
+            )
+        })
+    }
+}
