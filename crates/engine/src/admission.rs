@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tailrace_backend::Capacity;
+use tailrace_backend::{CacheCapacity, Capacity};
 use tailrace_core::{Error, ErrorKind, Request};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -11,11 +11,18 @@ pub(crate) struct Limits {
     pub context: usize,
     pub kv_tokens: usize,
     pub vocab_size: usize,
+    /// Some of the model's state cannot be rewound.
+    pub is_recurrent: bool,
 }
 
 impl Limits {
     pub fn of(capacity: &Capacity) -> Self {
-        Self { context: capacity.context, kv_tokens: capacity.cached_tokens_limit(), vocab_size: capacity.vocab_size }
+        Self {
+            context: capacity.context,
+            kv_tokens: capacity.cached_tokens_limit(),
+            vocab_size: capacity.vocab_size,
+            is_recurrent: capacity.caches.iter().any(|cache| matches!(cache, CacheCapacity::Recurrent { .. })),
+        }
     }
 
     pub fn max_len(self) -> usize {
@@ -24,7 +31,7 @@ impl Limits {
 
     /// The length, prompt included, at which the answer must end.
     pub fn check(self, prompt: &[u32], request: &Request) -> Result<usize, Error> {
-        let Self { context, kv_tokens, vocab_size } = self;
+        let Self { context, kv_tokens, vocab_size, .. } = self;
         let len = prompt.len();
         let least = len + usize::from(request.max_tokens != Some(0));
         let problem = if prompt.is_empty() {

@@ -15,8 +15,8 @@ pub(crate) struct SequenceId(pub usize);
 pub(super) struct ResumePoints {
     /// The point at which this prompt leaves an earlier one.
     pub divergence: usize,
-    /// The last message's start. A template may write that message differently in the next turn.
-    pub last_message: usize,
+    /// The prompt's [`Landmarks`](super::Landmarks).
+    pub landmarks: [usize; 3],
     /// The end of the prompt. From there on, the end of the answer so far is a point too.
     pub prompt_end: usize,
 }

@@ -17,7 +17,7 @@ mod slots;
 
 pub(crate) use group::SequenceId;
 pub(crate) use model::ModelCaches;
-pub(crate) use prefix::{PrefixChain, PrefixExtras, PrefixId};
+pub(crate) use prefix::{Landmarks, PrefixChain, PrefixExtras, PrefixId};
 use tailrace_backend::Capacity;
 
 /// The cache groups of a model and of its draft.

@@ -4,7 +4,7 @@ use tailrace_backend::{BLOCK_TOKENS, Batch, CacheCapacity, Capacity, Want};
 
 use super::group::{CacheGroup, ResumePoints, SequenceId, Usage};
 use super::paged::PagedGroup;
-use super::prefix::{PrefixChain, PrefixId};
+use super::prefix::{Landmarks, PrefixChain, PrefixId};
 use super::recurrent::RecurrentGroup;
 
 pub(crate) struct ModelCaches {
@@ -60,9 +60,10 @@ impl ModelCaches {
     pub(super) fn start(&mut self, id: SequenceId, chain: &PrefixChain, reusable: usize) {
         let prefixes = chain.within(reusable);
         let hit = self.longest_hit(prefixes);
+        let Landmarks { system_end, next_turn, answer_start } = chain.landmarks;
         let resume_points = chain.is_cached().then(|| ResumePoints {
             divergence: self.groups.iter().map(|group| group.longest_hit(prefixes)).max().unwrap_or(0),
-            last_message: chain.last_message / BLOCK_TOKENS,
+            landmarks: [system_end, next_turn, answer_start].map(|position| position / BLOCK_TOKENS),
             prompt_end: chain.reusable().len(),
         });
         self.groups.iter_mut().for_each(|group| group.start(id, &prefixes[..hit], resume_points));

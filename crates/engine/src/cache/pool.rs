@@ -72,6 +72,14 @@ impl Pool {
         self.slots.release(slot, self.prefix_of[slot as usize].is_some());
     }
 
+    /// Counts a prefix as just used, if it is cached.
+    pub fn refresh(&mut self, prefix: &PrefixId) {
+        if self.has(prefix) {
+            let slot = self.hold_cached(prefix);
+            self.release(slot);
+        }
+    }
+
     /// Evicts a prefix ahead of its turn.
     pub fn evict(&mut self, prefix: &PrefixId) {
         if self.has(prefix) {

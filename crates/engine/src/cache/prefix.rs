@@ -24,8 +24,19 @@ pub(crate) struct PrefixChain {
     root: Option<PrefixId>,
     ids: Vec<PrefixId>,
     num_tokens: usize,
-    /// The position at which the prompt's last message begins, or 0.
-    pub last_message: usize,
+    pub landmarks: Landmarks,
+}
+
+/// The positions in a chat's prompt at which later prompts are likely to leave it. One that is not known is 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Landmarks {
+    /// Other chats with the same system prompt and tools leave here.
+    pub system_end: usize,
+    /// The chat leaves here after its next user message. A template that drops earlier reasoning then rewrites every
+    /// answer since the last one, so in an agent's loop this may be many requests back.
+    pub next_turn: usize,
+    /// The answer's own header starts here. A template may write that differently once the answer is history.
+    pub answer_start: usize,
 }
 
 impl PrefixId {
@@ -53,7 +64,7 @@ impl PrefixChain {
             let are_set = [cache_salt.is_some(), private_to.is_some()].map(u8::from);
             PrefixId::of(&[&are_set, cache_salt.unwrap_or("").as_bytes(), &private_to.unwrap_or(0).to_le_bytes()])
         });
-        let mut chain = Self { root, ids: Vec::new(), num_tokens: 0, last_message: 0 };
+        let mut chain = Self { root, ids: Vec::new(), num_tokens: 0, landmarks: Landmarks::default() };
         chain.extend_to(tokens);
         chain
     }

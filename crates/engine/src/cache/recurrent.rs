@@ -57,8 +57,9 @@ impl States {
     }
 
     fn wants_snapshot(&self, blocks: usize) -> bool {
-        let is_point =
-            |points: ResumePoints| [points.divergence, points.last_message, points.prompt_end].contains(&blocks);
+        let is_point = |points: ResumePoints| {
+            [points.divergence, points.prompt_end].contains(&blocks) || points.landmarks.contains(&blocks)
+        };
         self.resume_points.is_some_and(is_point) || self.is_in_answer(blocks)
     }
 }
@@ -72,6 +73,12 @@ impl CacheGroup for RecurrentGroup {
         let states = &mut self.states[id.0];
         states.resumed_from = hit.last().map(|prefix| self.pool.hold_cached(prefix));
         states.resume_points = resume_points;
+        // A landmark behind the hit is not read now, but must not age while its chat goes on.
+        for blocks in resume_points.into_iter().flat_map(|points| points.landmarks) {
+            if let Some(prefix) = hit.get(..blocks).and_then(<[_]>::last) {
+                self.pool.refresh(prefix);
+            }
+        }
         states.answer_snapshot = None;
     }
 

@@ -3,10 +3,10 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use tailrace_core::{Error, Prompt, Request};
+use tailrace_core::{Error, Request};
 
 use super::lanes::{Caller, Work};
-use super::{Answers, Prepared};
+use super::{Answers, Prepared, landmarks};
 use crate::admission::{AdmissionPermit, Limits};
 use crate::cache::{PrefixChain, PrefixExtras};
 use crate::grammar::{self, Compiler, OutputCheck};
@@ -74,9 +74,8 @@ impl GeneratorInput {
             private_to: (!self.caches_prefixes).then(|| self.num_private_prompts.fetch_add(1, Ordering::Relaxed)),
         });
         let mut prefixes = PrefixChain::new(extras, &prompt.ids);
-        if matches!(request.prompt, Prompt::Chat(_)) {
-            // Templates open each message with a special token.
-            prefixes.last_message = prompt.ids.iter().rposition(|&id| self.text.is_special(id)).unwrap_or(0);
+        if self.limits.is_recurrent && self.caches_prefixes {
+            prefixes.landmarks = landmarks::find(&self.text, &request, &prompt.ids, self.limits.max_len());
         }
         Ok(Tokenised { request, prompt, prefixes, max_len })
     }

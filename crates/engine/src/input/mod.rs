@@ -2,6 +2,7 @@
 
 mod classify;
 mod generate;
+mod landmarks;
 pub(crate) mod lanes;
 
 use std::sync::Arc;

@@ -5,7 +5,6 @@
 mod fairness;
 mod pacing;
 
-use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 pub(crate) use fairness::Ticket;
@@ -218,11 +217,10 @@ impl Scheduler {
         if self.waiting.is_empty() {
             return None;
         }
-        // A prompt is read once: its other answers wait until they can find it in the prefix cache.
-        let being_read = self.running.iter().filter_map(Running::prefix_being_read).collect::<HashSet<_>>();
-        let is_ready = |Waiting { sequence, .. }: &Waiting| {
-            let is_being_read = last_reusable_prefix(sequence).is_some_and(|prefix| being_read.contains(&prefix));
-            sequence.num_pending() > 0 && !is_being_read
+        // What prompts share is read once: the others wait until they can find it in the prefix cache.
+        let being_read = Vec::from_iter(self.running.iter().filter_map(Running::block_being_read));
+        let is_ready = |waiting: &Waiting| {
+            waiting.sequence.num_pending() > 0 && !being_read.iter().any(|block| waiting.waits_for(block))
         };
         let ready = self.waiting.iter().enumerate().filter(|(_, waiting)| eligible(waiting) && is_ready(waiting));
         let key = |waiting: &Waiting| (self.shares.turn(&waiting.standing), cost(waiting), waiting.standing.arrival);
@@ -314,13 +312,24 @@ impl Running {
         self.sequence.num_scheduled() > 0
     }
 
-    /// The key of its prompt, while that is not yet all in the prefix cache.
-    fn prefix_being_read(&self) -> Option<PrefixId> {
-        let prefixes = self.sequence.prefixes.reusable();
-        prefixes.last().copied().filter(|_| self.sequence.num_computed() < prefixes.len() * BLOCK_TOKENS)
+    /// The next block of its prompt, while that is not yet all in the prefix cache.
+    fn block_being_read(&self) -> Option<BlockBeingRead> {
+        let index = self.sequence.num_computed() / BLOCK_TOKENS;
+        let prefix = *self.sequence.prefixes.reusable().get(index)?;
+        Some(BlockBeingRead { index, prefix, priority: self.standing.priority() })
     }
 }
 
-fn last_reusable_prefix(sequence: &Sequence) -> Option<PrefixId> {
-    sequence.prefixes.within(sequence.num_reusable()).last().copied()
+struct BlockBeingRead {
+    index: usize,
+    prefix: PrefixId,
+    priority: i64,
+}
+
+impl Waiting {
+    /// Whether its own prompt has that block. It does not wait for a reader of a worse priority, which may get no rows.
+    fn waits_for(&self, block: &BlockBeingRead) -> bool {
+        let reusable = self.sequence.prefixes.within(self.sequence.num_reusable());
+        reusable.get(block.index) == Some(&block.prefix) && block.priority <= self.standing.priority()
+    }
 }

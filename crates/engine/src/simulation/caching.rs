@@ -64,17 +64,44 @@ fn recurrent_state_resumes_where_earlier_prompts_diverged() {
     assert_eq!(cached, [0, 0, 64, 64]);
 }
 
+/// Sends a prompt with these landmarks, for one new token.
+fn send_chat(world: &mut World, prompt: Vec<u32>, landmarks: Landmarks) -> Client {
+    world.landmarks = landmarks;
+    let max_len = prompt.len() + 1;
+    world.send(prompt, max_len, |_| ())
+}
+
 #[test]
-fn recurrent_state_resumes_before_the_last_message() {
+fn recurrent_state_resumes_at_each_landmark() {
     let mut world = hybrid_world();
-    let request = Request::new(Prompt::Tokens(Vec::new()));
-    let mut prefixes = PrefixChain::new(Some(PrefixExtras::default()), &[1; 100]);
-    prefixes.last_message = 70;
-    let goal = Goal::Generate { sampler: Box::new(Sampler::new(&request, 100, &[END], None)), max_len: 101 };
-    let (sequence, _updates) = Sequence::new(&[1; 100], prefixes, goal, &request, Admission::new(1).permit().unwrap());
-    world.stepper.scheduler.add(sequence, Ticket { request: 0, priority: 0 });
-    (0..10).for_each(|_| world.step());
+    let mut first = send_chat(&mut world, vec![1; 200], Landmarks { system_end: 40, next_turn: 70, answer_start: 150 });
+    world.finish(&mut first);
+    let cached = [40, 70, 150].map(|shared| world.cached_tokens(&[vec![1; shared], vec![2; 70]].concat(), 1));
+    assert_eq!(cached, [32, 64, 144]);
+}
+
+#[test]
+fn a_landmark_outlives_an_agents_loop_of_more_steps_than_there_are_slots() {
+    let mut world = hybrid_world();
+    for step in 0..40 {
+        let mut client =
+            send_chat(&mut world, vec![1; 100 + 20 * step], Landmarks { next_turn: 70, ..Landmarks::default() });
+        world.finish(&mut client);
+    }
     assert_eq!(world.cached_tokens(&[[1; 70], [2; 70]].concat(), 1), 64);
+}
+
+#[test]
+fn chats_that_arrive_together_read_their_system_prompt_once() {
+    for mut world in [hybrid_world(), World::new(capacity(200, 4), &Options::default())] {
+        let landmarks = Landmarks { system_end: 100, ..Landmarks::default() };
+        let chat = |token: u32| [vec![1; 100], vec![token; 60 - 5 * token as usize]].concat();
+        let mut clients = Vec::from_iter((2..10).map(|token| send_chat(&mut world, chat(token), landmarks)));
+        clients.iter_mut().for_each(|client| _ = world.finish(client));
+        let mut cached = Vec::from_iter(clients.iter().map(|client| client.cached_tokens));
+        cached.sort_unstable();
+        assert_eq!(cached, [&[0][..], &[96; 7]].concat());
+    }
 }
 
 #[test]

@@ -14,7 +14,7 @@ use tailrace_core::{Prompt, Request};
 
 use crate::Options;
 use crate::admission::Admission;
-use crate::cache::{PrefixChain, PrefixExtras};
+use crate::cache::{Landmarks, PrefixChain, PrefixExtras};
 use crate::sampling::{Sampler, SamplerScratch};
 use crate::scheduler::Ticket;
 use crate::sequence::{Goal, Sequence};
@@ -88,6 +88,8 @@ struct World {
     clock: Clock,
     caches_prefixes: bool,
     num_requests: u64,
+    /// The landmarks of the next prompt that is sent.
+    landmarks: Landmarks,
 }
 
 struct Client {
@@ -121,7 +123,14 @@ impl World {
             Drafter::Model(script, share) => Speculation::Draft(backend(script, share)),
         };
         let stepper = Stepper::new(backend(script, 1.0), speculation, options.stall_limit);
-        Self { stepper, script, clock, caches_prefixes: options.prefix_cache, num_requests: 0 }
+        Self {
+            stepper,
+            script,
+            clock,
+            caches_prefixes: options.prefix_cache,
+            num_requests: 0,
+            landmarks: Landmarks::default(),
+        }
     }
 
     fn now(&self) -> Instant {
@@ -147,7 +156,8 @@ impl World {
         let ticket = Ticket { request: self.num_requests, priority: request.priority };
         let private_to = (!self.caches_prefixes).then_some(ticket.request);
         let extras = PrefixExtras { cache_salt: request.cache_salt.as_deref(), private_to };
-        let prefixes = PrefixChain::new((self.caches_prefixes || n > 1).then_some(extras), &prompt);
+        let mut prefixes = PrefixChain::new((self.caches_prefixes || n > 1).then_some(extras), &prompt);
+        prefixes.landmarks = std::mem::take(&mut self.landmarks);
         let answer = |index| {
             let mut request = request.clone();
             request.sampling.seed = request.sampling.seed.map(|seed| seed ^ index);
