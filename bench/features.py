@@ -59,7 +59,10 @@ def gguf() -> None:
     work = Workload(1, 1, 192, FIGURES["decode"][0].new_tokens)
     for kind in ("Q8_0", "Q4_0", "Q4_K_M"):
         path, results = gguf_file("1.7B", kind), []
-        for command in (tailrace_command(path, "--speculate", "off"), llama_command("1.7B", kind, "on", work)):
+        for command in (
+            tailrace_command(path, "--speculate", "off"),
+            llama_command(gguf_file("1.7B", kind), "on", work),
+        ):
             with serving(command) as server:
                 measure(server.url, WARM_UP, random.Random(0))
                 results.append((status_bytes(server.pid, "VmHWM"), measure(server.url, work, random.Random(1))))

@@ -13,6 +13,7 @@ from servers import (
     Command,
     checkpoint,
     compile_model,
+    gguf_file,
     llama_command,
     serving,
     status_bytes,
@@ -58,7 +59,7 @@ def main() -> None:
     for weights, (kind, *_) in PEERS.items():
         with compile_model(checkpoint(size), weights, WORK / "compiled") as compiled:
             packing = seconds_to_first_token(tailrace_command(checkpoint(size), "--weights", weights))
-            commands = tailrace_command(compiled.folder), llama_command(size, kind, "on", FIRST_REQUEST)
+            commands = tailrace_command(compiled.folder), llama_command(gguf_file(size, kind), "on", FIRST_REQUEST)
             starts = [min(seconds_to_first_token(command) for _ in range(STARTS)) for command in commands]
             uses = [
                 overhead_and_idle(model, weights, compiled.weight_bytes)

@@ -13,7 +13,7 @@ from itertools import product
 from typing import NamedTuple
 
 from ceilings import ideal_rates, measure_ceilings
-from servers import PEERS, Command, checkpoint, llama_command, serving, tailrace_command
+from servers import PEERS, Command, checkpoint, gguf_file, llama_command, serving, tailrace_command
 from workloads import FIGURES, WARM_UP, Rates, Workload, measure
 
 DEFAULT_FIGURES = {"135M": list(FIGURES), "360M": list(FIGURES), "1.7B": ["decode", "prefill"]}
@@ -43,7 +43,7 @@ def race(size: str, weights: str, work: Workload, figures: list[str], rounds: in
     print(size, weights, *figures, file=sys.stderr)
     commands = {TAILRACE: tailrace_command(checkpoint(size), "--weights", weights, "--speculate", "off")}
     for kind, flash in product(PEERS[weights], ["on", "off"]):
-        commands[f"{kind}, flash attention {flash}"] = llama_command(size, kind, flash, work)
+        commands[f"{kind}, flash attention {flash}"] = llama_command(gguf_file(size, kind), flash, work)
     runs: list[tuple[str, Rates]] = []
     ideals = []
 

@@ -71,15 +71,15 @@ def gguf_file(size: str, kind: str) -> Path:
     return path
 
 
-def llama_command(size: str, kind: str, flash_attention: str, work: Workload) -> Command:
+def llama_command(gguf: Path, flash_attention: str, work: Workload) -> Command:
     slot = -(-(work.prompt_tokens + work.new_tokens + 1) // 256) * 256
     return [
-        *(llama_program("llama-server"), "--model", gguf_file(size, kind), "--flash-attn", flash_attention),
+        *(llama_program("llama-server"), "--model", gguf, "--flash-attn", flash_attention),
         *("--threads", THREADS, "--parallel", work.clients, "--ctx-size", work.clients * slot, "--cache-ram", 0),
     ]
 
 
-def tailrace_command(model: Path, *flags: str | Path) -> Command:
+def tailrace_command(model: Path | str, *flags: str | Path) -> Command:
     return [TAILRACE, "serve", model, "--threads", THREADS, *flags]
 
 
