@@ -222,7 +222,8 @@ impl Builder {
     }
 }
 
-/// In a mixture, the routed experts are nearly all of the size. Every token passes through the rest, so that keeps 8 bits.
+/// In a mixture, the routed experts are nearly all of the size. Every token passes through the rest, so that keeps 8
+/// bits.
 fn spare_all_but_experts(weights: &mut [WeightSpec], blocks: &[Block]) {
     let mut is_expert = vec![false; weights.len()];
     for branch in blocks.iter().flat_map(|block| &block.branches) {

@@ -35,8 +35,8 @@ impl Rope {
 pub(crate) const DEFAULT_THETA: f32 = 10_000.0;
 const TRAINED: &str = "original_max_position_embeddings";
 
-/// The families that may rotate only a part of each head. In the others, transformers heeds `partial_rotary_factor` with some
-/// RoPE types and not with others.
+/// The families that may rotate only a part of each head. In the others, transformers heeds `partial_rotary_factor`
+/// with some RoPE types and not with others.
 const PARTLY_ROTATED: [&str; 7] =
     ["phi3", "gpt_neox", "glm4_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_moe_text"];
 

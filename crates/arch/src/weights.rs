@@ -1,7 +1,7 @@
 //! The flat table of a model's weights. Loading, packing, sharding and compiling all iterate it.
 //!
-//! Compiled models hold the outcome of these specs: the names, the order of rows, and what is added or left out. A change
-//! to any of those for a released family needs a new format version.
+//! Compiled models hold the outcome of these specs: the names, the order of rows, and what is added or left out. A
+//! change to any of those for a released family needs a new format version.
 
 use std::ops::Range;
 
@@ -54,7 +54,8 @@ pub struct Part {
 /// One expert's slice of a tensor that holds all of a layer's experts, as transformers 5 saves them.
 #[derive(Clone, Debug, PartialEq)]
 pub struct FusedExperts {
-    /// The tensor's whole name, such as `...experts.gate_up_proj`. The biases are `{name}_bias`, `[experts, stored_rows]`.
+    /// The tensor's whole name, such as `...experts.gate_up_proj`. The biases are `{name}_bias`, `[experts,
+    /// stored_rows]`.
     pub name: String,
     pub expert: usize,
     pub num_experts: usize,

@@ -66,14 +66,16 @@ pub struct AttentionSpec<'a> {
     pub indexer: Option<IndexerSpec>,
 }
 
-/// Sharpens attention beyond the trained length: a query is multiplied by `1 + beta * ln(1 + floor(position / length))`.
+/// Sharpens attention beyond the trained length: a query is multiplied by `1 + beta * ln(1 + floor(position /
+/// length))`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct QueryScaling {
     pub beta: f32,
     pub length: usize,
 }
 
-/// Sparse attention's indexer. It scores the past in groups of tokens, and a query attends to the best groups and to its own.
+/// Sparse attention's indexer. It scores the past in groups of tokens, and a query attends to the best groups and to
+/// its own.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct IndexerSpec {
     /// The query heads, which share one key.

@@ -34,7 +34,8 @@ pub struct AttentionSegment<'a> {
 #[derive(Clone, Debug)]
 pub struct StateSegment<'a> {
     pub rows: Range<usize>,
-    /// The slot that has the state before the first row. At the start of a sequence there is none, and the state is zero.
+    /// The slot that has the state before the first row. At the start of a sequence there is none, and the state is
+    /// zero.
     pub source: Option<u32>,
     /// The source is read before any of these is written, so one of them may be the source. One follows the last row.
     pub saves: &'a [StateSave],
@@ -119,8 +120,8 @@ impl Batch {
         self.tables.push(Table::States { source, saves: start..self.saves.len() });
     }
 
-    /// Adds a segment with all its tables, for a caller that has no cache manager. The sequence has `blocks` in each paged
-    /// group, and in a recurrent one the slot that has the number of its first block.
+    /// Adds a segment with all its tables, for a caller that has no cache manager. The sequence has `blocks` in each
+    /// paged group, and in a recurrent one the slot that has the number of its first block.
     pub fn push_with_blocks(&mut self, position: usize, blocks: &[u32], rows: impl IntoIterator<Item = (u32, Want)>) {
         let first_row = self.tokens.len();
         self.push_segment(position, rows);

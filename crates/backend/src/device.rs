@@ -46,7 +46,8 @@ pub trait Device: Send + Sized {
     fn project_in_f32(&mut self, x: &Self::Rows, matrix: &Self::Matrix, epilogue: Epilogue, out: &mut Self::Rows) {
         self.project(x, matrix, epilogue, out);
     }
-    /// Multiplies each of `num_groups` runs of rows by a matrix of its own. The runs follow each other, and may be empty.
+    /// Multiplies each of `num_groups` runs of rows by a matrix of its own. The runs follow each other, and may be
+    /// empty.
     fn project_groups<'a>(
         &mut self,
         x: &Self::Rows,

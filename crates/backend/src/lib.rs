@@ -1,7 +1,7 @@
 //! The narrow waist below the engine: all that the engine, a model and a device see of each other.
 //!
-//! The engine fills a [`Batch`] and calls [`Backend::step`]. It never sees a tensor, and a back end never sees a request.
-//! A model implements that step once, in the operations of a [`Device`].
+//! The engine fills a [`Batch`] and calls [`Backend::step`]. It never sees a tensor, and a back end never sees a
+//! request. A model implements that step once, in the operations of a [`Device`].
 
 mod attention;
 mod backend;

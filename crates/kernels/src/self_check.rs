@@ -1,8 +1,11 @@
 //! Checks that an instruction set's kernels give the very bits of the portable ones, before they are trusted.
 //! Hypervisors have been known to advertise features that they break.
 
-use crate::{Cpu, Error, Format, Fusion, Isa, KvCache, Matrix, Norm, Part, Rows};
-use tailrace_backend::{Activation, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, Epilogue, Heads};
+use crate::{Cpu, Error, Format, Fusion, Isa, KvCache, Matrix, Norm, Part, RecurrentStates, Rows};
+use tailrace_backend::{
+    Activation, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, ConvKind, ConvLayer, ConvSpec, Epilogue,
+    Heads, RecurrentSpec, ScanLayer, ScanRule, ScanSpec, StateSave, StateSegment,
+};
 
 const HEADS: Heads = Heads { query: 2, kv: 1, dim: 32 };
 const IN_FEATURES: usize = (HEADS.query + 2 * HEADS.kv) * HEADS.dim;
@@ -115,7 +118,26 @@ fn outcomes(isa: Isa) -> Result<Vec<Outcome>, Error> {
     let normed = last_row(&normed);
     record("norm", &normed);
 
+    record("recurrent", &last_row(&convolve_and_scan(&mut cpu, &x)?));
+
     let peak = cpu.isa().peak(&normed).map_or(f32::NAN, |peak| peak.value);
     record("softmax", &[peak, cpu.isa().log_sum_exp(&normed, peak)]);
     Ok(outcomes)
+}
+
+fn convolve_and_scan(cpu: &mut Cpu, x: &Rows) -> Result<Rows, Error> {
+    let scan = ScanSpec { key_heads: 1, key_dim: 8, value_heads: 2, value_dim: 8 };
+    let conv = ConvSpec { channels: scan.qkv_size(), kernel_size: IN_FEATURES / scan.qkv_size(), dilation: 1 };
+    let mut states = RecurrentStates::new(RecurrentSpec { conv, scan: Some(scan), layers: 1 }, 1)?;
+    let saves = &[StateSave { num_rows: x.count(), slot: 0 }];
+    let segments = [StateSegment { rows: 0..x.count(), source: None, saves }].into_iter();
+    let weight = &sample_rows(1, fine);
+
+    let mut qkv = Rows::new(x.count(), scan.qkv_size());
+    let layer = ConvLayer { index: 0, kernel: weight, bias: None, kind: ConvKind::Silu };
+    cpu.convolve(&mut states, layer, segments.clone(), x, &mut qkv);
+    let mut out = Rows::new(x.count(), scan.values_size());
+    let layer = ScanLayer { index: 0, a_log: weight, dt_bias: weight, rule: ScanRule::GatedDelta };
+    cpu.scan(&mut states, layer, segments, &qkv, x, &mut out);
+    Ok(out)
 }

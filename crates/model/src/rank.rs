@@ -105,7 +105,8 @@ fn unless_none_or_all(own: usize, total: usize, piece: MatrixPiece) -> Option<Ma
     (own > 0).then_some(if own == total { MatrixPiece::Whole } else { piece })
 }
 
-/// The `index`th of `count` parts of `0..len`. The longer parts come last, since the first shard has the vocabulary too.
+/// The `index`th of `count` parts of `0..len`. The longer parts come last, since the first shard has the vocabulary
+/// too.
 fn part(len: usize, index: usize, count: usize) -> Range<usize> {
     len * index / count..len * (index + 1) / count
 }

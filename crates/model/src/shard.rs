@@ -143,8 +143,8 @@ impl<D: Device> Shard<D> {
         std::mem::swap(&mut self.residual, &mut self.result);
     }
 
-    /// Gives each branch its input, before any of them changes the residual stream. Between the residual streams of a model
-    /// that has several, those rows then gather the block's result alone.
+    /// Gives each branch its input, before any of them changes the residual stream. Between the residual streams of a
+    /// model that has several, those rows then gather the block's result alone.
     pub fn read_inputs(&mut self, block: &Block) {
         for (branch, input) in block.branches.iter().zip(&mut self.inputs) {
             match branch.pre_norm {
@@ -195,8 +195,8 @@ impl<D: Device> Shard<D> {
         }
     }
 
-    /// `x += scale * post_norm(result)`, unless the block first gathers all its results. The branch's input has been read,
-    /// so its rows serve for the norm.
+    /// `x += scale * post_norm(result)`, unless the block first gathers all its results. The branch's input has been
+    /// read, so its rows serve for the norm.
     pub fn add_result(&mut self, block: &Block, branch: usize) {
         let mut result = &self.result;
         if let Some(norm) = block.branches[branch].post_norm {

@@ -101,7 +101,8 @@ fn read_attention(config: &Config, model: &Builder, slides: &[bool], sliding: bo
     Ok(attention)
 }
 
-/// One type of layer has heads of its own. Published configs give them as `global_*`, and transformers saves them by layer.
+/// One type of layer has heads of its own. Published configs give them as `global_*`, and transformers saves them by
+/// layer.
 fn with_own_heads(config: &Config, slides: &[bool], sliding: bool) -> Result<Config, Error> {
     let mut own = config.clone();
     let Some(by_layer) = config.optional::<BTreeMap<String, Map<String, Value>>>("per_layer_config")? else {
@@ -157,7 +158,8 @@ fn push_feed_forward(model: &mut Builder, layer: &Layer, mlp: &MlpConfig, moe: O
     model.push(vec![dense, sparse]).post_norm = Some(post_norm);
 }
 
-/// `(√size * table[token] + norm(projection(x) / √hidden_size)) / √2`, with each factor folded into a weight or an epsilon.
+/// `(√size * table[token] + norm(projection(x) / √hidden_size)) / √2`, with each factor folded into a weight or an
+/// epsilon.
 fn per_layer_embedding(config: &Config, model: &mut Builder, size: usize) -> Result<PerLayerEmbedding, Error> {
     let rows = config.size("vocab_size_per_layer_input", Some(262_144), MAX_VOCABULARY)?;
     if rows < model.vocab_size {

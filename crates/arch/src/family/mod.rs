@@ -26,6 +26,9 @@ const GENERATES: &str = "ForCausalLM";
 const MULTIMODAL: &str = "ForConditionalGeneration";
 const CLASSIFIES: &str = "ForSequenceClassification";
 
+/// Names whose Jaro-Winkler similarity is above this are mostly of one line of models.
+const ALIKE: f64 = 0.85;
+
 /// Each `model_type`, and how the name of its architecture must end.
 const FAMILIES: &[(&str, &str, Family)] = &[
     ("llama", GENERATES, llama::llama),
@@ -89,12 +92,20 @@ pub fn refuse_unsupported(config: &Config) -> Result<(), Error> {
 pub fn spec(config: Config) -> Result<ModelSpec, Error> {
     let model_type: String = config.required("model_type")?;
     let Some((_, ending, family)) = FAMILIES.iter().find(|(name, ..)| name.eq_ignore_ascii_case(&model_type)) else {
-        let supported = Vec::from_iter(FAMILIES.iter().map(|&(name, ..)| name)).join(", ");
-        return Err(config.error(format!("the model type `{model_type}` is not supported; supported: {supported}")));
+        return Err(config.error(unknown_family(&model_type)));
     };
     let architectures: Vec<String> = config.optional("architectures")?.unwrap_or_default();
     if let Some(other) = architectures.iter().find(|name| !name.to_lowercase().ends_with(&ending.to_lowercase())) {
         return Err(config.error(format!("the architecture `{other}` is not supported; it must be a ...{ending}")));
     }
     family(config)
+}
+
+fn unknown_family(model_type: &str) -> String {
+    let names = FAMILIES.iter().map(|&(name, ..)| name);
+    let likeness = |name: &str| strsim::jaro_winkler(name, &model_type.to_lowercase());
+    let nearest =
+        names.clone().filter(|name| likeness(name) > ALIKE).max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let nearest = nearest.map(|name| format!(" the nearest is `{name}`;")).unwrap_or_default();
+    format!("the model type `{model_type}` is not supported;{nearest} supported: {}", Vec::from_iter(names).join(", "))
 }

@@ -12,7 +12,8 @@ pub(super) fn text_config(config: &Config) -> Result<Config, Error> {
 
 /// Builds `family` from `text_config`. `is_tied` is whether the embeddings are tied if neither config says.
 ///
-/// Both configs may say, and published ones disagree. transformers then takes the `lm_head` if there is one, and so do we.
+/// Both configs may say, and published ones disagree. transformers then takes the `lm_head` if there is one, and so do
+/// we.
 pub(super) fn text_model(
     config: &Config,
     is_tied: Option<bool>,

@@ -9,7 +9,8 @@ use crate::limits::{MAX_COUNT, MAX_SIZE};
 use crate::op::{NgramEmbedding, NgramHash, Op};
 use crate::weights::{MatrixSpec, Role, Sharding};
 
-/// These limits keep the search for primes short. transformers' defaults are 8 heads of 20 million rows for each n-gram.
+/// These limits keep the search for primes short. transformers' defaults are 8 heads of 20 million rows for each
+/// n-gram.
 const MAX_HEADS: usize = 32;
 const MAX_LAYERS: usize = 16;
 const MAX_HEAD_ROWS: usize = 1 << 28;

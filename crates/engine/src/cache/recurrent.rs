@@ -1,8 +1,8 @@
 //! Recurrent state: one value of a fixed size that sums up all tokens so far, and cannot be rewound.
 //!
-//! So the state after each draft token gets a slot of its own, and `commit` picks one. For the prefix cache, snapshots are
-//! saved where later prompts are likely to resume. Both use the slots that running sequences leave, and go without if
-//! there are none.
+//! So the state after each draft token gets a slot of its own, and `commit` picks one. For the prefix cache, snapshots
+//! are saved where later prompts are likely to resume. Both use the slots that running sequences leave, and go without
+//! if there are none.
 
 use std::ops::Range;
 

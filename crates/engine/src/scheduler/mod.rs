@@ -87,7 +87,8 @@ impl Scheduler {
         self.schedule_prefills(self.pacer.prefill_budget(decode_rows, furthest));
     }
 
-    /// The scheduled sequences, if all of them decode and nobody waits. Then there may be time to spare for speculation.
+    /// The scheduled sequences, if all of them decode and nobody waits. Then there may be time to spare for
+    /// speculation.
     pub fn only_decoding(&mut self) -> Option<(&mut [Running], &mut CacheManager)> {
         let is_calm = self.waiting.is_empty() && !self.running.is_empty();
         let all_decode = self.running.iter().all(|running| running.sequence.is_decoding());
@@ -151,8 +152,8 @@ impl Scheduler {
         }
     }
 
-    /// Half of the budget goes to the shortest prompts, running or waiting, so that a long one holds nobody up. The rest
-    /// goes to prompts in order of admission, so that a long one never starves.
+    /// Half of the budget goes to the shortest prompts, running or waiting, so that a long one holds nobody up. The
+    /// rest goes to prompts in order of admission, so that a long one never starves.
     fn schedule_prefills(&mut self, mut budget: usize) {
         if budget > 0 && self.prefilling().next().is_none() {
             self.admit_next();
@@ -211,8 +212,8 @@ impl Scheduler {
         self.admit(self.next_waiting(|_| true, |_| 0)?)
     }
 
-    /// The waiting sequence to admit next, of those that are `eligible`. Among those whose turn it is, the lowest `cost`
-    /// wins, and then the oldest.
+    /// The waiting sequence to admit next, of those that are `eligible`. Among those whose turn it is, the lowest
+    /// `cost` wins, and then the oldest.
     fn next_waiting(&self, eligible: impl Fn(&Waiting) -> bool, cost: fn(&Waiting) -> usize) -> Option<usize> {
         if self.waiting.is_empty() {
             return None;

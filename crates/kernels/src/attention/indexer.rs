@@ -37,8 +37,8 @@ pub(super) struct Indexer {
     scratch: Vec<Scratch>,
 }
 
-/// The keys are `[block, layer, key]`, counted in lines. A block has its tokens' keys, and then its groups'. A group's key
-/// is made anew when its last token is run, so a rejected draft token leaves no trace in it.
+/// The keys are `[block, layer, key]`, counted in lines. A block has its tokens' keys, and then its groups'. A group's
+/// key is made anew when its last token is run, so a rejected draft token leaves no trace in it.
 #[derive(Clone, Copy)]
 struct KeyLayout {
     spec: IndexerSpec,

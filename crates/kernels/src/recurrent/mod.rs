@@ -1,4 +1,5 @@
-//! The ops that keep a recurrent state. They step token by token in one order, so prefill and decode give the same bits.
+//! The ops that keep a recurrent state. They step token by token in one order, so prefill and decode give the same
+//! bits.
 
 mod conv;
 mod scan;

@@ -1,8 +1,8 @@
 //! The linear recurrence of Gated DeltaNet (Yang et al., 2024) and of Mamba-2 (Dao and Gu, 2024).
 //!
-//! The columns of a state are independent, so a task takes a strip of 64 through a whole segment. The strip stays in the
-//! L1 cache, lanes run across its columns, and there is no horizontal sum. One pass over it serves a token: it updates the
-//! state, reads the output, and reads what the delta rule needs for the next token.
+//! The columns of a state are independent, so a task takes a strip of 64 through a whole segment. The strip stays in
+//! the L1 cache, lanes run across its columns, and there is no horizontal sum. One pass over it serves a token: it
+//! updates the state, reads the output, and reads what the delta rule needs for the next token.
 
 use std::ops::Range;
 
@@ -40,8 +40,8 @@ impl Cpu {
         self.pool.run(segments.clone().count() * strips, |task| {
             let segment = segments.clone().nth(task / strips).expect("the tasks were counted from the segments");
             let strip = job.strip(task % strips);
-            // SAFETY: no two tasks have the same strip of the same segment, and a slot is saved to by one segment alone,
-            // and read by no other.
+            // SAFETY: no two tasks have the same strip of the same segment, and a slot is saved to by one segment
+            // alone, and read by no other.
             dispatch!(isa, |s| unsafe { job.run(s, &segment, &strip) })
         });
     }
@@ -208,8 +208,8 @@ fn recall<S: Simd>(s: S, state: &[Line], key: &[f32]) -> Line {
 
 /// Takes in one token. Returns `Sᵀ query`, and if it `RECALLS` also `Sᵀ next_key`, with the very bits of [`recall`].
 ///
-/// A lone token's time goes into fetching its strip. So that step `PREFETCHES` the strip after it, which is the thread's
-/// next task.
+/// A lone token's time goes into fetching its strip. So that step `PREFETCHES` the strip after it, which is the
+/// thread's next task.
 #[inline(always)]
 fn step<S: Simd, const RECALLS: bool, const PREFETCHES: bool>(s: S, state: &mut [Line], token: &Token) -> [Line; 2] {
     let vectors = const { pass_vectors::<S>() };

@@ -247,9 +247,15 @@ fn activations() {
     let inputs = Vec::from_iter((-100..100).map(|step| step as f32 / 8.0).chain([-90.0, 90.0]));
     for mut cpu in cpus() {
         let matrix = pack(&mut cpu, &inputs.iter().map(|&input| vec![input]).collect(), Format::F32);
-        for activation in
-            [Activation::Silu, Activation::Gelu, Activation::GeluTanh, Activation::Relu, Activation::Tanh { cap: 3.0 }]
-        {
+        for activation in [
+            Activation::Silu,
+            Activation::Gelu,
+            Activation::GeluTanh,
+            Activation::Relu,
+            Activation::ReluSquared,
+            Activation::Tanh { cap: 3.0 },
+            Activation::ClampedSwiglu { alpha: 1.7, limit: 7.0 },
+        ] {
             let mut out = Rows::new(2, inputs.len());
             cpu.matmul(&to_rows(&[vec![1.0], vec![f32::NAN]]), &matrix, Epilogue::Activate(activation), &mut out);
             let mut out = to_table(&out);
@@ -263,7 +269,9 @@ fn activations() {
                         x / 2.0 * (1.0 + (std::f64::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
                     }
                     Activation::Relu => x.max(0.0),
+                    Activation::ReluSquared => x.max(0.0).powi(2),
                     Activation::Tanh { .. } => 3.0 * (x / 3.0).tanh(),
+                    Activation::ClampedSwiglu { .. } => x.min(7.0) * sigmoid(1.7 * x.min(7.0)),
                 }
             });
         }

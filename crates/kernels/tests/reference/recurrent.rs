@@ -6,8 +6,8 @@ use super::*;
 
 const ROWS: usize = 20;
 
-/// `run(segment, first)` runs the rows from `first` on. Returns the result of all rows, which going on from the state after
-/// any of them must repeat, whether in that state's slot or in another.
+/// `run(segment, first)` runs the rows from `first` on. Returns the result of all rows, which going on from the state
+/// after any of them must repeat, whether in that state's slot or in another.
 fn run_from_each_state(mut run: impl FnMut(StateSegment<'_>, usize) -> Table) -> Table {
     let saves = Vec::from_iter((1..=ROWS).map(|num_rows| StateSave { num_rows, slot: num_rows as u32 }));
     let whole = run(StateSegment { rows: 0..ROWS, source: None, saves: &saves }, 0);

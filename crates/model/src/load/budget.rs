@@ -9,8 +9,8 @@ const AMPLE_BYTES: usize = 2 << 30;
 const AMPLE_CONTEXTS: usize = 4;
 /// The scheduler keeps about 200 bytes for each block, however little the block holds.
 const AMPLE_BLOCKS: usize = 1 << 19;
-/// Beside a state for each running sequence, recurrent groups have this much for the prefix cache's snapshots and for the
-/// states after draft tokens.
+/// Beside a state for each running sequence, recurrent groups have this much for the prefix cache's snapshots and for
+/// the states after draft tokens.
 const SNAPSHOT_BYTES: usize = 256 << 20;
 /// The fewest and the most snapshots, whatever their size. The fewest let two sequences speculate in full.
 const SNAPSHOTS: [usize; 2] = [32, 4096];
@@ -72,8 +72,8 @@ impl Budget {
         }
     }
 
-    /// Returns the slots of each recurrent group: ample, within a third of the spare memory. With fewer than `max_batch`,
-    /// fewer sequences run at once.
+    /// Returns the slots of each recurrent group: ample, within a third of the spare memory. With fewer than
+    /// `max_batch`, fewer sequences run at once.
     pub fn state_slots(&self, max_batch: usize) -> usize {
         let [fewest, most] = SNAPSHOTS;
         let fitting = |bytes: usize| bytes.checked_div(self.state_bytes).unwrap_or(usize::MAX);

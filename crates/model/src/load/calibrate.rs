@@ -1,4 +1,5 @@
-//! Measures how large each matrix's inputs are, so that quantising can spare those that matter, as SmoothQuant and AWQ do.
+//! Measures how large each matrix's inputs are, so that quantising can spare those that matter, as SmoothQuant and AWQ
+//! do.
 //!
 //! The model runs one step on matrices that are read when they are needed, and then dropped.
 //! The inputs that stand out do so in any text, so the tokens are made up.

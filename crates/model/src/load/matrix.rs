@@ -175,8 +175,8 @@ impl FoundMatrix {
         self.spec.parts[parts].iter().map(arch::Part::out_features).sum()
     }
 
-    /// The runs of parts that `exact` packs together, and their formats. A run ends where a quantised part is followed or
-    /// preceded by one of another type, if a panel ends there too.
+    /// The runs of parts that `exact` packs together, and their formats. A run ends where a quantised part is followed
+    /// or preceded by one of another type, if a panel ends there too.
     fn sections(&self) -> Vec<(Range<usize>, Format)> {
         let is_float = |part: &Tensor| matches!(part.dtype(), Dtype::Bf16 | Dtype::F16 | Dtype::F32);
         let starts_section = |&next: &usize| {

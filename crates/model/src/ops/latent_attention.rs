@@ -1,5 +1,6 @@
-//! Multi-head latent attention (DeepSeek-AI, 2024). A token caches one latent vector `c` and one rotated key, which all heads
-//! share. The matrices that would expand `c` to keys and values are applied to the query and to the result instead:
+//! Multi-head latent attention (DeepSeek-AI, 2024). A token caches one latent vector `c` and one rotated key, which all
+//! heads share. The matrices that would expand `c` to keys and values are applied to the query and to the result
+//! instead:
 //!
 //! ```text
 //! k_rope, c  = kv_down(x)
@@ -115,7 +116,8 @@ pub(super) fn forward<D: Device>(op: &LatentAttention, context: Context<'_, D>) 
     Ok(())
 }
 
-/// Moves between `[row, head, feature]` and `[head, row, feature]`. `first(head)` is where a head's `len` features start in a row.
+/// Moves between `[row, head, feature]` and `[head, row, feature]`. `first(head)` is where a head's `len` features
+/// start in a row.
 struct HeadRows {
     heads: usize,
     num_rows: usize,

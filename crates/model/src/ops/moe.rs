@@ -5,8 +5,8 @@
 //! y       = Σ weights[e] * expert[e](x)
 //! ```
 //!
-//! A *pick* is one row's choice of one expert. The picks are sorted by expert, so each of an expert's two matrices is one
-//! group of a single product. Every shard routes all rows, and has its part of each expert.
+//! A *pick* is one row's choice of one expert. The picks are sorted by expert, so each of an expert's two matrices is
+//! one group of a single product. Every shard routes all rows, and has its part of each expert.
 
 use tailrace_arch::{ModelSpec, Moe};
 use tailrace_backend::{Device, Epilogue, Error, RouterLayer};

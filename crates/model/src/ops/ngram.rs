@@ -1,5 +1,5 @@
-//! Qwen4's n-gram embeddings. Hashes of the latest tokens choose rows `e` of a large table, and each residual stream takes
-//! as much of them as suits it:
+//! Qwen4's n-gram embeddings. Hashes of the latest tokens choose rows `e` of a large table, and each residual stream
+//! takes as much of them as suits it:
 //!
 //! ```text
 //! gate     = sigmoid(signed_sqrt(norm(key_proj(e)) · norm(stream) / √hidden_size))
