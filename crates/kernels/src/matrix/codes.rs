@@ -8,7 +8,6 @@
 //! E4M3 codes have no such form, and are bytes in the order `[depth, column]`.
 
 use std::array::from_fn;
-use std::mem::MaybeUninit;
 
 use tailrace_backend::scheme::{DOUBLED_E2M1, Levels, NON_LINEAR};
 
@@ -23,7 +22,7 @@ pub(super) const QUARTER: usize = WIDTH / 4;
 const TABLE_BIAS: u8 = 128;
 const E2M1_TABLE: [u8; 16] = biased(DOUBLED_E2M1);
 const NON_LINEAR_TABLE: [u8; 16] = biased(NON_LINEAR);
-/// An E4M3 value is this many times the f16 that has its bits.
+/// An E4M3 value is this many times what [`Simd::load_e4m3`] gives.
 pub(super) const E4M3_PER_F16: f32 = 256.0;
 
 /// What each number that the kernel decodes is multiplied by, and what is then added: `[quarter of the depth, 2]`.
@@ -47,12 +46,6 @@ pub(super) fn bias_and_unit(levels: Levels) -> (u8, f32) {
         Levels::NonLinear => (TABLE_BIAS, 1.0),
         Levels::E4m3 => (0, E4M3_PER_F16),
     }
-}
-
-/// Moves an E4M3 code's sign, exponent and mantissa to their places in an f16. Subnormals stay subnormal.
-#[inline(always)]
-pub(super) fn e4m3_as_f16(code: u8) -> u16 {
-    (i16::from(code as i8) << 7) as u16 & 0xbfff
 }
 
 pub(super) const fn runs(bits: u8) -> usize {
@@ -127,10 +120,7 @@ pub(super) fn multiply<S: Simd>(
                 let table = if levels == Levels::E2m1 { &E2M1_TABLE } else { &NON_LINEAR_TABLE };
                 tile::multiply(s, x, Tabled { codes, table, factors }, sums, mode, ahead)
             }
-            Levels::E4m3 => {
-                let mut halves = [MaybeUninit::uninit(); WIDTH];
-                tile::multiply(s, x, Floats::new(codes, factors, &mut halves), sums, mode, ahead)
-            }
+            Levels::E4m3 => tile::multiply(s, x, Floats { codes, factors }, sums, mode, ahead),
         }
     )
 }
@@ -202,32 +192,22 @@ impl Slab for Tabled<'_> {
     }
 }
 
-/// E4M3 codes, widened to f16. Moving their bits straight into an f32 would make subnormals, which are slow to multiply.
+/// E4M3 codes. Their offsets are zero.
 #[derive(Clone, Copy)]
 struct Floats<'a> {
-    /// `[depth, column]`, all initialised.
-    halves: &'a [MaybeUninit<[u16; WIDTH]>; WIDTH],
+    codes: Runs<'a>,
     factors: &'a Factors,
 }
 
-impl<'a> Floats<'a> {
-    #[inline(always)]
-    fn new(codes: Runs<'_>, factors: &'a Factors, halves: &'a mut [MaybeUninit<[u16; WIDTH]>; WIDTH]) -> Self {
-        for (depth, halves) in halves.iter_mut().enumerate() {
-            let codes = codes.line(depth);
-            halves.write(crate::simd::from_fn(|column| e4m3_as_f16(codes[column])));
-        }
-        Self { halves, factors }
-    }
-}
-
 impl Slab for Floats<'_> {
-    const DECODING_REGISTERS: usize = 5;
+    const DECODING_REGISTERS: usize = 6;
 
     #[inline(always)]
     unsafe fn load<S: Simd>(&self, s: S, step: usize, offset: usize, column: usize) -> S::Floats {
-        // SAFETY: the caller keeps the position inside the slab, all of which `new` wrote.
-        let values = unsafe { s.load_f16(self.halves.as_ptr().add(step * STEP + offset).cast::<u16>().add(column)) };
-        s.mul(values, s.read(&*self.factors[step * STEP / QUARTER % self.factors.len()][0], column))
+        let at = (step * STEP + offset) * WIDTH;
+        let [scales, _] = &self.factors[step * STEP / QUARTER % self.factors.len()];
+        // SAFETY: the caller keeps the position inside the slab.
+        let values = unsafe { s.load_e4m3(self.codes.pointer(at / RUN, offset * WIDTH % RUN + column)) };
+        s.mul(values, s.read(&**scales, column))
     }
 }

@@ -106,12 +106,6 @@ impl<'a> Runs<'a> {
         self.bytes[Self::offset(self.plane_len, at / RUN, at % RUN)]
     }
 
-    /// The cache line with this index, if the runs lay end to end.
-    #[inline(always)]
-    pub fn line(self, index: usize) -> &'a [u8] {
-        &self.bytes[Self::offset(self.plane_len, index / PLANES, index % PLANES * LINE)..][..LINE]
-    }
-
     /// Returns a pointer into a run, which is valid to the end of its cache line if `run < self.count()` and `at <
     /// RUN`.
     #[inline(always)]

@@ -9,7 +9,7 @@ use std::ops::Range;
 use half::f16;
 use tailrace_backend::scheme::{ScaleType, ScaledBlock, Scheme, widen_e8m0};
 
-use super::codes::{self, E4M3_PER_F16, Factors, QUARTER, e4m3_as_f16};
+use super::codes::{self, E4M3_PER_F16, Factors, QUARTER};
 use super::planes::{RUN, Runs};
 use crate::rows::{Line, Rows, WIDTH};
 use crate::simd::{self, Isa, Simd, dispatch};
@@ -23,6 +23,7 @@ const GATHERED_ROWS: usize = 36;
 #[derive(Clone, Copy)]
 pub(super) struct Layout {
     scheme: Scheme,
+    groups: usize,
     factors_len: usize,
     scales_len: usize,
     group_len: usize,
@@ -39,16 +40,11 @@ impl Layout {
         };
         let scales_len = scale_size * WIDTH;
         let group_len = scales_len + if scheme.has_zeros { WIDTH } else { 0 };
-        Self { scheme, factors_len: factor_size * WIDTH, scales_len, group_len }
-    }
-
-    #[inline(always)]
-    const fn groups(self) -> usize {
-        WIDTH / self.scheme.group as usize
+        Self { scheme, groups: WIDTH / scheme.group as usize, factors_len: factor_size * WIDTH, scales_len, group_len }
     }
 
     pub const fn bytes(self) -> usize {
-        self.factors_len + self.groups() * self.group_len
+        self.factors_len + self.groups * self.group_len
     }
 
     fn write(self, blocks: &[ScaledBlock; BLOCKS], column: usize, out: &mut [u8]) {
@@ -57,7 +53,7 @@ impl Layout {
         if self.scheme.scale == ScaleType::Steps {
             put(factors, &f16::from_f32(blocks[0].factor).to_le_bytes());
         }
-        for (block, group) in blocks.iter().step_by(BLOCKS / self.groups()).zip(groups.chunks_mut(self.group_len)) {
+        for (block, group) in blocks.iter().step_by(BLOCKS / self.groups).zip(groups.chunks_mut(self.group_len)) {
             let (scales, zeros) = group.split_at_mut(self.scales_len);
             match self.scheme.scale {
                 ScaleType::F32 => put(scales, &block.scale.to_le_bytes()),
@@ -80,55 +76,45 @@ impl Layout {
     #[inline(always)]
     fn expand<S: Simd>(self, s: S, bytes: &[u8], column_factors: &Line, out: &mut Factors) {
         let (bias, unit) = codes::bias_and_unit(self.scheme.levels);
-        let (factors, groups) = bytes.split_at(self.factors_len);
-        for (group, quarters) in groups.chunks_exact(self.group_len).zip(out.chunks_exact_mut(BLOCKS / self.groups())) {
-            let (stored, zeros) = group.split_at(self.scales_len);
-            let scales = match self.scheme.scale {
-                ScaleType::F32 => each(stored, f32::from_le_bytes),
-                ScaleType::F16 => widen(s, each(stored, u16::from_le_bytes)),
-                ScaleType::Bf16 => each(stored, |bytes| f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16)),
-                ScaleType::E8m0 => each(stored, |[exponent]| widen_e8m0(exponent)),
-                ScaleType::E4m3 => {
-                    let scales = widen(s, each(stored, |[code]| e4m3_as_f16(code)));
-                    simd::from_fn(|column| scales[column] * E4M3_PER_F16 * column_factors[column])
-                }
-                ScaleType::Steps => {
-                    let steps = each(stored, |[step]| f32::from(step as i8));
-                    let factors = widen(s, each(factors, u16::from_le_bytes));
-                    simd::from_fn(|column| steps[column] * factors[column])
-                }
-            };
-            let zeros = match self.scheme.has_zeros {
-                true => each(zeros, |[zero]| f32::from(zero)),
-                false => [f32::from(bias + self.scheme.levels.zero()); WIDTH],
-            };
+        assert!(bytes.len() == self.bytes());
+        let quarters = usize::from(self.scheme.group) / QUARTER;
+        for group in 0..self.groups {
+            let scales = bytes[self.factors_len + group * self.group_len..].as_ptr();
             for column in (0..WIDTH).step_by(S::LANES) {
-                let scale = s.mul(s.read(&scales, column), s.splat(unit));
-                let offset = s.sub(s.splat(0.0), s.mul(s.read(&zeros, column), scale));
-                for [scales, offsets] in quarters.iter_mut() {
+                // SAFETY: the layout has a scale for each column, and a factor and a zero point wherever those are read.
+                let (scale, zero) = unsafe {
+                    let halves = |start: *const u8| start.cast::<u16>().wrapping_add(column);
+                    let scale = match self.scheme.scale {
+                        ScaleType::F32 => s.load(scales.cast::<f32>().add(column)),
+                        ScaleType::F16 => s.load_f16(halves(scales)),
+                        ScaleType::Bf16 => s.to_floats(s.shift_left(s.load_u16(halves(scales)), 16)),
+                        ScaleType::E8m0 => {
+                            s.max(s.to_floats(s.shift_left(s.load_u8(scales.add(column)), 23)), s.splat(widen_e8m0(0)))
+                        }
+                        ScaleType::E4m3 => {
+                            let scale = s.mul(s.load_e4m3(scales.add(column)), s.splat(E4M3_PER_F16));
+                            s.mul(scale, s.read(&**column_factors, column))
+                        }
+                        ScaleType::Steps => {
+                            // Shifted into the top byte, a step keeps its sign.
+                            let steps = s.convert(s.shift_left(s.load_u8(scales.add(column)), 24));
+                            s.mul(s.mul(steps, s.splat(1.0 / (1 << 24) as f32)), s.load_f16(halves(bytes.as_ptr())))
+                        }
+                    };
+                    match self.scheme.has_zeros {
+                        true => (scale, s.convert(s.load_u8(scales.add(self.scales_len + column)))),
+                        false => (scale, s.splat(f32::from(bias + self.scheme.levels.zero()))),
+                    }
+                };
+                let scale = s.mul(scale, s.splat(unit));
+                let offset = s.sub(s.splat(0.0), s.mul(zero, scale));
+                for [scales, offsets] in &mut out[group * quarters..][..quarters] {
                     s.write(&mut **scales, column, scale);
                     s.write(&mut **offsets, column, offset);
                 }
             }
         }
     }
-}
-
-/// Decodes a value for each column.
-#[inline(always)]
-fn each<T: Copy, const SIZE: usize>(bytes: &[u8], decode: impl Fn([u8; SIZE]) -> T) -> [T; WIDTH] {
-    let values = &bytes.as_chunks().0[..WIDTH];
-    simd::from_fn(|column| decode(values[column]))
-}
-
-#[inline(always)]
-fn widen<S: Simd>(s: S, halves: [u16; WIDTH]) -> [f32; WIDTH] {
-    let mut values = [0.0; WIDTH];
-    for column in (0..WIDTH).step_by(S::LANES) {
-        // SAFETY: the lanes divide the width.
-        s.write(&mut values, column, unsafe { s.load_f16(halves.as_ptr().add(column)) });
-    }
-    values
 }
 
 /// Packs `blocks`, which is `[column, padded depth]`, into `panel`. Returns the columns' factors, if the scheme has them.
@@ -184,13 +170,13 @@ impl Panel<'_> {
         slabs: impl Iterator<Item = (Runs<'a>, &'a [u8])>,
         sums: &mut [Line],
     ) {
-        let levels = self.scheme.levels;
+        let (levels, layout) = (self.scheme.levels, Layout::of(self.scheme));
         let mut factors = [[Line::ZERO; 2]; 4];
         let mut gathered = self.scheme.is_reordered.then(blank_lines);
         let mut inputs = self.input_order.chunks(WIDTH);
         dispatch!(isa, |s| {
             for (strip, (codes, scales)) in slabs.enumerate() {
-                Layout::of(self.scheme).expand(s, scales, self.column_factors, &mut factors);
+                layout.expand(s, scales, self.column_factors, &mut factors);
                 let mode = if strip == 0 { Sums::Start } else { Sums::Continue };
                 let Some((inputs, gathered)) = inputs.next().zip(gathered.as_mut()) else {
                     codes::multiply(s, levels, &x.strip(strip)[band.clone()], codes, &factors, sums, mode);

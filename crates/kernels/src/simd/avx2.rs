@@ -35,6 +35,12 @@ impl Simd for Avx2 {
         fn load(from: *const f32) -> __m256 = _mm256_loadu_ps(from);
         fn load_f16(from: *const u16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(from.cast()));
         fn load_bits(from: *const u8) -> __m256i = _mm256_loadu_si256(from.cast());
+        fn load_u8(from: *const u8) -> __m256i = _mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+        fn load_u16(from: *const u16) -> __m256i = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
+        fn load_e4m3(from: *const u8) -> __m256 = {
+            let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadu_si64(from)));
+            _mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(!0x4000)))
+        };
         fn store(to: *mut f32, value: __m256) = _mm256_storeu_ps(to, value);
         fn store_f16(to: *mut u16, value: __m256) =
             _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));

@@ -47,6 +47,12 @@ impl Simd for Avx512 {
         fn load(from: *const f32) -> __m512 = _mm512_loadu_ps(from);
         fn load_f16(from: *const u16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(from.cast()));
         fn load_bits(from: *const u8) -> __m512i = _mm512_loadu_si512(from.cast());
+        fn load_u8(from: *const u8) -> __m512i = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+        fn load_u16(from: *const u16) -> __m512i = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
+        fn load_e4m3(from: *const u8) -> __m512 = {
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            _mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(!0x4000)))
+        };
         fn store(to: *mut f32, value: __m512) = _mm512_storeu_ps(to, value);
         fn store_f16(to: *mut u16, value: __m512) =
             _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(value));

@@ -45,6 +45,20 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// # Safety
     /// `from` is readable for `4 * LANES` bytes.
     unsafe fn load_bits(self, from: *const u8) -> Self::Bits;
+    /// Widens a byte into each lane.
+    ///
+    /// # Safety
+    /// `from` is readable for `LANES` bytes.
+    unsafe fn load_u8(self, from: *const u8) -> Self::Bits;
+    /// # Safety
+    /// `from` is readable for `LANES` values.
+    unsafe fn load_u16(self, from: *const u16) -> Self::Bits;
+    /// Loads E4M3 values, divided by 256: the f16 values that have their fields. Moving the fields straight into an f32
+    /// would make subnormals, which are slow to multiply.
+    ///
+    /// # Safety
+    /// `from` is readable for `LANES` bytes.
+    unsafe fn load_e4m3(self, from: *const u8) -> Self::Floats;
     /// # Safety
     /// `to` is writable for `LANES` values.
     unsafe fn store(self, to: *mut f32, value: Self::Floats);

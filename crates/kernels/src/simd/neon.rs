@@ -43,6 +43,13 @@ impl Simd for Neon {
         fn load(from: *const f32) -> float32x4_t = vreinterpretq_f32_u8(vld1q_u8(from.cast()));
         fn load_f16(from: *const u16) -> float32x4_t = instruction!("fcvtl {:v}.4s, {:v}.4h", vld1_u8(from.cast()) => float32x4_t);
         fn load_bits(from: *const u8) -> uint32x4_t = vreinterpretq_u32_u8(vld1q_u8(from));
+        fn load_u8(from: *const u8) -> uint32x4_t =
+            vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(from.cast::<u32>().read_unaligned().into()))));
+        fn load_u16(from: *const u16) -> uint32x4_t = vmovl_u16(vreinterpret_u16_u8(vld1_u8(from.cast())));
+        fn load_e4m3(from: *const u8) -> float32x4_t = {
+            let shifted = vget_low_s16(vshll_n_s8::<7>(vcreate_s8(from.cast::<u32>().read_unaligned().into())));
+            instruction!("fcvtl {:v}.4s, {:v}.4h", vand_s16(shifted, vdup_n_s16(!0x4000)) => float32x4_t)
+        };
         fn store(to: *mut f32, value: float32x4_t) = vst1q_u8(to.cast(), vreinterpretq_u8_f32(value));
         fn store_f16(to: *mut u16, value: float32x4_t) = vst1_u8(to.cast(), instruction!("fcvtn {:v}.4h, {:v}.4s", value => uint8x8_t));
     }

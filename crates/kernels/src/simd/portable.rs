@@ -68,6 +68,26 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    unsafe fn load_u8(self, from: *const u8) -> Bits {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<[u8; 4]>().read() }.map(u32::from)
+    }
+
+    #[inline(always)]
+    unsafe fn load_u16(self, from: *const u16) -> Bits {
+        // SAFETY: the caller vouches for the pointer.
+        unsafe { from.cast::<[u16; 4]>().read_unaligned() }.map(u32::from)
+    }
+
+    #[inline(always)]
+    unsafe fn load_e4m3(self, from: *const u8) -> Floats {
+        // SAFETY: the caller vouches for the pointer.
+        let halves = unsafe { from.cast::<[i8; 4]>().read() }.map(|code| (i16::from(code) << 7 & !0x4000) as u16);
+        // SAFETY: there is a value for each lane.
+        unsafe { self.load_f16(halves.as_ptr()) }
+    }
+
+    #[inline(always)]
     unsafe fn store(self, to: *mut f32, value: Floats) {
         // SAFETY: the caller vouches for the pointer.
         unsafe { to.cast::<Floats>().write_unaligned(value) }
