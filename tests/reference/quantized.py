@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from tiny import TINY, Settings, expected, random_model
+from tiny import TINY, Settings, expected, random_model, rope
 from torch import Tensor
 
 QUANTIZED = TINY.with_name("formats") / "quantized"
@@ -27,6 +27,10 @@ DENSE = {"hidden_size": 96, "intermediate_size": 64, "num_attention_heads": 4, "
 DENSE |= {"head_dim": 16, "num_hidden_layers": 1, "max_position_embeddings": 512, "tie_word_embeddings": True}
 MIXTURE = DENSE | {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
 MIXTURE |= {"num_local_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+# Only its shape tells that a tensor of experts is transposed.
+OBLONG = {"hidden_size": 96, "num_local_experts": 2}
+GPT_OSS = MIXTURE | {"intermediate_size": 32, "num_hidden_layers": 2, "sliding_window": 20}
+GPT_OSS |= rope("yarn", 400.0, factor=8.0, truncate=False, original_max_position_embeddings=64)
 LOGIT_POSITIONS = (0, 36, 299)
 
 # From a layer's weights to its stored arrays, by what replaces `weight` in their names, and their decoded values.
@@ -62,6 +66,12 @@ def fp8(weight: Tensor, block: list[int] | None, scale_fmt: str = "float", scala
         scales = scales.to(torch.bfloat16).reshape(())
     decoded = Fp8Dequantize(quantizer)._dequantize_one(codes, scales, torch.float32)
     return {"weight": codes, "weight_scale_inv": scales}, decoded
+
+
+def fp8_transposed(weight: Tensor) -> Packed:
+    """Qwen3-VL has its experts with the input features first."""
+    arrays, decoded = fp8(weight, [32, 32])
+    return {name: array.mT for name, array in arrays.items()}, decoded
 
 
 def mxfp4_blocks(weight: Tensor) -> Packed:
@@ -175,6 +185,8 @@ def formats() -> dict[str, Format]:
         "fp8-blocks": Format(blocks, partial(fp8, block=[32, 32]), targets=("q_proj", "o_proj", "mlp")),
         "fp8-tensors": Format(tensors, partial(fp8, block=None, scalar=True), targets=("_proj", "embed_tokens")),
         "fp8-experts": Format(blocks | {"scale_fmt": "ue8m0"}, exponents, "qwen3_moe", MIXTURE, ("experts",)),
+        "fp8-experts-transposed": Format(blocks, fp8_transposed, "qwen3_moe", MIXTURE | OBLONG, ("experts",)),
+        "mxfp4-experts": Format({"quant_method": "mxfp4"}, mxfp4_blocks, "gpt_oss", GPT_OSS, ("experts",)),
         "modelopt-fp8": Format({"quant_method": "modelopt", "quant_algo": "FP8"}, modelopt_fp8),
         "modelopt-nvfp4": Format(nvfp4, modelopt_nvfp4, config_file="hf_quant_config.json"),
         "compressed-fp8-rows": compressed("float-quantized", weights={"type": "float"} | rows),
@@ -216,7 +228,7 @@ def write(name: str, quantized: Format) -> None:
             continue
         arrays, decoded = quantized.pack(parameter.data.clone())
         parameter.copy_(decoded)
-        digests[key] = digest(decoded)
+        digests[key] = digest(decoded.mT if quantized.kind == "gpt_oss" else decoded)
         for part, array in arrays.items():
             is_fused = not key.endswith(".weight")
             stored[key + part.removeprefix("weight") if is_fused else key.removesuffix("weight") + part] = array
@@ -224,7 +236,7 @@ def write(name: str, quantized: Format) -> None:
     folder = QUANTIZED / name
     folder.mkdir(parents=True, exist_ok=True)
     save_file({key: array.contiguous() for key, array in stored.items()}, folder / "model.safetensors")
-    config = model.config.to_diff_dict()
+    config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]}
     if quantized.config_file:
         (folder / quantized.config_file).write_text(json.dumps(quantized.config, indent=2) + "\n")
     else:

@@ -56,14 +56,13 @@ fn a_pickle_that_would_run_code_is_refused_by_name() {
 
 #[test]
 fn each_family_in_gguf_matches_its_checkpoint() {
-    for (name, isa) in
-        support::on_each_isa(["llama", "mixtral", "qwen2", "qwen3", "qwen3_moe", "phi3", "gemma2", "gemma3_text"])
-    {
-        let mut backend =
-            load(&stored(&format!("gguf/{name}.gguf")), Options { isa: Some(isa), ..Options::default() }).unwrap();
-        assert_matches(&stored(&format!("gguf/{name}.json")), isa, |tokens| {
-            run(&mut *backend, &[tokens], || 150).remove(0)
-        });
+    let files = fs::read_dir(stored("gguf")).unwrap().map(|entry| entry.unwrap().path());
+    let files = Vec::from_iter(files.filter(|path| path.extension().is_some_and(|it| it == "gguf")));
+    let converted = Vec::from_iter(files.iter().filter(|path| path.with_extension("json").exists()));
+    assert!(converted.len() >= 34);
+    for (path, isa) in support::on_each_isa(converted) {
+        let mut backend = load(path, Options { isa: Some(isa), ..Options::default() }).unwrap();
+        assert_matches(&path.with_extension("json"), isa, |tokens| run(&mut *backend, &[tokens], || 150).remove(0));
     }
 }
 

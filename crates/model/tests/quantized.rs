@@ -20,7 +20,7 @@ const UP_PROJ: &str = "model.layers.0.mlp.up_proj";
 fn checkpoints() -> Vec<PathBuf> {
     let folders = fs::read_dir(tiny("../formats/quantized")).unwrap();
     let folders = Vec::from_iter(folders.map(|entry| entry.unwrap().path()));
-    assert!(folders.len() >= 17);
+    assert!(folders.len() >= 19);
     folders
 }
 
@@ -36,10 +36,11 @@ fn logits(folder: &Path, options: Options, chunk: usize) -> support::Logits {
 fn each_format_decodes_to_the_values_that_its_makers_give() {
     for folder in checkpoints() {
         let tensors = support::source(&folder).unwrap().tensors().unwrap();
+        let is_transposed = folder.ends_with("fp8-experts-transposed");
         for (name, expected) in read_json(&folder.join("expected.json"))["decoded"].as_object().unwrap() {
             let mut values = match serde_json::from_value::<Vec<usize>>(expected["shape"].clone()).unwrap()[..] {
                 [experts, rows, len] => Vec::from_iter((0..experts).flat_map(|expert| {
-                    tensors.expert(name, expert, [experts, rows, len], false).unwrap().to_vec().unwrap()
+                    tensors.expert(name, expert, [experts, rows, len], is_transposed).unwrap().to_vec().unwrap()
                 })),
                 ref shape => tensors.get(name, shape).unwrap().to_vec().unwrap(),
             };

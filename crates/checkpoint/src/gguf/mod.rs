@@ -3,6 +3,7 @@
 mod config;
 mod header;
 mod names;
+mod restore;
 mod tensors;
 mod tokenizer;
 
@@ -68,7 +69,7 @@ impl Gguf {
     }
 
     pub fn tensors(&self, spec: &ModelSpec) -> Result<Named, Error> {
-        names::renamed(self.metadata(), tensors::stored(&self.parts)?, spec)
+        names::renamed(self.metadata(), &tensors::stored(&self.parts)?, spec)
     }
 }
 

@@ -1,12 +1,15 @@
 //! The tensors of a GGUF file, as they are stored.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use super::header::{Entry, Header};
-use crate::tensors::Named;
 use crate::tensors::stored::{Element, Stored};
 use crate::tensors::tables::TableQuant;
-use crate::{Error, Quant};
+use crate::{Error, Quant, Tensor};
+
+/// A file's tensors, by its own names.
+pub(super) type StoredTensors = HashMap<String, Tensor>;
 
 const TYPES: [(u64, &str, Element); 16] = [
     (0, "F32", Element::F32),
@@ -27,7 +30,6 @@ const TYPES: [(u64, &str, Element); 16] = [
     (39, "MXFP4", Element::TableBlocks(TableQuant::Mxfp4)),
 ];
 const MAX_TENSORS: usize = 1 << 20;
-const MAX_EXPERTS: usize = 1 << 12;
 
 fn unsupported_type(id: u64) -> String {
     let name = match id {
@@ -55,9 +57,8 @@ pub(super) fn element(Entry { name, type_id, .. }: &Entry, file: &Path) -> Resul
     known.ok_or_else(|| Error::bad_file(file, format!("the tensor `{name}` {}", unsupported_type(*type_id))))
 }
 
-/// By the file's own names. A stack of experts becomes a tensor for each, named as older files name them.
-pub(super) fn stored(parts: &[Header]) -> Result<Named, Error> {
-    let mut named = Named::new();
+pub(super) fn stored(parts: &[Header]) -> Result<StoredTensors, Error> {
+    let mut named = StoredTensors::new();
     for (file, entry @ Entry { name, shape, start, .. }) in
         parts.iter().flat_map(|part| part.tensors.iter().map(|entry| (&part.file, entry)))
     {
@@ -74,17 +75,9 @@ pub(super) fn stored(parts: &[Header]) -> Result<Named, Error> {
             return Err(file.cut_off(&format!(" in the tensor `{name}`"), start.saturating_add(bytes)));
         }
         if named.len() > MAX_TENSORS {
-            return Err(file.error(format!("it has over {MAX_TENSORS} tensors, with each expert counted")));
+            return Err(file.error(format!("it has over {MAX_TENSORS} tensors")));
         }
-        match (name.split_once("_exps."), &shape[..]) {
-            (Some((stem, end)), &[experts @ ..=MAX_EXPERTS, rows, len]) => {
-                named.extend((0..experts as u64).map(|expert| {
-                    let start = start + bytes / experts as u64 * expert;
-                    (format!("{stem}.{expert}.{end}"), Ok(Stored::new(file, start, element, &[rows, len]).into()))
-                }))
-            }
-            _ => _ = named.insert(name.clone(), Ok(Stored::new(file, *start, element, shape).into())),
-        }
+        named.insert(name.clone(), Stored::new(file, *start, element, shape).into());
     }
     Ok(named)
 }
@@ -96,6 +89,7 @@ mod tests {
     use ring::digest::{SHA256, digest};
 
     use super::*;
+    use crate::Dtype;
     use crate::tensors::WeightFile;
 
     #[test]
@@ -107,9 +101,8 @@ mod tests {
         for (file, digests) in &files {
             let header = Header::read(WeightFile::open(folder.join(format!("{file}.gguf"))).unwrap()).unwrap();
             for (name, tensor) in stored(&[header]).unwrap() {
-                let bytes = Vec::from_iter(
-                    tensor.unwrap().to_vec().unwrap().into_iter().flat_map(|value| (value + 0.0).to_le_bytes()),
-                );
+                let bytes =
+                    Vec::from_iter(tensor.to_vec().unwrap().into_iter().flat_map(|value| (value + 0.0).to_le_bytes()));
                 let (kind, expected) = digests[&name].split_once(' ').unwrap();
                 let first_bytes = *digest(&SHA256, &bytes).as_ref().first_chunk().unwrap();
                 let actual = format!("{:016x}", u64::from_be_bytes(first_bytes));
@@ -118,5 +111,32 @@ mod tests {
             }
         }
         assert!(TYPES[3..].iter().all(|(_, name, _)| seen.contains(name)), "{seen:?}");
+    }
+
+    #[test]
+    fn reordered_runs_of_inputs_keep_their_codes_and_scales() {
+        const RUNS: [usize; 4] = [2, 0, 3, 1];
+        for file in ["Q4_K_M", "IQ4_XS"] {
+            let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../model/tests/formats/gguf/{file}.gguf"));
+            let header = Header::read(WeightFile::open(path).unwrap()).unwrap();
+            let tensor = stored(&[header]).unwrap().remove("blk.0.attn_k.weight").unwrap();
+            let values = tensor.to_vec().unwrap();
+            let rows = values.chunks(256).flat_map(|row| RUNS.map(|run| &row[run * 64..][..64]));
+            let expected = Vec::from_iter(rows.flatten().copied());
+
+            let reordered = tensor.clone().pick_runs(64, &RUNS);
+            let from_codes = if let Dtype::Scaled(scheme) = reordered.dtype() {
+                let mut blocks = vec![Default::default(); expected.len() / 16];
+                reordered.read_scaled(0, &mut blocks).unwrap();
+                Vec::from_iter(blocks.iter().flat_map(|block| block.values(scheme.levels)))
+            } else {
+                let mut blocks = vec![Default::default(); expected.len() / 32];
+                reordered.read_blocks(0, &mut blocks).unwrap();
+                Vec::from_iter(blocks.iter().flat_map(|block| block.values()))
+            };
+            assert!(reordered.to_vec().unwrap() == expected && from_codes == expected, "{file}");
+            // Runs that are shorter than a scale's reach cannot keep them.
+            assert_eq!(tensor.pick_runs(32, &[1, 0, 2, 3, 4, 5, 6, 7]).dtype(), Dtype::F32);
+        }
     }
 }

@@ -5,21 +5,52 @@ use serde_json::{Value, json};
 use crate::tokenizer::{Added, Recipe, Splitting, VocabularyPiece, kind};
 use crate::{Config, Error};
 
-const SPLITTINGS: [(&str, Splitting); 9] = [
+#[derive(Clone, Copy, PartialEq)]
+enum Model {
+    SentencePiece,
+    /// SentencePiece's spelling, with a list of merges in place of scores.
+    Gemma4,
+    ByteLevel,
+}
+
+const MODELS: [(&str, Model); 3] =
+    [("llama", Model::SentencePiece), ("gemma4", Model::Gemma4), ("gpt2", Model::ByteLevel)];
+
+const SPLITTINGS: [(&str, Splitting); 18] = [
     ("gpt-2", Splitting::Gpt2),
+    ("granite-docling", Splitting::Gpt2),
     ("smollm", Splitting::Digits),
+    ("refact", Splitting::Digits),
     ("llama-bpe", Splitting::Llama3),
     ("llama3", Splitting::Llama3),
     ("dbrx", Splitting::Llama3),
+    ("smaug-bpe", Splitting::Llama3),
+    ("lfm2", Splitting::Llama3),
+    ("glm4", Splitting::Llama3),
+    ("glm5", Splitting::Llama3),
     ("qwen2", Splitting::Qwen2),
     ("deepseek-r1-qwen", Splitting::Qwen2),
+    ("qwen35", Splitting::Qwen35),
+    ("deepseek-v3", Splitting::DeepSeek3),
     ("tekken", Splitting::Tekken),
+    ("pixtral", Splitting::Tekken),
     ("gpt-4o", Splitting::Gpt4o),
 ];
 
 /// A file names one end token, where its checkpoint listed those that end a turn too.
-const END_TOKENS: [&str; 7] =
-    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"];
+const END_TOKENS: [&str; 9] = [
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
+];
+/// In gpt-oss, `<|end|>` ends only one of a turn's messages.
+const GPT_OSS_END_TOKENS: [&str; 3] = ["<|return|>", "<|call|>", "<|endoftext|>"];
 
 /// The id and spelling of `bos`, `eos` and so on.
 fn special(metadata: &Config, role: &str) -> Option<(usize, String)> {
@@ -28,7 +59,7 @@ fn special(metadata: &Config, role: &str) -> Option<(usize, String)> {
 }
 
 pub(super) fn refuse_unsupported(metadata: &Config) -> Result<(), Error> {
-    if metadata.choice("tokenizer.ggml.model", &[("llama", true), ("gpt2", false)])? == Some(false) {
+    if metadata.choice("tokenizer.ggml.model", &MODELS)? == Some(Model::ByteLevel) {
         metadata.choice("tokenizer.ggml.pre", &SPLITTINGS)?;
     }
     Ok(())
@@ -44,10 +75,10 @@ pub(super) fn tokenizer(metadata: &Config) -> Result<Value, Error> {
         kind: kinds.get(id).copied().unwrap_or(kind::NORMAL),
     };
     let mut pieces: Vec<_> = tokens.into_iter().enumerate().map(piece).collect();
-    let is_sentencepiece = metadata.choice("tokenizer.ggml.model", &[("llama", true), ("gpt2", false)])? == Some(true);
+    let model = metadata.choice("tokenizer.ggml.model", &MODELS)?.unwrap_or(Model::ByteLevel);
     let setting = |key, default| metadata.optional(key).map(|value| value.unwrap_or(default));
     let says = |key, names: &[&str]| metadata.value(key).is_some_and(|value| names.iter().any(|name| value == name));
-    let mut recipe = if is_sentencepiece {
+    let mut recipe = if model == Model::SentencePiece {
         // The converter spells the user's own pieces with real spaces.
         pieces.iter_mut().for_each(|piece| piece.text = piece.text.replace(' ', "▁"));
         let adds_space = setting("tokenizer.ggml.add_space_prefix", true)?;
@@ -61,6 +92,9 @@ pub(super) fn tokenizer(metadata: &Config) -> Result<Value, Error> {
             recipe.added.values_mut().for_each(|added| added.rstrip = !keeps_space(&added.content));
         }
         recipe
+    } else if model == Model::Gemma4 {
+        let merges: Vec<String> = metadata.required("tokenizer.ggml.merges")?;
+        Recipe::with_merges(&pieces, merges.iter().filter_map(|merge| merge.split_once(' ')), "never")
     } else {
         let splitting = metadata.choice("tokenizer.ggml.pre", &SPLITTINGS)?;
         let vocabulary = pieces.iter().enumerate().map(|(id, piece)| (piece.text.clone(), id.into())).collect();
@@ -76,7 +110,7 @@ pub(super) fn tokenizer(metadata: &Config) -> Result<Value, Error> {
     };
     let adds_bos = setting(
         "tokenizer.ggml.add_bos_token",
-        is_sentencepiece || says("tokenizer.ggml.pre", &["llama-bpe", "llama3"]),
+        model != Model::ByteLevel || says("tokenizer.ggml.pre", &["llama-bpe", "llama3", "lfm2"]),
     )?;
     recipe.first = special(metadata, "bos").filter(|_| adds_bos);
     recipe.last =
@@ -95,19 +129,32 @@ pub(super) fn tokenizer_config(metadata: &Config) -> Value {
 
 pub(super) fn generation_config(metadata: &Config) -> Result<Value, Error> {
     let tokens: Vec<String> = metadata.required("tokenizer.ggml.tokens")?;
-    let known = (0..tokens.len()).filter(|&id| END_TOKENS.contains(&tokens[id].as_str()));
+    let is_gpt_oss = metadata.value("general.architecture").is_some_and(|name| name == "gpt-oss");
+    let end_tokens = if is_gpt_oss { &GPT_OSS_END_TOKENS[..] } else { &END_TOKENS };
+    let known = (0..tokens.len()).filter(|&id| end_tokens.contains(&tokens[id].as_str()));
     let named = ["eos", "eot", "eom"].into_iter().filter_map(|role| Some(special(metadata, role)?.0));
     let sampling = |key: &str| metadata.value(&format!("general.sampling.{key}"));
     Ok(json!({
         "eos_token_id": Vec::from_iter(named.chain(known)),
         "temperature": sampling("temp"), "top_k": sampling("top_k"), "top_p": sampling("top_p"), "min_p": sampling("min_p"),
         "repetition_penalty": sampling("penalty_repeat"),
+        "suppress_tokens": metadata.value("tokenizer.ggml.suppress_tokens"),
     }))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_turn_of_gpt_oss_goes_on_after_the_end_of_a_message() {
+        let end_tokens = |architecture: &str| {
+            let tokens = ["<|end|>", "<|return|>", "<|call|>"];
+            let metadata = json!({"general.architecture": architecture, "tokenizer.ggml.tokens": tokens});
+            generation_config(&Config::parse("".into(), &metadata.to_string()).unwrap()).unwrap()["eos_token_id"].take()
+        };
+        assert_eq!([end_tokens("gpt-oss"), end_tokens("phi3")], [json!([1, 2]), json!([0])]);
+    }
 
     /// The ids are those that SentencePiece's rules give.
     #[test]

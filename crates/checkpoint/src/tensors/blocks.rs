@@ -17,7 +17,7 @@ pub struct Block {
 }
 
 impl Block {
-    pub(super) fn values(&self) -> [f32; BLOCK] {
+    pub(crate) fn values(&self) -> [f32; BLOCK] {
         let scales = self.scale_steps.map(|step| self.scale.to_f32() * f32::from(step));
         let offsets = self.offset_steps.map(|step| self.offset.to_f32() * f32::from(step));
         from_fn(|i| scales[i / 16] * f32::from(self.codes[i]) + offsets[i / 16])

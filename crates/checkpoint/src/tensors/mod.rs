@@ -15,6 +15,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
 pub(crate) use file::WeightFile;
+use tailrace_arch::MatrixSpec;
 pub use tensor::{Dtype, Tensor};
 
 use self::stored::Element;
@@ -100,6 +101,13 @@ impl Tensors {
         self.layer(name, shape, is_transposed, None)
     }
 
+    /// One of a matrix's parts, if the file has it cut out, in order and transposed just as the matrix takes it.
+    pub fn ready_part(&self, matrix: &MatrixSpec, index: usize) -> Result<Option<Tensor>, Error> {
+        let name = part_name(matrix, index);
+        let shape = [matrix.adjoint_len.unwrap_or(matrix.parts[index].out_features()), matrix.in_features];
+        self.named.contains_key(&name).then(|| self.plain(&name, &shape)).transpose()
+    }
+
     /// One expert's `[out_features, in_features]` of the tensor `name`, which holds all of a layer's experts.
     pub fn expert(&self, name: &str, expert: usize, shape: [usize; 3], is_transposed: bool) -> Result<Tensor, Error> {
         let [experts, out_features, in_features] = shape;
@@ -152,6 +160,11 @@ impl Tensors {
     fn unusable(&self, name: &str, problem: &str) -> Error {
         Error::bad_file(&self.model, format!("the tensor `{name}` {problem}"))
     }
+}
+
+/// The name of what [`Tensors::ready_part`] gives.
+pub(crate) fn part_name(matrix: &MatrixSpec, index: usize) -> String {
+    format!("{} (part {index})", matrix.name())
 }
 
 /// Takes each tensor from the file that an index names for it.

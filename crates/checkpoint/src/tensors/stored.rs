@@ -98,6 +98,12 @@ impl Stored {
         Self { file: Arc::clone(file), start, element, shape: shape.to_vec(), strides, bytes: None }
     }
 
+    /// Values that were computed from this array, and are blamed on its file.
+    pub fn with_values(&self, values: &[f32], shape: &[usize]) -> Self {
+        let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        Self { bytes: Some(Arc::new(bytes)), ..Self::new(&self.file, 0, Element::F32, shape) }
+    }
+
     pub fn with_strides(self, strides: &[usize]) -> Self {
         Self { strides: strides.to_vec(), ..self }
     }

@@ -11,6 +11,9 @@ use super::blocks::{BLOCK, Block, Quant};
 use super::scaled::Scaled;
 use super::stored::{Element, Stored};
 
+/// A packed matrix may keep one scale for this many neighbouring weights.
+const SHARING_A_SCALE: usize = 64;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dtype {
     Bf16,
@@ -28,6 +31,8 @@ pub struct Tensor {
     shape: Vec<usize>,
     /// The stored row of each row, unless they are in order.
     order: Option<Arc<[usize]>>,
+    /// A row is cut into as many equal runs, and this has the stored run of each. It is empty if they are in order.
+    runs: Arc<[usize]>,
     addend: f32,
 }
 
@@ -39,14 +44,20 @@ enum Values {
 
 impl From<Stored> for Tensor {
     fn from(stored: Stored) -> Self {
-        Self { shape: stored.shape.clone(), values: Values::Stored(stored), order: None, addend: 0.0 }
+        Self {
+            shape: stored.shape.clone(),
+            values: Values::Stored(stored),
+            order: None,
+            runs: Arc::default(),
+            addend: 0.0,
+        }
     }
 }
 
 impl Tensor {
     pub(crate) fn scaled(scaled: Scaled, out_features: usize) -> Self {
         let shape = vec![out_features, scaled.in_features];
-        Self { shape, values: Values::Scaled(Arc::new(scaled)), order: None, addend: 0.0 }
+        Self { shape, values: Values::Scaled(Arc::new(scaled)), order: None, runs: Arc::default(), addend: 0.0 }
     }
 
     /// The array that the tensor is, if it is nothing more.
@@ -80,6 +91,17 @@ impl Tensor {
         self
     }
 
+    /// With each row made of these of its runs of `run_len` values.
+    pub(crate) fn pick_runs(self, run_len: usize, runs: &[usize]) -> Self {
+        assert!(self.runs.is_empty() && run_len * runs.len() == self.shape[1]);
+        if runs.is_sorted() { self } else { Self { runs: runs.into(), ..self } }
+    }
+
+    /// Values that were computed from this tensor.
+    pub(crate) fn with_values(&self, values: &[f32], shape: &[usize]) -> Self {
+        self.array().with_values(values, shape).into()
+    }
+
     pub fn in_order(self, order: &RowOrder) -> Self {
         match order.rows(self.shape[0]) {
             Some(rows) => self.pick(&rows),
@@ -93,7 +115,9 @@ impl Tensor {
     }
 
     pub fn dtype(&self) -> Dtype {
+        let splits_scales = !self.runs.is_empty() && !(self.shape[1] / self.runs.len()).is_multiple_of(SHARING_A_SCALE);
         match &self.values {
+            Values::Stored(stored) if splits_scales && stored.element.unit().0 > 1 => Dtype::F32,
             Values::Scaled(scaled) => Dtype::Scaled(scaled.scheme()),
             Values::Stored(stored) => match stored.element {
                 Element::Bf16 => Dtype::Bf16,
@@ -118,9 +142,28 @@ impl Tensor {
     }
 
     pub(crate) fn path(&self) -> &Path {
+        self.array().path()
+    }
+
+    /// The array of its values, or of its codes.
+    fn array(&self) -> &Stored {
         match &self.values {
-            Values::Stored(stored) => stored.path(),
-            Values::Scaled(scaled) => scaled.codes.array.path(),
+            Values::Stored(stored) => stored,
+            Values::Scaled(scaled) => &scaled.codes.array,
+        }
+    }
+
+    /// Puts the runs of rows that have been read, as items of `item_len` values, in order.
+    fn order_runs<T: Copy>(&self, item_len: usize, out: &mut [T]) {
+        if self.runs.is_empty() {
+            return;
+        }
+        let run_len = self.shape[1] / item_len / self.runs.len();
+        for row in out.chunks_exact_mut(run_len * self.runs.len()) {
+            let stored = row.to_vec();
+            for (out, &run) in row.chunks_exact_mut(run_len).zip(&*self.runs) {
+                out.copy_from_slice(&stored[run * run_len..][..run_len]);
+            }
         }
     }
 
@@ -139,13 +182,15 @@ impl Tensor {
         Ok(Self { values, ..self.clone() })
     }
 
-    /// Fills `out` with whole rows, and allocates nothing.
+    /// Fills `out` with whole rows. It allocates nothing, unless a GGUF file has reordered the inputs.
     pub fn read(&self, first_row: usize, out: &mut [f32]) -> io::Result<()> {
         let stored_row = |row| self.stored_row(first_row + row);
         match &self.values {
-            Values::Stored(stored) => stored.read_rows(stored_row, out),
-            Values::Scaled(scaled) => scaled.read_rows(stored_row, out),
+            Values::Stored(stored) => stored.read_rows(stored_row, out)?,
+            Values::Scaled(scaled) => scaled.read_rows(stored_row, out)?,
         }
+        self.order_runs(1, out);
+        Ok(())
     }
 
     /// Fills `out` with whole rows of a [`Dtype::Quantized`] tensor.
@@ -154,7 +199,9 @@ impl Tensor {
             return Err(io::Error::other("the tensor is not in affine blocks"));
         };
         let decode = |bytes: &[u8], out: &mut [Block]| fill(out, quant.blocks(bytes));
-        stored.decode_rows(|row| self.stored_row(first_row + row), BLOCK, out, decode)
+        stored.decode_rows(|row| self.stored_row(first_row + row), BLOCK, out, decode)?;
+        self.order_runs(BLOCK, out);
+        Ok(())
     }
 
     /// Fills `out` with whole rows of a [`Dtype::Scaled`] tensor. A row's last block is padded with weights of zero.
@@ -163,7 +210,9 @@ impl Tensor {
         match &self.values {
             Values::Scaled(scaled) => scaled.read_blocks(stored_row, out),
             Values::Stored(stored @ Stored { element: Element::TableBlocks(quant), .. }) => {
-                stored.decode_rows(stored_row, ScaledBlock::LEN, out, |bytes, out| fill(out, quant.blocks(bytes)))
+                stored.decode_rows(stored_row, ScaledBlock::LEN, out, |bytes, out| fill(out, quant.blocks(bytes)))?;
+                self.order_runs(ScaledBlock::LEN, out);
+                Ok(())
             }
             Values::Stored(_) => Err(io::Error::other("the tensor is not in scaled blocks")),
         }

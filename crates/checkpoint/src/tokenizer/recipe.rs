@@ -1,6 +1,6 @@
 //! Writes a `tokenizer.json` for a vocabulary that comes without one.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
 
@@ -46,26 +46,37 @@ pub(crate) enum Splitting {
     Digits,
     Llama3,
     Qwen2,
+    /// As `Qwen2`, with combining marks counted as letters.
+    Qwen35,
+    DeepSeek3,
     Tekken,
     Gpt4o,
 }
 
 impl Splitting {
-    pub(super) fn pattern(self) -> Option<String> {
+    /// Each pattern cuts the pieces that the one before it leaves. With none, the byte-level stage uses its own.
+    pub(super) fn patterns(self) -> Vec<String> {
         const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
         const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
         const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
         const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-        let words = format!(r"{CONTRACTION}|{LEAD}\p{{L}}+");
+        const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
+        let (letter, letters) =
+            if self == Self::Qwen35 { (r"\p{L}\p{M}", r"[\p{L}\p{M}]+") } else { (r"\p{L}", r"\p{L}+") };
+        let words = format!("{CONTRACTION}|{LEAD}{letters}");
         let by_case = |end: &str| format!("{LEAD}{UPPER}*{LOWER}+{end}|{LEAD}{UPPER}+{LOWER}*{end}");
         let (words, digits, slash) = match self {
-            Self::Gpt2 | Self::Digits => return None,
+            Self::Gpt2 | Self::Digits => return Vec::new(),
+            Self::DeepSeek3 => {
+                let words = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*";
+                return vec![r"\p{N}{1,3}".to_owned(), "[一-龥぀-ゟ゠-ヿ]+".to_owned(), format!("{words}|{SPACES}")];
+            }
             Self::Llama3 => (words, "{1,3}", ""),
-            Self::Qwen2 => (words, "", ""),
+            Self::Qwen2 | Self::Qwen35 => (words, "", ""),
             Self::Tekken => (by_case(""), "", "/"),
             Self::Gpt4o => (by_case(&format!("{CONTRACTION}?")), "{1,3}", "/"),
         };
-        Some(format!(r"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{slash}]*|\s*[\r\n]+|\s+(?!\S)|\s+"))
+        vec![format!(r"{words}|\p{{N}}{digits}| ?[^\s{letter}\p{{N}}]+[\r\n{slash}]*|{SPACES}")]
     }
 }
 
@@ -96,15 +107,15 @@ impl Recipe {
         splitting: Splitting,
         adds_space: bool,
     ) -> Self {
-        let pattern = splitting.pattern();
-        let bytes = json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": false, "use_regex": pattern.is_none()});
-        let split = pattern.map(
-            |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}),
-        );
+        let patterns = splitting.patterns();
+        let bytes = json!({"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": false, "use_regex": patterns.is_empty()});
+        let split =
+            |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+        let splits = Vec::from_iter(patterns.iter().map(split));
         let digits = (splitting == Splitting::Digits).then(|| json!({"type": "Digits", "individual_digits": true}));
         Self::new(json!({
-            "normalizer": (splitting == Splitting::Qwen2).then(|| json!({"type": "NFC"})),
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": Vec::from_iter(split.iter().chain(&digits).chain([&bytes]))},
+            "normalizer": matches!(splitting, Splitting::Qwen2 | Splitting::Qwen35).then(|| json!({"type": "NFC"})),
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": Vec::from_iter(splits.iter().chain(&digits).chain([&bytes]))},
             "decoder": bytes,
             "model": {
                 "type": "BPE", "vocab": vocabulary, "merges": Vec::from_iter(merges.filter_map(|merge| merge.split_once(' '))),
@@ -116,8 +127,7 @@ impl Recipe {
     /// SentencePiece's BPE merges whichever neighbours make the piece with the best score.
     /// `prepend` says which texts get a space in front: `always`, `first` or `never`.
     pub fn sentencepiece(pieces: &[VocabularyPiece], prepend: &str) -> Self {
-        let ids: HashMap<&str, usize> =
-            pieces.iter().enumerate().rev().map(|(id, piece)| (piece.text.as_str(), id)).collect();
+        let known = HashSet::<&str>::from_iter(pieces.iter().map(|piece| piece.text.as_str()));
         let is_mergeable = |piece: &&VocabularyPiece| {
             matches!(piece.kind, 0 | kind::NORMAL | kind::USER_DEFINED) && piece.text.len() <= MAX_MERGED_BYTES
         };
@@ -127,7 +137,18 @@ impl Recipe {
         ranked.sort_by(|a, b| is_own(b).cmp(&is_own(a)).then(b.score.total_cmp(&a.score)));
         let halves =
             ranked.iter().flat_map(|piece| piece.text.char_indices().skip(1).map(|(at, _)| piece.text.split_at(at)));
-        let merges = Vec::from_iter(halves.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)));
+        Self::with_merges(pieces, halves.filter(|(left, right)| known.contains(left) && known.contains(right)), prepend)
+    }
+
+    /// A vocabulary like SentencePiece's, whose merges are listed.
+    pub fn with_merges<'a>(
+        pieces: &[VocabularyPiece],
+        merges: impl Iterator<Item = (&'a str, &'a str)>,
+        prepend: &str,
+    ) -> Self {
+        let ids: HashMap<&str, usize> =
+            pieces.iter().enumerate().rev().map(|(id, piece)| (piece.text.as_str(), id)).collect();
+        let merges = Vec::from_iter(merges);
         let unknown = pieces.iter().find(|piece| piece.kind == kind::UNKNOWN).map(|piece| &piece.text);
         let mut recipe = Self::new(json!({
             "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": prepend, "split": false},

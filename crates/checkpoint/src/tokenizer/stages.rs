@@ -81,7 +81,7 @@ fn set_prefix_space(file: &mut TokenizerFile, config: &Config) -> Result<(), Err
 fn fix_split(file: &mut TokenizerFile) -> Result<(), Error> {
     let mut pre_tokenizer = file.stage("pre_tokenizer")?;
     if let Some(split) = steps(&mut pre_tokenizer).first_mut().filter(|step| step["type"] == "Split") {
-        split["pattern"] = json!({"Regex": Splitting::Tekken.pattern()});
+        split["pattern"] = json!({"Regex": Splitting::Tekken.patterns()[0]});
     }
     file.set_stage("pre_tokenizer", pre_tokenizer)
 }

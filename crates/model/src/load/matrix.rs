@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use tailrace_arch::{self as arch, FusedExperts, MatrixSpec, Role};
+use tailrace_arch::{self as arch, FusedExperts, MatrixSpec, Role, RowOrder};
 use tailrace_checkpoint::{Block, Dtype, Tensor, Tensors};
 use tailrace_kernels::{CodedBlock, Cpu, Format, Fusion, Matrix, Part, Shape};
 
@@ -66,6 +66,9 @@ fn read_blocks(weights: &Tensor, column: usize, out: &mut [CodedBlock]) -> io::R
 
 impl FoundMatrix {
     pub fn find(spec: &MatrixSpec, tensors: &Tensors) -> Result<Self, Error> {
+        if let Some(found) = Self::find_ready(spec, tensors)? {
+            return Ok(found);
+        }
         let find = |arch::Part { name, stored_rows, order, fused }: &arch::Part| {
             let is_missing = !tensors.contains(&format!("{name}.weight"));
             let name = spec.fallback.as_ref().filter(|_| is_missing).unwrap_or(name);
@@ -83,6 +86,17 @@ impl FoundMatrix {
         };
         let parts = spec.parts.iter().map(find).collect::<Result<_, Error>>()?;
         Ok(Self { spec: spec.clone(), parts, input_squares: Arc::default() })
+    }
+
+    /// A GGUF file may have each part as a tensor of its own, where the checkpoint had them in one.
+    fn find_ready(spec: &MatrixSpec, tensors: &Tensors) -> Result<Option<Self>, Error> {
+        let ready = (0..spec.parts.len()).map(|index| Ok(tensors.ready_part(spec, index)?.map(|part| (part, None))));
+        let Some(parts) = ready.collect::<Result<_, Error>>()? else { return Ok(None) };
+        let mut spec = spec.clone();
+        if let Some(rows) = spec.adjoint_len.take() {
+            (spec.parts[0].stored_rows, spec.parts[0].order) = (rows, RowOrder::AsStored);
+        }
+        Ok(Some(Self { spec, parts, input_squares: Arc::default() }))
     }
 
     /// `format` is that of [`FoundMatrix::shape`], or any that floats can be packed into.
