@@ -1,4 +1,4 @@
-"""A model that says what a test wants, since no small real one reasons or calls tools.
+"""A model that says what a test wants, since no small real one reliably reasons or calls tools.
 
 It is a Llama whose layer does nothing, so each token alone decides the next. A script is a list of words, each of which
 is a token that leads to the next. Where a grammar takes it off its script, it babbles, and likes to close what is open.
@@ -9,11 +9,12 @@ import struct
 
 import numpy as np
 
-END = "<|end|>"
+END = "<|eos|>"
 CHARACTERS = ["\n", *map(chr, range(32, 127))]
 
 
-def write_parrot(folder, template, scripts):
+def write_parrot(folder, template, scripts, special=(), ends=()):
+    """The words in `special` are special tokens, and the model's settings list those in `ends` as end tokens."""
     words = list(dict.fromkeys(word for script in scripts for word in script if word not in CHARACTERS))
     tokens = [*CHARACTERS, END, *words]
     size = len(tokens)
@@ -35,7 +36,7 @@ def write_parrot(folder, template, scripts):
     write_safetensors(folder / "model.safetensors", {f"{name}.weight": it for name, it in tensors.items()})
 
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-    added = [{"id": tokens.index(it), "content": it, "special": it == END} | flags for it in [END, *words]]
+    added = [{"id": tokens.index(it), "content": it, "special": it in [END, *special]} | flags for it in [END, *words]]
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     vocabulary = {it.replace(" ", "Ġ").replace("\n", "Ċ"): index for index, it in enumerate(CHARACTERS)}
     files = {
@@ -48,7 +49,7 @@ def write_parrot(folder, template, scripts):
             "num_attention_heads": width // 16,
             "max_position_embeddings": 2048,
             "tie_word_embeddings": False,
-            "eos_token_id": tokens.index(END),
+            "eos_token_id": [tokens.index(it) for it in [END, *ends]],
         },
         "tokenizer.json": {
             "added_tokens": added,

@@ -15,7 +15,8 @@ from harness import Server, wait_for
 from parrot import write_parrot
 
 # Like Llama 3.2's, it takes one call a turn. Like Qwen3's, it drops the roles that it does not know.
-TEMPLATE = """{% for m in messages if m.role in ["system", "user", "assistant", "tool"] %}({{ m.role }} {{ m.content }}
+TEMPLATE = """{% for tool in tools or [] %}({{ tool.function.name }}){% endfor %}
+{%- for m in messages if m.role in ["system", "user", "assistant", "tool"] %}({{ m.role }} {{ m.content }}
 {%- for call in m.tool_calls or [] %}{{ raise_exception("one call") if loop.length > 1 }}
 {{- "<tool_call>" ~ call.function | tojson ~ "</tool_call>" }}{% endfor %}){% endfor %}
 {{- "<think></think>" if enable_thinking is false else cue }}"""
@@ -79,7 +80,7 @@ def test_a_cut_off_call_and_two_calls_can_be_sent_back(parrot):
         {"role": "tool", "tool_call_id": "b", "content": [{"type": "text", "text": "B"}]},
     ]
     assert prompt(parrot, QUESTION + history, tools=TOOLS) == (
-        'user Q)(assistant <tool_call>{"name": "f", "arguments": {}}</tool_call>)(tool A)'
+        'weather)(user Q)(assistant <tool_call>{"name": "f", "arguments": {}}</tool_call>)(tool A)'
         r'(assistant <tool_call>{"name": "f", "arguments": "{\"city\": \"Os"}</tool_call>)(tool B)<|sum|>'
     )
 
@@ -91,6 +92,71 @@ def test_a_strict_call_fits_its_schema(parrot):
     assert message.content == "Well."
     jsonschema.validate(json.loads(message.tool_calls[0].function.arguments), CITY)
     assert say(parrot, "sum", tools=strict).content == "Four. And two more."
+
+
+def test_strict_may_stand_on_the_tool_and_holds_that_tool_alone(parrot):
+    [call] = say(parrot, "wrong", tools=[TOOLS[0] | {"strict": True}]).tool_calls
+    jsonschema.validate(json.loads(call.function.arguments), CITY)
+    other = {"type": "function", "function": {"name": "shell"}, "strict": True}
+    assert say(parrot, "wrong", tools=[*TOOLS, other]).tool_calls[0].function.arguments == '{"town": 7}'
+
+
+def both_ways(server, cue, **options):
+    """The reasoning, the text and the calls of an answer, which must be the same when it is streamed."""
+    [choice] = chat(server, cue, **options).choices
+    calls = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or []]
+    whole = (getattr(choice.message, "reasoning", None) or "", choice.message.content or "", calls)
+    deltas = [chunk.choices[0].delta for chunk in chat(server, cue, stream=True, **options)]
+    parts = [part.function for delta in deltas for part in delta.tool_calls or []]
+    joined = [("".join(part.name or "" for part in parts), "".join(part.arguments for part in parts))]
+    reasoning = "".join(getattr(delta, "reasoning", "") for delta in deltas)
+    assert whole == (reasoning, "".join(delta.content or "" for delta in deltas), joined if parts else [])
+    assert choice.finish_reason == ("tool_calls" if calls else "stop")
+    return whole
+
+
+CHANNELS = """{{ tools }}{% for m in messages %}<|start|>{{ m.role }}
+{%- if m.thinking %}<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant{% endif %}
+{%- for call in m.tool_calls or [] %} to=functions.{{ call.function.name }}<|channel|>commentary json<|message|>
+{{- call.function.arguments | tojson }}<|call|>{% break %}
+{%- else %}<|channel|>final<|message|>{{ m.content }}<|end|>{% endfor %}
+{%- endfor %}{{ "<|start|>assistant" if add_generation_prompt }}{{ cue }}"""
+
+
+def test_a_turn_of_channels_goes_on_past_a_message_and_ends_at_a_call(tmp_path):
+    thought = ["<|think|>", "<|channel|>analysis<|message|>", "Hm.", "<|end|>", "<|start|>", "assistant"]
+    call = ["<|channel|>commentary to=functions.weather json<|message|>", '{"city": "Oslo"}', "<|call|>", "More"]
+    folder = write_parrot(tmp_path, CHANNELS, [thought + call], ["<|end|>", "<|start|>", "<|call|>"], ["<|end|>"])
+    with Server(folder, "--name", "parrot") as server:
+        assert both_ways(server, "think", tools=TOOLS) == ("Hm.", "", [("weather", '{"city": "Oslo"}')])
+        message = say(server, "think", tools=TOOLS)
+        result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Rain"}
+        assert "analysis<|message|>Hm.<|end|>" in prompt(server, [*QUESTION, message, result], tools=TOOLS)
+
+
+TAGS = """{{ tools }}{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}<|run|>
+{{- call.function.name }}{% for key, value in call.function.arguments | items %}<key>{{ key }}</key><value>
+{{- value if value is string else value | tojson }}</value>{% endfor %}<|ran|>{% endfor %}{% endfor %}{{ cue }}"""
+
+
+def test_a_special_marker_goes_by_its_id_and_the_schema_types_a_bare_value(tmp_path):
+    call = ["<|real|>", "<|run|>", "weather<key>city</key><value>", "101", "</value>", "<|ran|>"]
+    quoted = ["<|quoted|>", "Write <|ru", "n|>weather<|ran|>."]
+    with Server(write_parrot(tmp_path, TAGS, [call, quoted], ["<|run|>", "<|ran|>"]), "--name", "parrot") as server:
+        assert both_ways(server, "real", tools=TOOLS) == ("", "", [("weather", '{"city": "101"}')])
+        assert both_ways(server, "quoted", tools=TOOLS) == ("", "Write <|run|>weather<|ran|>.", [])
+
+
+def test_a_template_without_tools_gets_them_in_a_prompt_and_under_a_grammar(tmp_path):
+    template = """{% for m in messages if m.role in ["user", "assistant"] %}({{ m.content }}){% endfor %}{{ cue }}"""
+    with Server(write_parrot(tmp_path, template, SCRIPTS), "--name", "parrot") as server:
+        assert both_ways(server, "right", tools=TOOLS) == ("", "", [("weather", '{"city": "Oslo"}')])
+        message = say(server, "wrong", tools=TOOLS)
+        jsonschema.validate(json.loads(message.tool_calls[0].function.arguments), CITY)
+        result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "Rain"}
+        shown = prompt(server, [*QUESTION, message, result], tools=TOOLS)
+        assert json.dumps(WEATHER, separators=(",", ":")) in shown and "Rain" in shown
+        assert '(Well.\n\n<tool_call>\n{"name": "weather"' in shown
 
 
 def test_tools_beside_a_schema_give_a_call_or_an_answer_that_fits(parrot):

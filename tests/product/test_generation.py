@@ -31,16 +31,24 @@ TOOLS = [
     {"type": "function", "function": {"name": "plan", "parameters": TRIP}},
     {"type": "function", "function": {"name": "now"}},
 ]
-TEMPLATE = """{% for m in messages %}<|im_start|>{{ m.role }}
+TEMPLATE = """{{ tools | map(attribute="function.name") | join(" ") if tools }}
+{%- for m in messages %}<|im_start|>{{ m.role }}
 {{ m.content }}{% for call in m.tool_calls or [] %}CALL{% endfor %}<|im_end|>
 {% endfor %}<|im_start|>assistant
 {{ opening }}{# </think> #}"""
 # How each form writes out an earlier call.
 FORMS = {
     "hermes": "<tool_call>{{ call.function | tojson }}</tool_call>",
-    "llama": '{"name": "{{ call.function.name }}", "parameters": {{ call.function.arguments | tojson }}}{# ipython #}',
+    "llama": '{"name": "{{ call.function.name }}", "parameters": {{ call.function.arguments | tojson }}}',
     "mistral": "[TOOL_CALLS] [{{ call.function | tojson }}]",
     "mistral-named": "[TOOL_CALLS]{{ call.function.name }}[ARGS]{{ call.function.arguments | tojson }}",
+    "tags": "<tool_call><function={{ call.function.name }}>{% for key, value in call.function.arguments | items %}"
+    "<parameter={{ key }}>{{ value if value is string else value | tojson }}</parameter>"
+    "{% endfor %}</function></tool_call>",
+    "python": "<repo_name>[{{ call.function.name }}({% for key, value in call.function.arguments | items %}"
+    "{{ key }}={{ value | tojson }}, {% endfor %})]<file_sep>",
+    # This template writes no calls, so the model is taught a syntax.
+    "taught": "",
 }
 
 
@@ -152,7 +160,6 @@ def test_a_costly_pattern_works_or_is_refused_before_its_first_token(server):
         {"guided_json": {"$ref": "http://127.0.0.1:9/schema.json"}},
         {"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}},
         {"guided_grammar": 'root ::= "a" b'},
-        {"tools": TOOLS},
     ],
 )
 def test_what_cannot_be_enforced_is_refused(server, constraint):

@@ -20,6 +20,7 @@ mod speculation;
 mod step;
 mod step_lock;
 mod step_loop;
+mod syntax;
 mod templated;
 #[cfg(test)]
 mod testing;

@@ -1,86 +1,146 @@
-//! The grammar of tool calls, as the model's own template would write them.
-
-use std::fmt::Write;
+//! The grammar of a turn with tool calls, in the model's own syntax.
 
 use serde_json::Value;
-use tailrace_core::ChatOptions;
+use tailrace_core::{ChatOptions, Error};
 
-use super::lark::{self, ANY_TEXT, literal};
-use crate::reply::CallForm;
-use crate::text::Text;
-
-/// Bounded, since a small model may write nothing but white space where it can.
-const SPACE: &str = r"/[ \n]{0,8}/";
+use super::arguments;
+use super::compiler::check_size;
+use super::lark::{self, ANY_TEXT, Filling, Lark, Space, any_of, literal};
+use crate::syntax::{Body, CallSyntax, Hole, Marker, Part, TextSyntax};
 
 pub(super) struct CallGrammar<'a> {
-    pub form: CallForm,
-    pub text: &'a Text,
-    /// Each tool's name, and the schema of its arguments.
-    pub tools: Vec<(&'a str, Value)>,
-    pub allows_several: bool,
+    lark: Lark<'a>,
+    syntax: &'a CallSyntax,
+    /// Each tool's name as a terminal, and the rule of its arguments.
+    tools: Vec<(String, String)>,
+    /// The rule of all that follows the first call's arguments.
+    rest: String,
 }
 
-impl CallGrammar<'_> {
+fn written(markers: &[Marker]) -> impl Iterator<Item = &Marker> + Clone {
+    markers.iter().filter(|marker| !marker.is_tolerated)
+}
+
+impl<'a> CallGrammar<'a> {
+    /// `tools` has each tool's name, and the schema of its arguments.
+    pub fn new(
+        mut lark: Lark<'a>,
+        syntax: &'a CallSyntax,
+        tools: &[(&str, Value)],
+        allows_several: bool,
+    ) -> Result<Self, Error> {
+        let mut rules = Vec::new();
+        for (name, schema) in tools {
+            let name = if matches!(syntax.body, Body::Object(_)) { inside_quotes(name) } else { (*name).to_owned() };
+            rules.push((literal(&name), arguments::rule(&mut lark, &syntax.body, schema)?));
+            check_size(lark.source())?;
+        }
+        let mut grammar = Self { rest: lark.declare(), lark, syntax, tools: rules };
+        let next = Vec::from_iter(written(&syntax.next).filter(|_| allows_several).map(|it| grammar.call(&spaced(it))));
+        let more = if next.is_empty() { String::new() } else { format!("{}*", any_of(next)) };
+        let closing = any_of(
+            written(&syntax.closings)
+                .map(|closing| grammar.lark.parts(&spaced(closing), Filling::default()) + r#" """#),
+        );
+        grammar.lark.define(&grammar.rest, &format!("{more} {closing}"));
+        Ok(grammar)
+    }
+
     /// An answer that is nothing but calls.
-    pub fn calls(&self) -> String {
-        let open = if self.form == CallForm::Llama { String::new() } else { self.markers()[0].clone() };
-        format!("start: {open} calls\n{}", self.rules(false))
+    pub fn calls(mut self) -> String {
+        // A bare call is offered only by a syntax that has no other.
+        let has_marked = written(&self.syntax.first).any(|marker| !marker.is_bare());
+        let markers = written(&self.syntax.first).filter(|marker| !(has_marked && marker.is_bare()));
+        // A template whose history has more of a header than its prompt must not make the model write that.
+        let is_within_first = |marker: &&Marker| self.syntax.first[0].parts().ends_with(marker.parts());
+        let markers = markers.chain(written(&self.syntax.after_text).filter(is_within_first));
+        let first = any_of(markers.map(|marker| self.call(marker.parts())));
+        self.lark.finish(&format!("{first} {}", self.rest))
     }
 
     /// Free text, which calls may follow. No way to begin a call that the reply's parser knows is left free.
-    pub fn text_or_calls(&self, chat: &ChatOptions) -> String {
-        let marker = self.form.markers()[0];
-        let plain = lark::text_without(marker);
-        let rules = self.rules(true);
-        if self.form != CallForm::Llama {
-            let preface = lark::text_through("preface", self.text, marker);
-            return format!("start: PLAIN | preface calls\nPLAIN: {plain}\n{preface}{rules}");
-        }
-        // Llama's call needs no marker: it is an object at the start of the answer that names a tool.
-        let names = Vec::from_iter(chat.functions().map(|(name, _)| literal(&literal(name)))).join(" | ");
-        let call_like = format!(r#"/\s*\{{(?s:.*)"name"\s*:\s*/ ({names}) {ANY_TEXT}"#);
-        let open = &self.markers()[0];
-        format!("start: PLAIN | calls | PLAIN {open} calls\nPLAIN: {plain} & ~({call_like})\n{rules}")
-    }
-
-    fn markers(&self) -> [String; 2] {
-        self.form.markers().map(|marker| lark::marker(self.text, marker))
-    }
-
-    /// Defines `calls`: all that follows the first marker. A model that `is_free` not to call may space it as it likes.
-    fn rules(&self, is_free: bool) -> String {
-        let [open, close] = self.markers();
-        let more = |rule: &str| if self.allows_several { format!("({rule})*") } else { String::new() };
-        let gap = if is_free { SPACE } else { r#""\n""# };
-        let calls = match self.form {
-            CallForm::Hermes => format!("call {}\ncall: {gap} body {gap} {close}", more(&format!("{gap} {open} call"))),
-            CallForm::Llama => "body".to_owned(),
-            CallForm::MistralList => format!(r#"" "? "[" body {} "]""#, more(r#"", " body"#)),
-            CallForm::MistralNamed => format!("body {}", more(&format!("{open} body"))),
-        };
-        let mut rules = String::new();
-        let mut bodies = Vec::new();
-        for (index, (name, schema)) in self.tools.iter().enumerate() {
-            _ = writeln!(rules, "arguments{index}: %json {schema}");
-            if self.form == CallForm::MistralNamed {
-                let marker = lark::marker(self.text, CallForm::ARGUMENTS);
-                bodies.push(format!("{} {marker} arguments{index}", literal(name)));
-            } else {
-                _ = writeln!(rules, "HEAD{index}: {}", self.head(name, is_free));
-                bodies.push(format!(r#"HEAD{index} arguments{index} "}}""#));
+    pub fn text_or_calls(mut self, text: &TextSyntax, chat: &ChatOptions) -> String {
+        let syntax = self.syntax;
+        let is_covered =
+            |first: &Marker| syntax.after_text.iter().any(|it| words(it.trigger()).eq(words(first.trigger())));
+        let mut prose = ANY_TEXT.to_owned();
+        let mut calls = Vec::new();
+        for marker in written(&syntax.first).filter(|marker| !is_covered(marker)) {
+            // Until its name, such a call may be free text, so the two are lexed side by side.
+            calls.push(self.call_from(marker.parts(), 0));
+            if !lark::has_special(marker.parts()) {
+                prose += &format!(" & ~({})", self.call_like(marker, chat));
             }
         }
-        format!("calls: {calls}\nbody: {}\n{rules}", bodies.join(" | "))
+        let mut prefaced = Vec::new();
+        for marker in written(&syntax.after_text) {
+            let preface = self.lark.text_through(&prose, "", marker);
+            prefaced.push(format!("{preface} {}", self.call(&marker.parts()[marker.trigger().len()..])));
+        }
+
+        let plain = self.lark.terminal(&lark::without_triggers(&prose, written(&syntax.after_text)));
+        let openings = Vec::from_iter(text.openings.iter().map(|opening| self.lark.marker(opening)));
+        let opening = if openings.is_empty() { String::new() } else { format!("{}?", any_of(openings)) };
+        let message = self.lark.declare();
+        let closing = text.closing.as_ref().map(|closing| format!("({} {message})?", self.lark.marker(closing)));
+        calls.extend(prefaced.into_iter().map(|call| format!("{opening} {call}")));
+        let with_calls = calls.iter().map(|call| format!("{call} {}", self.rest));
+        let text = format!("{opening} {plain} {}", closing.unwrap_or_default());
+        self.lark.define(&message, &any_of([text].into_iter().chain(with_calls)));
+        self.lark.finish(&message)
     }
 
-    /// A call's object, up to its arguments.
-    fn head(&self, name: &str, is_free: bool) -> String {
-        if !(is_free && self.form == CallForm::Llama) {
-            return literal(&self.form.object_head(name));
-        }
-        // Until its name, Llama's call is free text, so each way in which it writes that much must lead on.
-        let kind = r#"/("type": ?"function",\s{0,8})?/"#;
-        let arguments = r#"/,\s{0,8}"(parameters|arguments)": ?/"#;
-        format!(r#"{SPACE} "{{" {SPACE} {kind} /"name": ?/ {} {arguments}"#, literal(&literal(name)))
+    /// A terminal's body, for every text that the parser would take for a call that `marker` opens.
+    fn call_like(&self, marker: &Marker, chat: &ChatOptions) -> String {
+        let names = |write: fn(&str) -> String| any_of(chat.functions().map(|(name, _)| write(name)));
+        let name = names(literal);
+        let opening = lark::spelling(marker.parts(), Filling { name: &name, ..Filling::default() }, Space::Any);
+        let named = match &self.syntax.body {
+            Body::Object(object) => {
+                let (key, names) = (literal(&literal(&object.name_key)), names(|name| literal(&literal(name))));
+                format!(r"{ANY_TEXT} {key} /\s*:\s*/ {names}")
+            }
+            _ => String::new(),
+        };
+        format!(r"/\s*/ {opening} {named} {ANY_TEXT}")
     }
+
+    /// One call of any tool, from `parts` of its marker through its body. What precedes the name is written once for all.
+    fn call(&mut self, parts: &[Part]) -> String {
+        self.call_from(parts, parts.iter().position(|part| *part == Part::Hole(Hole::Name)).unwrap_or(parts.len()))
+    }
+
+    /// As [`Self::call`], where the first `num_shared` of `parts` are the same for all tools.
+    fn call_from(&mut self, parts: &[Part], num_shared: usize) -> String {
+        let (shared, own) = parts.split_at(num_shared);
+        let (heads, tail) = match &self.syntax.body {
+            Body::Object(object) => {
+                (object.heads.iter().map(|it| [own, it.parts()].concat()).collect(), object.tail.parts())
+            }
+            _ => (vec![own.to_vec()], &[][..]),
+        };
+        let mut calls = Vec::new();
+        for (name, arguments) in &self.tools {
+            let filling = Filling { name, ..Filling::default() };
+            let head = any_of(heads.iter().map(|head| self.lark.parts(head, filling)));
+            calls.push(format!("{head} {arguments} {}", self.lark.parts(tail, filling)));
+        }
+        format!("{} {}", self.lark.parts(shared, Filling::default()), self.lark.rule(&calls.join(" | ")))
+    }
+}
+
+/// The parts of a marker that follows a call's body. Models put a line end before it even where their template has none.
+fn spaced(marker: &Marker) -> Vec<Part> {
+    let needs_space = matches!(marker.parts().first(), Some(Part::Symbol(_)));
+    needs_space.then(|| Part::Space(String::new())).into_iter().chain(marker.parts().iter().cloned()).collect()
+}
+
+fn words(parts: &[Part]) -> impl Iterator<Item = &Part> {
+    parts.iter().filter(|part| !matches!(part, Part::Space(_)))
+}
+
+/// `text` as a JSON string has it.
+fn inside_quotes(text: &str) -> String {
+    let quoted = literal(text);
+    quoted[1..quoted.len() - 1].to_owned()
 }

@@ -11,7 +11,7 @@ use tailrace_core::{Answer, Error, ErrorKind};
 use super::compiler::{on_deep_stack, summary, unusable};
 use super::schema::{add_rule, for_each_subschema};
 
-/// References followed in one answer. References that loop or fan out would otherwise keep a check going for ever.
+/// The most references that are followed for one answer. Those that loop or fan out would never end a check.
 const MAX_REFERENCES: usize = 100_000;
 const REFERENCE_COUNTER: &str = "x-reference-counter";
 
@@ -69,7 +69,7 @@ impl OutputCheck {
         options.build(&schema).map_err(unusable)
     }
 
-    /// For an answer that has reached its end token. This may take a while.
+    /// Checks an answer that has reached its end token, which may take a while.
     pub fn run(&self, answer: &Answer) -> Result<(), Error> {
         on_deep_stack(|| {
             let calls = answer.tool_calls();

@@ -12,9 +12,9 @@ use tailrace_core::Error;
 use crate::input::lanes::Caller;
 use crate::text::Text;
 
-/// Of a schema, a pattern, a grammar, a list of choices, or all tools together.
+/// The largest size of a schema, a pattern, a grammar, a list of choices, or all tools together.
 const MAX_GRAMMAR_BYTES: usize = 1 << 20;
-/// A schema's references are followed by recursion, up to 50,000 of them. Only what is used of this is ever touched.
+/// A schema's references are followed by recursion, up to 50,000 of them. Only the used part of the stack takes memory.
 const DEEP_STACK_BYTES: usize = 512 << 20;
 const QUOTED_CHARS: usize = 300;
 
@@ -58,13 +58,13 @@ impl TokenizerEnv for Vocabulary {
         self.0.greedy_tokenize(bytes)
     }
 
-    /// So the model chooses even how a forced text is cut into tokens.
+    /// No cut is canonical, so that the model chooses even how a forced text is cut into tokens.
     fn tokenize_is_canonical(&self) -> bool {
         false
     }
 }
 
-/// Takes a moment to make for a large vocabulary, so it is made when it is first needed.
+/// A compiler takes a moment to make for a large vocabulary, so it is made when it is first needed.
 pub(crate) struct Compiler {
     factory: ParserFactory,
     end_ids: Vec<u32>,
@@ -90,7 +90,7 @@ impl Compiler {
 
     pub(super) fn compile(&self, source: String) -> Result<Matcher, Error> {
         let mut matcher = self.matcher(source, answer_limits())?;
-        // Some faults show only now.
+        // Some faults of a grammar show only in its first mask.
         matcher.compute_mask_or_eos().map_err(unusable)?;
         Ok(matcher)
     }

@@ -8,15 +8,15 @@ use tailrace_core::Error;
 use super::compiler::unusable;
 use super::pattern;
 
-/// The work for a token grows with the square of this: about 40 ms at the limit.
+/// The work for a token grows with the square of an object's optional properties: about 40 ms at the limit.
 const MAX_OPTIONAL_PROPERTIES: usize = 2_000;
 /// llguidance's tables overflow at about 16,000.
 const MAX_PROPERTIES: usize = 10_000;
-/// Each of these is rehearsed before the answer begins.
+/// Each costly pattern is rehearsed before the answer begins.
 const MAX_COSTLY_PATTERNS: usize = 64;
 /// A set of so few values is enforced by listing all its arrangements: 326 for five.
 const MAX_ARRANGED_VALUES: usize = 5;
-/// Of a chain of `$ref`s that is followed to look at its end.
+/// The longest chain of `$ref`s that is followed to look at its end.
 const MAX_HOPS: usize = 16;
 
 /// Keywords that llguidance enforces in part, or not at all.

@@ -12,6 +12,7 @@ use crate::admission::AdmissionPermit;
 use crate::grammar::OutputCheck;
 use crate::input::lanes::Work;
 use crate::reply::ReplyParser;
+use crate::syntax::Symbol;
 use crate::text::{Characters, Encoded, Text};
 use crate::update::{Ending, Score, Update, Updates, engine_stopped};
 
@@ -46,7 +47,7 @@ impl OutputProcessor {
         let SharedPrompt { text, request, prompt, check, .. } = &*shared;
         Self {
             characters: text.characters_after(&prompt.ids),
-            parser: ReplyParser::new(prompt.layout, request),
+            parser: ReplyParser::new(prompt.layout.clone(), request),
             to_check: check.is_some().then(Answer::default),
             usage: filled!(Usage { prompt_tokens: Some(prompt.ids.len()) }),
             num_generated: 0,
@@ -114,15 +115,15 @@ impl OutputProcessor {
     async fn push_token(&mut self, id: u32, score: Option<Score>, ending: Option<Ending>) {
         let mut token = self.token(id, score);
         token.special |= ending == Some(Ending::EndToken);
-        let is_shown = self.shared.request.show_special_tokens || self.parser.wants(&token.bytes);
-        let is_text = !token.special || is_shown && ending != Some(Ending::EndToken);
-        let mut fresh = if is_text { self.characters.push(&token.bytes) } else { String::new() };
+        if ending != Some(Ending::EndToken) {
+            self.feed(&token);
+        }
         if ending.is_some() {
-            fresh += self.characters.finish();
+            self.parser.feed(self.characters.finish().chars().map(Symbol::Char));
         }
         let may_stop = self.num_generated >= self.shared.request.min_tokens;
         let mut piece = filled!(Piece { token });
-        let stop = self.parser.push(&fresh, may_stop, ending.is_some(), &mut piece);
+        let stop = self.parser.parse(may_stop, ending.is_some(), &mut piece);
         let reason = stop.map(FinishReason::Stop).or(ending.map(|ending| match ending {
             Ending::EndToken => FinishReason::EndToken,
             Ending::Length => FinishReason::Length,
@@ -142,6 +143,15 @@ impl OutputProcessor {
         if let Some(reason) = reason {
             self.end(reason);
         }
+    }
+
+    /// Gives the parser a special token as one symbol, so that text which merely spells it opens no call.
+    fn feed(&mut self, token: &Token) {
+        let is_text = !token.special || self.shared.request.show_special_tokens;
+        let text = if is_text { self.characters.push(&token.bytes) } else { String::new() };
+        let special = token.special.then(|| String::from_utf8_lossy(&token.bytes));
+        let before = special.as_deref().and_then(|special| text.strip_suffix(special)).unwrap_or(&text);
+        self.parser.feed(before.chars().map(Symbol::Char).chain(special.map(|it| Symbol::Special(it.into()))));
     }
 
     fn token(&self, id: u32, score: Option<Score>) -> Token {

@@ -1,53 +1,89 @@
-//! Text that has come, and whose meaning is not certain yet.
+//! The symbols that have come, and whose meaning is not certain yet.
+
+use std::collections::VecDeque;
+
+use crate::syntax::{Captures, Marker, Match, Symbol};
 
 #[derive(Default)]
 pub(super) struct Pending {
-    pub text: String,
+    pub symbols: VecDeque<Symbol>,
+    /// No more symbols will come.
+    pub is_last: bool,
+}
+
+pub(super) struct Found<'a, T> {
+    pub marker: &'a Marker,
+    pub meaning: T,
+    pub captures: Captures,
+    /// How many symbols the marker takes.
+    pub len: usize,
+}
+
+pub(super) enum Scan<'a, T> {
+    Found(Found<'a, T>),
+    /// The next symbol begins none of the markers.
+    Absent,
+    /// Nothing can be done until more symbols come, if any do.
+    Undecided,
 }
 
 impl Pending {
-    /// Adds `text`, and says whether that can decide anything. More of the white space that is held back cannot, so a
-    /// long run of it is read only once.
-    pub fn push(&mut self, text: &str, is_last: bool) -> bool {
-        let is_more_space = self.text.ends_with(char::is_whitespace) && text.trim().is_empty();
-        self.text += text;
-        is_last || !is_more_space
+    /// Looks for the longest of `markers` at the start of the symbols. Nothing is decided while a longer one may yet
+    /// come, so the result does not depend on where the reply was cut.
+    pub fn scan<'a, T>(&mut self, markers: impl IntoIterator<Item = (&'a Marker, T)>) -> Scan<'a, T> {
+        self.scan_where(markers, |_| true)
     }
 
-    /// Without the white space that it begins with.
-    pub fn words(&self) -> &str {
-        self.text.trim_start()
+    /// As [`Self::scan`], among the matches that `is_valid`.
+    pub fn scan_where<'a, T>(
+        &mut self,
+        markers: impl IntoIterator<Item = (&'a Marker, T)>,
+        is_valid: impl Fn(&Found<'a, T>) -> bool,
+    ) -> Scan<'a, T> {
+        let mut longest: Option<Found<'a, T>> = None;
+        let mut is_cut_off = self.symbols.is_empty();
+        for (marker, meaning) in markers {
+            match marker.matches(&self.symbols) {
+                Match::Whole(len, captures) if longest.as_ref().is_none_or(|longest| len > longest.len) => {
+                    longest = Some(Found { marker, meaning, captures, len }).filter(&is_valid).or(longest);
+                }
+                Match::Partial { .. } if !self.is_last => return Scan::Undecided,
+                Match::Partial { is_begun } => is_cut_off |= is_begun,
+                Match::Whole(..) | Match::None => {}
+            }
+        }
+        match longest {
+            Some(found) => Scan::Found(found),
+            None if is_cut_off => {
+                // Markup that the end of the reply has cut off is no text.
+                self.symbols.clear();
+                Scan::Undecided
+            }
+            None => Scan::Absent,
+        }
     }
 
-    pub fn take(&mut self) -> String {
-        std::mem::take(&mut self.text)
+    pub fn take(&mut self, len: usize) -> impl Iterator<Item = Symbol> {
+        self.symbols.drain(..len)
     }
 
-    /// Drops white space and `marker`, if the text starts with them.
-    pub fn skip(&mut self, marker: &str) -> bool {
-        let Some(rest) = self.words().strip_prefix(marker) else { return false };
-        self.text.drain(..self.text.len() - rest.len());
-        true
+    pub fn skip(&mut self, len: usize) {
+        self.symbols.drain(..len);
     }
 
-    pub fn skip_space(&mut self) {
-        self.skip("");
+    pub fn pop(&mut self) -> Option<Symbol> {
+        self.symbols.pop_front()
     }
 
-    /// Passes on the text before the first of `markers`, without the white space that leads up to it. Returns the marker
-    /// once it has come.
-    pub fn pass_until<'a>(&mut self, markers: &[&'a str], is_last: bool, out: &mut String) -> Option<&'a str> {
-        let found = markers.iter().filter_map(|&marker| Some((self.text.find(marker)?, marker))).min();
-        let begun =
-            markers.iter().filter_map(|marker| (1..marker.len()).rfind(|&len| self.text.ends_with(&marker[..len])));
-        let end = found.map_or_else(|| self.text.len() - begun.max().unwrap_or(0), |(at, _)| at);
-        let end = if is_last && found.is_none() { self.text.len() } else { self.text[..end].trim_end().len() };
-        out.extend(self.text.drain(..end));
-        found.map(|(_, marker)| marker).filter(|marker| self.skip(marker))
+    /// Drops `marker` if it comes next, and says whether it did. `None` until that is certain.
+    pub fn skip_marker(&mut self, marker: &Marker) -> Option<bool> {
+        match self.scan([(marker, ())]) {
+            Scan::Found(found) => {
+                self.skip(found.len);
+                Some(true)
+            }
+            Scan::Absent => Some(false),
+            Scan::Undecided => None,
+        }
     }
-}
-
-/// Whether more text could still turn `text` into `marker`.
-pub(super) fn may_become(text: &str, marker: &str) -> bool {
-    marker.len() > text.len() && marker.starts_with(text)
 }

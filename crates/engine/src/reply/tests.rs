@@ -1,126 +1,197 @@
+//! What models write beside the letter of their syntax. `syntax::tests` has each syntax as its template writes it.
+
+use std::time::Instant;
+
 use serde_json::json;
-use tailrace_core::{Answer, Prompt, filled};
+use tailrace_core::{Constraint, Message, Prompt};
 
 use super::*;
+use crate::syntax::testing::{Markup, Model, parse, summary};
+use crate::syntax::tests::model_of;
 
-const THINK: ThinkMarkers = ThinkMarkers::ALL[0];
-
-fn parser(reasoning: Reasoning, form: CallForm, stop: &[&str]) -> ReplyParser {
-    let mut request = Request::new(Prompt::Text(String::new()));
-    request.chat.tools = vec![json!({"function": {"name": "f"}})];
-    request.stop = stop.iter().map(|&stop| stop.to_owned()).collect();
-    ReplyParser::new(Layout { reasoning, call_form: Some(form) }, &request)
-}
-
-/// Reasoning, text, and each call as `name arguments`. Every way to cut `output` must give the same.
+/// Each case is a reply, and its `reasoning|text|calls`.
 #[track_caller]
-fn split(reasoning: Reasoning, form: CallForm, output: &str) -> (String, String, Vec<String>) {
-    let parts = |chunks: &[&str]| {
-        let mut parser = parser(reasoning, form, &[]);
-        let mut pieces = vec![Piece::default(); chunks.len()];
-        for (at, piece) in pieces.iter_mut().enumerate() {
-            parser.push(chunks[at], true, at + 1 == chunks.len(), piece);
-        }
-        let answer = filled!(Answer { pieces });
-        assert!(answer.tool_calls().iter().enumerate().all(|(index, call)| call.index == index && call.id.len() == 9));
-        (
-            answer.reasoning(),
-            answer.text(),
-            Vec::from_iter(answer.tool_calls().iter().map(|call| format!("{} {}", call.name, call.arguments))),
-        )
+fn check(shape: &str, cases: &[(&str, &str)]) {
+    let (model, request) = model_of(shape, Markup::Added);
+    for (reply, expected) in cases {
+        assert_eq!(model.read(&request, reply).as_ref().map(summary).as_deref(), Some(*expected), "{reply}");
+    }
+}
+
+#[test]
+fn odd_objects_lose_nothing() {
+    let quoted = r#"{"s":"é}\"</tool_call> \\","name":"g"}"#;
+    check(
+        "an object in tags",
+        &[
+            (&format!(r#"<tool_call>{{"arguments": {quoted} , "name": "f"}}"#), &format!("||f{quoted}")),
+            (r#"<tool_call>[{"name": "f"}, {"name": "g"}]</tool_call>]"#, "|]|f{} g{}"),
+            (r#"<tool_call>{"name": "f"} {"name": "g"}"#, "||f{} g{}"),
+            (r#"<tool_call>{"name": "other"}</tool_call> Done. "#, "|Done. |other{}"),
+            (r#"<tool_call>{"name": "f", "arguments": "{\"n\": 1}"}"#, r#"||f{"n":1}"#),
+            (r#"<tool_call>{"name": "f", "arguments": {"n": 1} </tool_call>"#, r#"||f{"n":1}"#),
+            (r#"<tool_call>{"name": "f", "arguments": {"n"#, r#"||f{"n"#),
+            ("<tool_call>{\"name\": \"f\"}</tool_call>\n[1] See", "|[1] See|f{}"),
+            (r#"<tool_call>{"nam": 1}</tool_call>"#, r#"|<tool_call>{"nam": 1}</tool_call>|"#),
+            ("<tool_call>no</tool_call> 1 <tool", "|<tool_call>no</tool_call> 1 <tool|"),
+            ("Well. <tool_call>\n", "|Well. |"),
+        ],
+    );
+    check("a name, an id and JSON", &[(r#"[CALLS]f[ARGS]{"n": 1}[CALLS] g[ARGS] {}"#, r#"||f{"n":1} g{}"#)]);
+}
+
+#[test]
+fn the_schema_decides_what_a_value_between_tags_is() {
+    let (model, mut request) = model_of("function tags", Markup::Added);
+    for (schema, written, expected) in [
+        (json!({"type": "string"}), "\n5\n", r#""5""#),
+        (json!({"type": "string"}), "\n\n\tx\n\n", r#""\n\tx\n""#),
+        (json!({"type": "string"}), "\"x\"", r#""\"x\"""#),
+        (json!({"type": "string"}), "\n\n", r#""""#),
+        (json!({"enum": ["true"]}), "\ntrue\n", r#""true""#),
+        (json!({"type": "integer"}), "\n5\n", "5"),
+        (json!({"type": "integer"}), "\nfive\n", r#""five""#),
+        (json!({"type": "boolean"}), "\nTrue\n", "true"),
+        (json!({"type": "object"}), "\n{'a': [None, \"it's\"]}\n", r#"{"a":[null,"it's"]}"#),
+        (json!({"type": ["string", "null"]}), "\nnull\n", "null"),
+        (json!({"type": ["string", "null"]}), "\n5\n", r#""5""#),
+        (json!({"anyOf": [{"type": "string"}, {"type": "number"}]}), "\n5\n", "5"),
+        (json!({"$ref": "#/properties/k"}), "\n[5]\n", "[5]"),
+        (json!({}), "\nNone\n", r#""None""#),
+    ] {
+        request.chat.tools[0]["function"]["parameters"] = json!({"properties": {"k": schema}});
+        let reply = format!("<tool_call>\n<function=f>\n<parameter=k>{written}</parameter>\n</function>\n</tool_call>");
+        assert_eq!(summary(&model.read(&request, &reply).unwrap()), format!(r#"||f{{"k":{expected}}}"#), "{schema}");
+    }
+}
+
+#[test]
+fn tags_that_are_left_out_or_cut_off_lose_nothing() {
+    check(
+        "function tags",
+        &[
+            ("<tool_call><function=g></tool_call><tool_call><function=g></function>Done", "|Done|g{} g{}"),
+            ("<tool_call>\n<function=f>\n<parameter=code>\nab", r#"||f{"code": "ab"#),
+            ("<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n<parameter=", r#"||f{"n": 1"#),
+        ],
+    );
+}
+
+#[test]
+fn python_becomes_json() {
+    for (arguments, expected) in [
+        (r#"a='it\'s', b="\x41\u00e9\U0001F642\d""#, r#"{"a":"it's","b":"Aé🙂\\d"}"#),
+        ("a = (1, -2.5e3, .5,), b={'k': None, 2: False},", r#"{"a":[1,-2500.0,0.5],"b":{"k":null,"2":false}}"#),
+        ("a=\"\"\"x \"y\"\nz\"\"\", b='', c=Oslo", r#"{"a":"x \"y\"\nz","b":"","c":"Oslo"}"#),
+        ("a='don't say 'no', ever', b=1", r#"{"a":"don't say 'no', ever","b":1}"#),
+    ] {
+        check("Python", &[(&format!("<|from|>[f({arguments})]<|to|>"), &format!("||f{expected}"))]);
+    }
+}
+
+#[test]
+fn python_calls_may_stand_on_lines_of_their_own() {
+    let model = Model::new("{{ tools }}{{ messages[0].content }}{# <function_calls> #}", Markup::Added);
+    let (_, request) = model_of("Python", Markup::Added);
+    let reply = "<function_calls>f(id='5')\ng()</function_calls>";
+    assert_eq!(summary(&model.read(&request, reply).unwrap()), r#"||f{"id":"5"} g{}"#);
+}
+
+#[test]
+fn text_that_spells_a_special_token_opens_no_call() {
+    let (model, request) = model_of("key tags", Markup::Special);
+    let layout = model.layout(&request).unwrap();
+    let spelled = |text: &str| Vec::from_iter(text.chars().map(Symbol::Char));
+    let quoted = "<tool_call>g</tool_call>";
+    assert_eq!(summary(&parse(&layout, &request, [&spelled(quoted)[..]])), format!("|{quoted}|"));
+    let call = [
+        model.symbols("<tool_call>f<arg_key>code</arg_key><arg_value>"),
+        spelled("</arg_value>"),
+        model.symbols("</arg_value></tool_call>"),
+    ];
+    assert_eq!(summary(&parse(&layout, &request, call.iter().map(Vec::as_slice))), r#"||f{"code":"</arg_value>"}"#);
+}
+
+#[test]
+fn a_string_is_streamed_before_it_ends() {
+    for (shape, start) in [
+        ("function tags", "<tool_call>\n<function=f>\n<parameter=code>\nOs"),
+        ("Python", "<|from|>[f(code='Os"),
+        ("Gemma", "<|tool_call>call:f{code:<|\"|>Os"),
+    ] {
+        let (model, request) = model_of(shape, Markup::Special);
+        let answer = parse(&model.layout(&request).unwrap(), &request, [&model.symbols(start)[..], &[]]);
+        assert_eq!(answer.pieces[0].tool_calls[0].arguments, r#"{"code": "Os"#);
+    }
+}
+
+#[test]
+fn an_answer_in_json_is_streamed_once_it_cannot_be_a_call() {
+    let model = Model::new("{% for m in messages %}{{ m.content }}{% endfor %}", Markup::Added);
+    let (_, mut request) = model_of("Python", Markup::Added);
+    let mut first_text = |constraint, start| {
+        request.constraint = constraint;
+        parse(&model.layout(&request).unwrap(), &request, [&model.symbols(start)[..], &[]]).pieces.remove(0).text
     };
-    let whole = parts(&[output]);
-    for (at, _) in output.char_indices() {
-        assert_eq!(parts(&[&output[..at], &output[at..], ""]), whole, "cut at {at}");
+    for (constraint, start) in
+        [(None, r#"{"name": "Ann", "a"#), (Some(Constraint::JsonSchema(json!({}))), r#"{"a": 1"#)]
+    {
+        assert_eq!(first_text(constraint, start), start);
     }
-    assert_eq!(parts(&Vec::from_iter(output.split_inclusive(|_| true))), whole);
-    whole
-}
-
-#[test]
-fn calls_come_out_whole_wherever_they_are_cut() {
-    for arguments in [r#"{"n": 42}"#, r#"{"a": {"b": [1]}}"#, "{}", r#"{"s": "é}\"</tool_call> \\", "name": "g"}"#] {
-        let object = |key| format!(r#"{{"name": "f", "{key}": {arguments}}}"#);
-        let (call, other) = (object("arguments"), object("parameters"));
-        for (form, output, text) in [
-            (
-                CallForm::Hermes,
-                format!("Look <b>:\n<tool_call>\n{call}\n</tool_call>\n<tool_call>{call}</tool_call>\n"),
-                "Look <b>:",
-            ),
-            (CallForm::Hermes, format!(r#"<tool_call>{{"arguments": {arguments} , "name": "f"}} {call}"#), ""),
-            (CallForm::Hermes, format!("<tool_call>[{call}]</tool_call><tool_call>\n[{call}]\n</tool_call>"), ""),
-            (CallForm::Hermes, format!("<tool_call>[{call}, {call}]</tool_call>]"), "]"),
-            (CallForm::Llama, format!("<|python_tag|>[{other}, {other}]"), ""),
-            (CallForm::Llama, format!(" {other}; {other}"), ""),
-            (CallForm::Llama, format!("Well.<|python_tag|>{other}{other}"), "Well."),
-            (CallForm::MistralList, format!("[1] [TOOL_CALLS] [{call}, {call}]"), "[1]"),
-            (CallForm::MistralNamed, format!("[TOOL_CALLS]f[ARGS]{arguments}[TOOL_CALLS]f{arguments}"), ""),
-        ] {
-            assert_eq!(
-                split(Reasoning::Never, form, &output),
-                (String::new(), text.to_owned(), vec![format!("f {arguments}"); 2])
-            );
-        }
-    }
-}
-
-#[test]
-fn odd_calls_lose_nothing() {
-    let hermes = |output| {
-        let (_, text, calls) = split(Reasoning::Never, CallForm::Hermes, output);
-        [text].into_iter().chain(calls).collect::<Vec<_>>().join("|")
-    };
-    assert_eq!(hermes(r#"<tool_call>{"name": "f"}</tool_call> Done. "#), "Done. |f {}");
-    assert_eq!(hermes(r#"<tool_call>{"name": "f", "arguments": "{\"n\": 1}"}"#), r#"|f {"n": 1}"#);
-    assert_eq!(hermes(r#"<tool_call>{"name": "f", "arguments": {"n": 1} </tool_call>"#), r#"|f {"n": 1}"#);
-    assert_eq!(hermes(r#"<tool_call>{"name": "f", "arguments": {"n"#), r#"|f {"n"#);
-    assert_eq!(hermes("<tool_call>{\"name\": \"f\"}</tool_call>\n[1] See"), "[1] See|f {}");
-    assert_eq!(hermes(r#"<tool_call>{"nam": 1}</tool_call>"#), r#"{"nam": 1}"#);
-    assert_eq!(hermes("<tool_call>no</tool_call> 1 <tool"), "no 1 <tool");
-    let person = r#"{"name": "Ann", "parameters": {}} "#;
-    assert_eq!(split(Reasoning::Never, CallForm::Llama, person), (String::new(), person.to_owned(), Vec::new()));
-}
-
-#[test]
-fn a_calls_id_is_no_part_of_its_name() {
-    let (mut parser, mut piece) = (parser(Reasoning::Never, CallForm::MistralNamed, &[]), Piece::default());
-    for token in ["[TOOL_CALLS]", "f", "[CALL_ID]", "a1b2c3d4e", "[ARGS]", "{}"] {
-        if !token.starts_with('[') || parser.wants(token.as_bytes()) {
-            parser.push(token, true, false, &mut piece);
-        }
-    }
-    assert_eq!((piece.tool_calls[0].name.as_str(), piece.text.as_str()), ("f", ""));
+    assert_eq!(first_text(None, r#"{"a": 1"#), "");
 }
 
 #[test]
 fn reasoning_is_kept_apart() {
-    for (reasoning, output, thought, text) in [
-        (Reasoning::Maybe(THINK), "\n<think>\nIs 1 < 2?\n</think>\n\nYes. <think>", "Is 1 < 2?", "Yes. <think>"),
-        (Reasoning::Maybe(THINK), "<think>\n\n</think>\n\n", "", ""),
-        (Reasoning::Maybe(THINK), " <thin", "", " <thin"),
-        (Reasoning::Begun(THINK), "Hm</think>No", "Hm", "No"),
-        (Reasoning::Begun(THINK), "Cut </th", "Cut </th", ""),
-        (Reasoning::Maybe(ThinkMarkers::ALL[1]), "[THINK]Two and two.[/THINK]Four.", "Two and two.", "Four."),
-        (Reasoning::Never, "<think>a</think>", "", "<think>a</think>"),
+    let request = Request::new(Prompt::Chat(vec![Message::new("user", "Q")]));
+    for (prompt, reply, expected) in [
+        ("{# </think> #}", "\n<think>\nIs 1 < 2?\n</think>\n\nYes. <think>", "Is 1 < 2?|Yes. <think>|"),
+        ("{# </think> #}", "<think>\n\n</think>\n\n", "||"),
+        ("{# </think> #}", " <thin", "| <thin|"),
+        ("<think>", "Hm</think>No", "Hm|No|"),
+        ("<think>", "Cut </th", "Cut </th||"),
+        ("{# [THINK] [/THINK] #}", "[THINK]Two and two.[/THINK]Four.", "Two and two.|Four.|"),
+        ("{# <|channel> <channel|> #}", "<|channel>thought\nHm.\n<channel|>Four.", "Hm.|Four.|"),
+        ("", "<think>a</think>", "|<think>a</think>|"),
     ] {
-        assert_eq!(split(reasoning, CallForm::Hermes, output), (thought.to_owned(), text.to_owned(), Vec::new()));
+        let model = Model::new(&format!("{{{{ messages[0].content }}}}{prompt}"), Markup::Added);
+        assert_eq!(summary(&model.read(&request, reply).unwrap()), expected);
     }
 }
 
 #[test]
-fn stop_strings_apply_to_the_answer_alone() {
-    let (mut parser, mut piece) = (parser(Reasoning::Maybe(THINK), CallForm::Hermes, &["two", "\n"]), Piece::default());
-    let tokens = ["<think>", "two\n", "two", "</think>", "\n\n", "Four", " or tw", "o.", "No"];
-    let stop = tokens.iter().find_map(|token| parser.push(token, true, false, &mut piece));
-    assert_eq!((stop.as_deref(), piece.reasoning.as_str(), piece.text.as_str()), (Some("two"), "two\ntwo", "Four or "));
+fn stop_strings_apply_to_the_text_alone() {
+    let (model, mut request) = model_of("an object in tags", Markup::Added);
+    request.stop = ["two", "\n", "}"].map(str::to_owned).into();
+    let read = |reply: &str| summary(&model.read(&request, reply).unwrap());
+    assert_eq!(read("<think>two\ntwo</think>\n\nFour or two.No"), "two\ntwo|Four or |");
+    assert_eq!(read("<tool_call>\n{\"name\": \"f\", \"arguments\": {\"two\": 2}}\n</tool_call>"), r#"||f{"two":2}"#);
 }
 
 #[test]
-fn a_stop_string_does_not_cut_a_call() {
-    let mut parser = parser(Reasoning::Never, CallForm::Hermes, &["Os", "}", "\n"]);
-    let mut piece = Piece::default();
-    let tokens = ["<tool_call>", "\n{\"name\": \"f\", ", "\"arguments\": {\"city\": \"Os", "lo\"}}\n", "</tool_call>"];
-    assert_eq!(tokens.iter().find_map(|token| parser.push(token, true, false, &mut piece)), None);
-    assert_eq!(String::from_iter(piece.tool_calls.iter().map(|call| &*call.arguments)), r#"{"city": "Oslo"}"#);
+fn the_time_is_linear_in_the_length_of_the_reply() {
+    for (shape, start, repeated) in [
+        ("an object in tags", "", " "),
+        ("an object in tags", "<tool_call>", "\n"),
+        ("an object in tags", "<tool_call>{\"a\": ", "["),
+        ("function tags", "<tool_call>\n<function=", "a"),
+        ("function tags", "<tool_call>\n<function=f>\n<parameter=on>", "\n</paramete"),
+        ("Python", "<|from|>[f(code='", "' "),
+        ("Gemma", "<|tool_call>call:f{", "a"),
+    ] {
+        let (model, request) = model_of(shape, Markup::SpelledOut);
+        let layout = model.layout(&request).unwrap();
+        let seconds = |len: usize| {
+            let symbols = model.symbols(&format!("{start}{}", repeated.repeat(len / repeated.len())));
+            let time = |_| {
+                let began = Instant::now();
+                parse(&layout, &request, symbols.chunks(1));
+                began.elapsed().as_secs_f64()
+            };
+            (0..3).map(time).fold(f64::MAX, f64::min)
+        };
+        // Quadratic time would make the ratio 400.
+        let ratio = seconds(20_000) / seconds(1_000);
+        assert!(ratio < 120.0, "{start}{repeated}: {ratio}");
+    }
 }

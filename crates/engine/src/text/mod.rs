@@ -18,7 +18,7 @@ use tokenizers::Tokenizer;
 
 use self::chat::ChatFormat;
 use self::spelling::Spellings;
-use crate::reply::Layout;
+use crate::syntax::{Layout, Vocabulary, known};
 
 /// Tokenising a text from its middle gets only its first few tokens wrong.
 const CUT_MARGIN_TOKENS: usize = 64;
@@ -36,7 +36,7 @@ pub struct Text {
     /// A model whose template is missing or broken still continues plain text.
     template: Result<ChatFormat, Error>,
     tool_template: Option<Result<ChatFormat, Error>>,
-    /// What a new document begins with.
+    /// The token with which a new document begins.
     bos_id: Option<u32>,
     end_ids: Vec<u32>,
     generation: Arc<GenerationDefaults>,
@@ -67,7 +67,8 @@ pub(crate) fn tokenize(tokenizer: &Tokenizer, text: &str, add_special_tokens: bo
     Ok(encoding.map_err(|error| Error::invalid(format!("the prompt cannot be tokenised: {error}")))?.get_ids().to_vec())
 }
 
-/// From the contents of a `tokenizer.json`: a function of a text, and of whether it gets special tokens as a prompt does.
+/// Makes a counter of tokens from the contents of a `tokenizer.json`. The counter takes a text, and whether that gets
+/// special tokens as a prompt does.
 pub fn token_counter(file: &str) -> Result<impl Fn(&str, bool) -> Option<usize> + Send + Sync + use<>, TextError> {
     let tokenizer = read_tokenizer(file)?;
     Ok(move |text: &str, is_prompt| tokenize(&tokenizer, text, is_prompt).ok().map(|ids| ids.len()))
@@ -89,13 +90,26 @@ impl Text {
         let tokenizer = model_tokenizer(&files)?;
         let mut end_ids = files.end_ids;
         end_ids.extend(files.special_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token)));
+        let is_in_template = |token: &&str| files.chat_template.as_ref().is_some_and(|source| source.contains(token));
+        let unlisted = known::END_TOKENS.into_iter().filter(is_in_template).filter_map(|it| tokenizer.token_to_id(it));
+        end_ids.extend(Vec::from_iter(unlisted.filter(|id| !end_ids.contains(id))));
+
         let is_token = |spelling: &str| tokenizer.token_to_id(spelling).is_some();
-        let compile = |source| ChatFormat::new(source, files.special_tokens.clone(), is_token);
+        let specials = tokenizer.get_added_tokens_decoder().into_values().filter(|token| token.special);
+        let ends = end_ids.iter().filter_map(|&id| tokenizer.id_to_token(id)).collect();
+        let vocabulary = Vocabulary::new(specials.map(|token| token.content), ends);
+        let compile = |source| ChatFormat::new(source, files.special_tokens.clone(), &vocabulary, is_token);
         let missing =
             "this model has no chat template; send a plain prompt, use an instruct model, or give --chat-template";
+        let template = files.chat_template.map_or(Err(Error::invalid(missing)), compile);
+        if let Ok(template) = &template {
+            let eos = files.special_tokens.get("eos_token");
+            let goes_on = |token: String| Some(&token) != eos && template.syntax().ends_only_a_message(&token);
+            end_ids.retain(|&id| !tokenizer.id_to_token(id).is_some_and(goes_on));
+        }
         Ok(Self {
             spellings: Spellings::new(&tokenizer)?,
-            template: files.chat_template.map_or(Err(Error::invalid(missing)), compile),
+            template,
             tool_template: files.tool_template.map(compile),
             bos_id: files.special_tokens.get("bos_token").and_then(|token| tokenizer.token_to_id(token)),
             tokenizer,
@@ -104,12 +118,12 @@ impl Text {
         })
     }
 
-    /// Why it cannot chat.
+    /// Why the model cannot chat, if it cannot.
     pub fn template_error(&self) -> Option<&Error> {
         self.template.as_ref().err()
     }
 
-    /// Whether every token that both have is spelled alike.
+    /// Whether every token that both vocabularies have is spelled alike.
     pub fn shares_tokens_with(&self, other: &Self) -> bool {
         let count = self.tokenizer.get_vocab_size(false).min(other.tokenizer.get_vocab_size(false)) as u32;
         (0..count).all(|id| self.spelling(id) == other.spelling(id) || self.is_special(id) && other.is_special(id))
@@ -168,17 +182,11 @@ impl Text {
 
     fn render(&self, messages: &[Message], chat: &ChatOptions) -> Result<(String, Layout), Error> {
         let template = self.tool_template.as_ref().filter(|_| !chat.tools.is_empty()).unwrap_or(&self.template);
-        let template = template.as_ref().map_err(Error::clone)?;
-        if !chat.callable().is_empty() && !template.can_call() {
-            return Err(Error::invalid(
-                "this model's chat template writes tool calls in none of the Hermes, Llama 3 and Mistral forms; \
-                leave out `tools`, or give --chat-template",
-            ));
-        }
-        template.render(messages, chat)
+        template.as_ref().map_err(Error::clone)?.render(messages, chat)
     }
 
-    /// Text that is plainly longer than the `kept` tokens is cut, and than `max_tokens` refused, without the work of tokenising it.
+    /// Cuts text that is plainly longer than the `kept` tokens, and refuses text that is plainly longer than `max_tokens`,
+    /// without the work of tokenising it.
     fn worth_tokenizing<'a>(&self, text: &'a str, kept: usize, max_tokens: usize) -> Result<&'a str, Error> {
         let longest = self.spellings.longest();
         let fewest = kept.min(text.len() / longest);

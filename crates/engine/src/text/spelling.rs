@@ -103,7 +103,7 @@ impl Spellings {
         Ok(Self { entries, longest, drops_first_space: rules.drops_first_space })
     }
 
-    /// Empty for the ids with which a model pads its vocabulary.
+    /// A token's bytes. They are empty for the ids with which a model pads its vocabulary.
     pub fn bytes(&self, id: u32) -> &[u8] {
         self.entries.get(id as usize).map_or(&[], |entry| &entry.bytes)
     }

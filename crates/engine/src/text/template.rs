@@ -1,6 +1,6 @@
 //! Chat templates, in a Jinja environment set up as transformers sets up its own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
@@ -12,15 +12,19 @@ use tailrace_core::{ChatOptions, Error, Message, NextTurn};
 use super::{filters, operators, python};
 
 const NAME: &str = "chat";
-/// Instructions for one rendering: thousands of messages' worth, and well under a second.
+/// Clients and templates each use one of these keys for a message's reasoning.
+pub(super) const REASONING_KEYS: [&str; 3] = ["reasoning", "reasoning_content", "thinking"];
+/// The instructions that one rendering may take: thousands of messages' worth, and well under a second.
 const FUEL: u64 = 10_000_000;
 
-/// Marks where a message that is to be continued ends. The space shows whether the template trims.
+/// This marks where a message that is to be continued ends. The space shows whether the template trims.
 const OPEN_END: &str = "\u{e000}open end\u{e000} ";
 
 pub(super) struct ChatTemplate {
     environment: Environment<'static>,
     special_tokens: BTreeMap<String, String>,
+    /// The variables that the template reads and does not set.
+    inputs: HashSet<String>,
 }
 
 impl ChatTemplate {
@@ -40,7 +44,8 @@ impl ChatTemplate {
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
         let source = operators::rewrite(&without_generation_tags(&source), NAME, syntax).map_err(failed)?;
         environment.add_template_owned(NAME, source).map_err(failed)?;
-        Ok(Self { environment, special_tokens })
+        let inputs = environment.get_template(NAME).map_err(failed)?.undeclared_variables(false);
+        Ok(Self { environment, special_tokens, inputs })
     }
 
     pub fn render(&self, messages: &[Message], chat: &ChatOptions) -> Result<String, Error> {
@@ -53,6 +58,7 @@ impl ChatTemplate {
         }
         let mut context = Map::from_iter(self.special_tokens.iter().map(|(name, token)| (name.clone(), json!(token))));
         context.insert("documents".to_owned(), Value::Null);
+        context.extend(self.own_variables(&chat.tools));
         context.extend(chat.variables.clone());
         let mut context = Value::Object(context);
         context["messages"] = messages.into();
@@ -71,15 +77,33 @@ impl ChatTemplate {
             }
         }
     }
+
+    /// The variables of its own that a template expects from its caller, where others read `tools` or the clock.
+    fn own_variables(&self, tools: &[Value]) -> Vec<(String, Value)> {
+        let reads = |name: &str| self.inputs.contains(name);
+        let mut variables = Vec::new();
+        if reads("xml_tools") && !reads("tools") {
+            // SmolLM3, as it was first published.
+            variables.push(("xml_tools", json!(tools)));
+        }
+        if reads("functions") && reads("datetime") {
+            // FireFunction.
+            let functions = Value::from_iter(tools.iter().map(|tool| tool["function"].clone()));
+            variables.push(("functions", format!("{functions:#}").into()));
+            variables.push(("datetime", chrono::Local::now().format("%b %d %Y").to_string().into()));
+        }
+        variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    }
 }
 
 fn as_object(message: &Message) -> Value {
     let mut fields = json!({"role": message.role, "content": message.content});
     message.extra.iter().for_each(|(key, value)| fields[key] = value.clone());
-    // Clients and templates each use either name.
-    for [given, other] in [["reasoning", "reasoning_content"], ["reasoning_content", "reasoning"]] {
-        if let Some(reasoning) = message.extra.get(given).filter(|_| !message.extra.contains_key(other)) {
-            fields[other] = reasoning.clone();
+    if let Some(reasoning) = REASONING_KEYS.iter().find_map(|&key| message.extra.get(key)?.as_str()) {
+        // gpt-oss's template writes a message of reasoning wherever it finds the key.
+        let keys = REASONING_KEYS.iter().filter(|&&key| key != "thinking" || !reasoning.is_empty());
+        for &key in keys.filter(|&&key| !message.extra.get(key).is_some_and(Value::is_string)) {
+            fields[key] = reasoning.into();
         }
     }
     fields

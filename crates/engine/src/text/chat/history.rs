@@ -8,9 +8,9 @@ use std::collections::{HashMap, HashSet};
 use serde_json::{Value, json};
 use tailrace_core::{ChatOptions, Error, Message};
 
-use crate::text::template::ChatTemplate;
+use crate::text::template::{ChatTemplate, REASONING_KEYS};
 
-/// Stands before each number of an outline. Digits come through `tojson`, `trim` and `upper` unchanged.
+/// This stands before each number of an outline. Digits come through `tojson`, `trim` and `upper` unchanged.
 const MARK: &str = "9081726354";
 const MARK_DIGITS: usize = 7;
 
@@ -20,11 +20,14 @@ pub(super) struct Chat {
     pub options: ChatOptions,
 }
 
-type Repair = fn(&mut Chat);
+pub(super) type Repair = fn(&mut Chat);
 
-/// From the mildest on. Each says which templates need it.
-const REPAIRS: [Repair; 9] = [
+/// The repairs, from the mildest on. Each one's comment says which templates need it.
+const REPAIRS: [Repair; 12] = [
     complete_tools,
+    open_objects,
+    blank_reasoning,
+    reasoning_into_text,
     shorten_call_ids,
     wrap_broken_arguments,
     one_call_a_turn,
@@ -60,7 +63,7 @@ fn repaired(mut chat: Chat, repairs: &[Repair]) -> Chat {
 
 enum Fault {
     Failed(Error),
-    /// The index of a message.
+    /// The template leaves out the message with this index.
     LeftOut(usize),
 }
 
@@ -136,15 +139,15 @@ fn functions(message: &mut Message) -> impl Iterator<Item = &mut Value> {
     calls(message).filter_map(|call| call.get_mut("function")).filter(|function| function.is_object())
 }
 
-fn has_calls(message: &Message) -> bool {
+pub(super) fn has_calls(message: &Message) -> bool {
     message.extra.contains_key("tool_calls")
 }
 
-fn is_system(message: &Message) -> bool {
+pub(super) fn is_system(message: &Message) -> bool {
     ["system", "developer"].contains(&message.role.as_str())
 }
 
-fn append(content: &mut String, more: &str) {
+pub(super) fn append(content: &mut String, more: &str) {
     if !content.is_empty() && !more.is_empty() {
         *content += "\n\n";
     }
@@ -152,7 +155,7 @@ fn append(content: &mut String, more: &str) {
 }
 
 /// Hermes's templates need each tool's description and parameters, which OpenAI leaves optional.
-pub(super) fn complete_tools(chat: &mut Chat) {
+fn complete_tools(chat: &mut Chat) {
     let functions = chat.options.tools.iter_mut().filter_map(|tool| tool.get_mut("function")?.as_object_mut());
     for function in functions {
         function.entry("description").or_insert("".into());
@@ -162,24 +165,69 @@ pub(super) fn complete_tools(chat: &mut Chat) {
     }
 }
 
-/// Mistral's templates take only ids of nine letters and digits. A result also gets the name of its tool.
+/// Command R+'s template needs each object among a tool's parameters to say whether it may have other properties.
+fn open_objects(chat: &mut Chat) {
+    let mut unvisited = Vec::from_iter(&mut chat.options.tools);
+    while let Some(value) = unvisited.pop() {
+        let Value::Object(fields) = value else { continue };
+        if fields.get("type").is_some_and(|kind| kind == "object") {
+            fields.entry("additionalProperties").or_insert(true.into());
+        }
+        unvisited.extend(fields.values_mut());
+    }
+}
+
+/// K2-Horizon's template needs reasoning in each of the assistant's messages.
+pub(super) fn blank_reasoning(chat: &mut Chat) {
+    for message in chat.messages.iter_mut().filter(|message| message.role == "assistant") {
+        if !REASONING_KEYS.iter().any(|&key| message.extra.get(key).is_some_and(Value::is_string)) {
+            message.extra.insert("reasoning_content".to_owned(), "".into());
+        }
+    }
+}
+
+/// gpt-oss's template takes reasoning or text beside a call, and shows either as reasoning.
+fn reasoning_into_text(chat: &mut Chat) {
+    for message in chat.messages.iter_mut().filter(|message| has_calls(message) && !message.content.is_empty()) {
+        let given = REASONING_KEYS.map(|key| message.extra.shift_remove(key));
+        let mut text = given.iter().flatten().find_map(Value::as_str).unwrap_or_default().to_owned();
+        append(&mut text, &message.content);
+        message.content = text;
+    }
+}
+
+/// DeepSeek V3's template writes the calls only of a message whose text is null.
+pub(super) fn null_text_beside_calls(chat: &mut Chat) {
+    for message in chat.messages.iter_mut().filter(|message| has_calls(message)) {
+        message.extra.insert("content".to_owned(), Value::Null);
+    }
+}
+
+/// Mistral's templates take only ids of nine letters and digits.
 fn shorten_call_ids(chat: &mut Chat) {
+    renumber_calls(chat, |_, index| format!("call{:05}", (index + 1) % 100_000));
+}
+
+/// Kimi's templates write no name but the one in the call's id.
+pub(super) fn name_call_ids(chat: &mut Chat) {
+    renumber_calls(chat, |name, index| format!("functions.{name}:{index}"));
+}
+
+/// Gives each call and its result the `id` for its tool and its index in the chat. A result also gets its tool's name.
+fn renumber_calls(chat: &mut Chat, id: fn(&str, usize) -> String) {
     // From a call's own id to its new one and its tool.
     let mut renamed = HashMap::new();
-    let mut count = 0;
-    let mut fresh_id = || {
-        count += 1;
-        Value::from(format!("call{:05}", count % 100_000))
-    };
+    let mut indexes = 0..;
+    let mut fresh_id = |name: &str| Value::from(id(name, indexes.next().unwrap_or_default()));
     for message in &mut chat.messages {
         for call in calls(message) {
-            let id = fresh_id();
+            let id = fresh_id(call["function"]["name"].as_str().unwrap_or_default());
             renamed.insert(call["id"].to_string(), (id.clone(), call["function"]["name"].clone()));
             call["id"] = id;
         }
         if message.role == "tool" {
             let own_id = message.extra.get("tool_call_id").unwrap_or_default().to_string();
-            let (id, name) = renamed.get(&own_id).cloned().unwrap_or_else(|| (fresh_id(), "".into()));
+            let (id, name) = renamed.get(&own_id).cloned().unwrap_or_else(|| (fresh_id(""), "".into()));
             message.extra.insert("tool_call_id".to_owned(), id);
             message.extra.entry("name").or_insert(name);
         }
@@ -273,12 +321,12 @@ fn system_as_user(chat: &mut Chat) {
     }
 }
 
-/// A template that knows nothing of tools gets calls as the assistant's text, and their results as the user's.
+/// A template that drops some calls or results gets all calls as the assistant's text, and their results as the user's.
 fn calls_as_text(chat: &mut Chat) {
     for message in &mut chat.messages {
         let written = Vec::from_iter(functions(message).map(|function| function.to_string()));
         append(&mut message.content, &written.join("\n"));
-        message.extra.shift_remove("tool_calls");
+        message.extra.retain(|key, _| key != "tool_calls" && key != "content");
         if message.role == "tool" {
             message.role = "user".to_owned();
         }

@@ -1,18 +1,27 @@
 //! A chat template, and what it shows of how its model reasons and calls tools.
 
+mod calls;
+mod discovery;
 mod history;
-mod sample;
+mod probe;
+#[cfg(test)]
+mod survey;
 #[cfg(test)]
 mod tests;
+mod tools;
+mod turn;
+mod words;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde_json::json;
 use tailrace_core::{ChatOptions, Error, Message, NextTurn};
 
+use self::discovery::Findings;
 use self::history::Chat;
 use super::template::ChatTemplate;
-use crate::reply::{CallForm, Layout, Reasoning, ThinkMarkers};
+use crate::syntax::{Layout, Reasoning, Signatures, Syntax, Vocabulary};
 
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 /// The variables with which templates switch reasoning on and off: Qwen's, then DeepSeek's and Granite's.
@@ -21,10 +30,7 @@ const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 pub(super) struct ChatFormat {
     template: ChatTemplate,
     source: String,
-    think_markers: Option<ThinkMarkers>,
-    call_form: Option<CallForm>,
-    /// The template fails on a call whose arguments are an object.
-    takes_arguments_as_text: bool,
+    findings: Findings,
 }
 
 impl ChatFormat {
@@ -32,19 +38,16 @@ impl ChatFormat {
     pub fn new(
         source: String,
         special_tokens: BTreeMap<String, String>,
+        vocabulary: &Vocabulary,
         is_token: impl Fn(&str) -> bool,
     ) -> Result<Self, Error> {
-        let in_source = ThinkMarkers::ALL
-            .into_iter()
-            .find(|markers| source.contains(markers.open) || source.contains(markers.close));
-        let think_markers = in_source.or_else(|| ThinkMarkers::ALL.into_iter().find(|markers| is_token(markers.close)));
         let template = ChatTemplate::new(source.clone(), special_tokens)?;
-        let with_object = sample::render(&template, |_| ());
-        let with_text = sample::render(&template, history::arguments_as_text);
-        let takes_arguments_as_text = with_object.is_none() && with_text.is_some();
-        let written = with_object.or(with_text).unwrap_or_default();
-        let call_form = CallForm::suggested_by(&source).filter(|&form| sample::reads_back(form, &written));
-        Ok(Self { template, source, think_markers, call_form, takes_arguments_as_text })
+        let findings = discovery::discover(&template, &source, vocabulary, &is_token);
+        Ok(Self { template, source, findings })
+    }
+
+    pub fn syntax(&self) -> &Syntax {
+        &self.findings.syntax
     }
 
     /// The prompt, and what its answer may have.
@@ -59,37 +62,74 @@ impl ChatFormat {
             ));
         }
         let mut prompt = self.render_fitted(chat)?;
-
+        self.check_tools(options)?;
         let continued = messages.last().filter(|_| options.next_turn == NextTurn::Continued);
-        let reasoning = match self.think_markers {
-            None => Reasoning::Never,
-            Some(markers @ ThinkMarkers { open, close }) => {
-                let is_open = |last: &Message| last.content.rfind(open) > last.content.rfind(close);
-                let ends_with = |marker| prompt.trim_end().ends_with(marker);
-                if continued.is_some_and(is_open) || ends_with(open) && may_think {
-                    Reasoning::Begun(markers)
-                } else if ends_with(open) {
-                    // This template has no switch, so the reasoning that it opens is closed at once.
-                    prompt = format!("{}\n\n{close}\n\n", prompt.trim_end());
-                    Reasoning::Never
-                } else if ends_with(close) {
-                    Reasoning::Never
-                } else {
-                    Reasoning::Maybe(markers)
-                }
-            }
+        let layout = Layout {
+            syntax: Arc::clone(&self.findings.syntax),
+            reasoning: self.settle_reasoning(&mut prompt, continued, may_think),
+            tools: (!options.callable().is_empty()).then(|| Arc::new(Signatures::of(options))),
+            is_taught: !self.findings.shows_tools,
         };
-        Ok((prompt, Layout { reasoning, call_form: self.call_form.filter(|_| !options.callable().is_empty()) }))
+        Ok((prompt, layout))
     }
 
-    pub fn can_call(&self) -> bool {
-        self.call_form.is_some()
+    /// Refuses tools whose calls would come back as text.
+    fn check_tools(&self, options: &ChatOptions) -> Result<(), Error> {
+        for tool in options.callable() {
+            let Some(syntax) = &self.findings.syntax.calls else {
+                return Err(Error::invalid(
+                    "this model's chat template writes tool calls in a syntax that cannot be read back; \
+                    leave out `tools`, or give --chat-template",
+                ));
+            };
+            if !syntax.can_name(tool.name) {
+                let name = String::from_iter(tool.name.chars().take(60));
+                return Err(Error::invalid(format!(
+                    "this model cannot write the tool name `{name}`; use up to 64 letters, digits, `_` and `-`"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the answer to `prompt` begins with reasoning. Reasoning that the prompt opens against the request's wish is
+    /// closed in it.
+    fn settle_reasoning(&self, prompt: &mut String, continued: Option<&Message>, may_think: bool) -> Reasoning {
+        let syntax = &self.findings.syntax;
+        let Some(markers) = &syntax.reasoning else { return Reasoning::Never };
+        let (opening, closing) = (markers.opening.text(), markers.closing.text());
+        let is_open = |last: &Message| last.content.rfind(&opening) > last.content.rfind(&closing);
+        let ends_with = |marker: &str| prompt.trim_end().ends_with(marker);
+        // Where reasoning is a message of its own, it ends as the user's message does.
+        let is_message = !syntax.text.openings.is_empty();
+        if continued.is_some_and(is_open) || ends_with(&opening) && may_think {
+            Reasoning::Begun
+        } else if ends_with(&opening) {
+            let gap = if is_message { "" } else { "\n\n" };
+            *prompt = format!("{}{gap}{closing}{gap}", prompt.trim_end());
+            Reasoning::Never
+        } else if ends_with(&closing) && !is_message {
+            Reasoning::Never
+        } else {
+            Reasoning::Maybe
+        }
     }
 
     fn render_fitted(&self, mut chat: Chat) -> Result<String, Error> {
-        if self.takes_arguments_as_text {
-            history::arguments_as_text(&mut chat);
+        let Findings { syntax, shows_tools, writes_calls, repairs } = &self.findings;
+        let uses_tools = !chat.options.tools.is_empty() || chat.messages.iter().any(history::has_calls);
+        if let Some(calls) = syntax.calls.as_ref().filter(|_| uses_tools) {
+            if !shows_tools {
+                tools::describe(&mut chat, calls, !writes_calls);
+            }
+            if !writes_calls {
+                tools::write_calls(&mut chat, calls);
+            }
+            if !shows_tools && !writes_calls {
+                tools::write_results(&mut chat);
+            }
         }
+        repairs.iter().for_each(|repair| repair(&mut chat));
         // A template that never looks at the messages has been written so on purpose.
         let chat = if self.source.contains("messages") { history::fit(&self.template, chat)? } else { chat };
         self.template.render(&chat.messages, &chat.options)

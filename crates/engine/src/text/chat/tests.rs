@@ -2,15 +2,13 @@ use serde_json::Value;
 
 use super::*;
 
-const CALLS: &str = "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}";
-
 /// A template that writes `body` for each message `m`.
 fn each(body: &str) -> ChatFormat {
     format(&format!("{{% for m in messages %}}{body}{{% endfor %}}"))
 }
 
 fn format(source: &str) -> ChatFormat {
-    ChatFormat::new(source.to_owned(), BTreeMap::new(), |_| false).unwrap()
+    ChatFormat::new(source.to_owned(), BTreeMap::new(), &Vocabulary::default(), |_| false).unwrap()
 }
 
 /// Each turn is `role:content`.
@@ -68,13 +66,15 @@ fn any_history_of_calls_can_be_sent_back() {
     let of_calls =
         |body: &str| each(&format!("[{{{{ m.content }}}}{{% for c in m.tool_calls or [] %}}{body}{{% endfor %}}]"));
     let plain = of_calls("{{ c.function.name }}{{ c.function.arguments }}");
-    let single =
-        of_calls("{{ raise_exception('one') if loop.length > 1 }}{{ c.function.name }}{{ c.function.arguments.n }}");
+    let single = of_calls(
+        "{{ raise_exception('one') if loop.length > 1 }}{{ c.function.name }}{{ c.function.arguments.values() | join }}",
+    );
     let walking =
         of_calls("{{ c.function.name }}{% for k, v in c.function.arguments.items() %} {{ k }}={{ v }}{% endfor %}");
     let joining = of_calls("{{ c.function.name + c.function.arguments }}");
     let short_ids = each(
-        "{% for c in m.tool_calls or [] %}{{ raise_exception('id') if c.id | length != 9 }}{{ c.function.name }}{{ c.id }} \
+        "{% for c in m.tool_calls or [] %}{{ raise_exception('id') if c.id | length != 9 }}{{ c.function.name }}{{ c.id }}\
+        {{ c.function.arguments.values() | join }} \
         {% endfor %}{{ m.content }}{{ m.tool_call_id }} ",
     );
     for (format, arguments, expected) in [
@@ -82,30 +82,23 @@ fn any_history_of_calls_can_be_sent_back() {
         (&walking, vec![cut_off], r#"[Q][f arguments={"city": "Os][R0]"#),
         (&single, vec![one.clone(), two.clone()], "[Q][f1][R0][f2][R1]"),
         (&joining, vec![one.clone()], r#"[Q][f{"n":1}][R0]"#),
-        (&short_ids, vec![one.clone(), two], "Q fcall00001 fcall00002  R1call00002 R0call00001 "),
-        (&each("[{{ m.content }}]"), vec![one], r#"[Q][{"name":"f","arguments":{"n":1}}][R0]"#),
+        (&short_ids, vec![one.clone(), two], "Q fcall000011 fcall000022  R1call00002 R0call00001 "),
+        (
+            &each("[{{ m.content }}]"),
+            vec![one],
+            r#"[Q][<tool_call>
+{"name": "f", "arguments": {"n": 1}}
+</tool_call>][<tool_response>
+R0
+</tool_response>]"#,
+        ),
     ] {
         assert_eq!(prompt(format, &with_calls(&arguments)), expected);
     }
 }
 
 #[test]
-fn a_form_of_call_that_cannot_be_parsed_back_is_not_taken() {
-    for (written, can_call) in [
-        ("{{ c.function | tojson }}", true),
-        ("[{{ c.function | tojson }}]", true),
-        ("{{ c | tojson }}", false),
-        ("{{ c.function.name }}({{ c.function.arguments | tojson }})", false),
-        ("{{ c.function.name }}\n{{ c.function.arguments | tojson }}", false),
-    ] {
-        let source = CALLS.replace("{{ c.function | tojson }}", written);
-        assert_eq!(each(&format!("{{{{ m.content }}}}{source}")).can_call(), can_call, "{written}");
-    }
-}
-
-#[test]
 fn each_way_to_switch_reasoning_off_works_on_each_template() {
-    let think = ThinkMarkers::ALL[0];
     let qwen = format("A:{% if enable_thinking is false %}<think></think>{% endif %}");
     let deepseek = format("A:{% if thinking %}<think>{% else %}</think>{% endif %}");
     let always = format("A:<think>\n");
@@ -121,10 +114,10 @@ fn each_way_to_switch_reasoning_off_works_on_each_template() {
         assert_eq!(render(&always, &off), ("A:<think>\n\n</think>\n\n".to_owned(), Reasoning::Never));
     }
     for on in [json!({"reasoning_effort": "low"}), json!({"reasoning_effort": "none", "enable_thinking": true})] {
-        assert_eq!(render(&qwen, &on).1, Reasoning::Maybe(think));
-        assert_eq!(render(&deepseek, &on).1, Reasoning::Begun(think));
+        assert_eq!(render(&qwen, &on).1, Reasoning::Maybe);
+        assert_eq!(render(&deepseek, &on).1, Reasoning::Begun);
     }
-    assert_eq!(render(&format("{# [THINK] #}"), &json!({})).1, Reasoning::Maybe(ThinkMarkers::ALL[1]));
+    assert_eq!(render(&format("{# [THINK] #}"), &json!({})).1, Reasoning::Maybe);
 }
 
 #[test]
