@@ -197,6 +197,8 @@ pub struct NgramEmbedding {
 pub struct NgramHash {
     /// There is one for each token of the longest n-gram, newest first.
     pub multipliers: Vec<u64>,
+    /// The tensor in which a checkpoint may have them too.
+    pub multipliers_name: String,
     /// Each head's number of rows. The heads of the bigrams come first, and each n-gram has as many.
     pub head_sizes: Vec<u64>,
     /// An n-gram does not reach back past this token, which also stands for all before it.

@@ -3,6 +3,7 @@
 mod support;
 
 use std::fs;
+use std::path::Path;
 
 use serde_json::{Value, json};
 use support::{FAMILIES, assert_refused, edited, load, logits_of, open, read_json, run, tiny, tokens};
@@ -22,6 +23,10 @@ fn with_text_keys(name: &str, changes: Value) -> TempDir {
 fn published_spellings_give_the_logits_of_those_that_transformers_saves() {
     let yarn = json!({"rope_type": "yarn", "factor": 8, "original_max_position_embeddings": 64});
     let axes = json!({"rope_type": "default", "mrope_section": [2, 1, 1], "mrope_interleaved": true});
+    let by_layer_type = json!({
+        "full_attention": {"rope_type": "default", "rope_theta": 900, "partial_rotary_factor": 0.5},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50},
+    });
     for (name, published) in [
         ("gemma4", json!({"per_layer_config": null, "global_head_dim": 16, "num_global_key_value_heads": 1})),
         (
@@ -32,11 +37,19 @@ fn published_spellings_give_the_logits_of_those_that_transformers_saves() {
         ("qwen3_5", json!({"layer_types": null, "full_attention_interval": 2})),
         ("qwen3_vl", json!({"rope_parameters": null, "rope_theta": 700, "rope_scaling": axes})),
         ("smollm3", json!({"layer_types": null, "no_rope_layers": null})),
+        ("smollm3", json!({"use_sliding_window": false})),
+        ("lfm3", json!({"rope_parameters": by_layer_type})),
         ("granitemoehybrid", json!({"layer_types": ["mamba", "attention"], "mamba_d_head": "auto"})),
         ("nemotron_h", json!({"layers_block_type": null, "hybrid_override_pattern": "M-*EM"})),
     ] {
-        assert_eq!(logits_of(with_text_keys(name, published).path()), logits_of(&tiny(name)), "{name}");
+        // These tokens pass every window and trained length.
+        let logits = |folder: &Path| run(&mut *load(folder, Options::default()).unwrap(), &[&tokens()[..120]], || 120);
+        assert!(logits(with_text_keys(name, published).path()) == logits(&tiny(name)), "{name}");
     }
+    assert_eq!(
+        logits_of(edited("qwen4_moe", json!({"model_type": "qwen4_exp"})).path()),
+        logits_of(&tiny("qwen4_moe"))
+    );
 }
 
 #[test]
@@ -67,10 +80,11 @@ fn where_two_configs_disagree_on_tying_the_checkpoint_decides() {
 #[test]
 fn an_option_that_would_change_the_result_is_refused_by_name() {
     for (name, changes, cause) in [
-        ("qwen3_next", json!({"model_type": "qwen4_exp"}), "the nearest is `qwen4_moe`"),
+        ("qwen3_next", json!({"model_type": "qwen3_nxt"}), "the nearest is `qwen3_next`"),
         ("qwen3_next", json!({"linear_num_value_heads": 3}), "a multiple of `linear_num_key_heads`"),
         ("qwen3_5", json!({"layer_types": ["linear_attention", "sliding_attention"]}), "must give layer 1"),
         ("qwen4_moe", json!({"indexer_compress_ratio": 3}), "`indexer_compress_ratio` must divide"),
+        ("qwen4_moe", json!({"seed": 7}), "layer_multipliers` is not what config.json implies"),
         ("gemma4", json!({"use_bidirectional_attention": "all"}), "`use_bidirectional_attention`"),
         ("gemma4", json!({"num_kv_shared_layers": 3}), "`num_kv_shared_layers`"),
         ("gemma4_unified", json!({"per_layer_config": {"1": {"sliding_window": 3}}}), "sets `sliding_window`"),
@@ -134,5 +148,18 @@ fn a_table_is_read_from_its_file_as_it_is_used() {
         }
         fs::write(&path, bytes).unwrap();
         assert!(logits() != before, "{name}");
+    }
+}
+
+#[test]
+fn qwen3_5_counts_combining_marks_as_letters_whatever_its_tokenizer_file_says() {
+    let split = json!({"type": "Split", "pattern": {"Regex": r"\p{L}+"}, "behavior": "Isolated", "invert": false});
+    let tokenizer = json!({"pre_tokenizer": split, "model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}});
+    for (name, counts_marks) in [("qwen3_5", true), ("qwen3", false)] {
+        let folder = edited(name, json!({}));
+        fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string()).unwrap();
+        let file: Value = serde_json::from_str(&support::source(folder.path()).unwrap().tokenizer().unwrap()).unwrap();
+        let pattern = file["pre_tokenizer"]["pattern"]["Regex"].as_str().unwrap();
+        assert_eq!(pattern.contains(r"[\p{L}\p{M}]+"), counts_marks, "{name}");
     }
 }

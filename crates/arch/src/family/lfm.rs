@@ -87,6 +87,16 @@ enum Mixer {
     Conv,
 }
 
+/// Published LFM3 configs call their `proportional` RoPE `default`, and give its `partial_rotary_factor`. Without that
+/// factor, the two are the same.
+fn with_proportional_rope(config: Config) -> Config {
+    let mut types = config.value("rope_parameters").cloned().unwrap_or_default();
+    if let Some(kind) = types.pointer_mut("/full_attention/rope_type").filter(|kind| **kind == "default") {
+        *kind = json!("proportional");
+    }
+    config.with("rope_parameters", types)
+}
+
 pub(super) fn lfm3(config: Config) -> Result<ModelSpec, Error> {
     let config = with_lfm_defaults(config.with_defaults(json!({
         "num_key_value_heads": 4, "head_dim": 128, "sliding_window": 256, "conv_l_cache": 7,
@@ -96,6 +106,7 @@ pub(super) fn lfm3(config: Config) -> Result<ModelSpec, Error> {
             "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.5},
         },
     })));
+    let config = with_proportional_rope(config);
     let Llama { mut model, mut attention, mlp } = read(&config)?;
     attention.read_bias(&config)?;
     attention.qk_norm = Some(QkNormNames::PerHead(QK_NORM_NAMES));

@@ -104,10 +104,9 @@ pub(super) fn smollm3(config: Config) -> Result<ModelSpec, Error> {
         None => Vec::from_iter((1..=model.num_layers).map(|count| !count.is_multiple_of(period))),
     };
     let mut without_rope = AttentionConfig { rope: Rope::default(), ..attention.clone() };
-    if config.flag("use_sliding_window")? {
-        for attention in [&mut attention, &mut without_rope] {
-            attention.read_window(&config, &model, |index| !has_rope[index])?;
-        }
+    let slides_by_default = config.flag("use_sliding_window")?;
+    for attention in [&mut attention, &mut without_rope] {
+        attention.read_window(&config, &model, |index| slides_by_default && !has_rope[index])?;
     }
     let attention_of = |layer: &Layer| if has_rope[layer.index] { &attention } else { &without_rope };
     Ok(stack(model, |model, layer| attention_of(layer).build(model, layer), &mlp, |_| None))

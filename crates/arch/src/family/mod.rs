@@ -50,6 +50,8 @@ const FAMILIES: &[(&str, &str, Family)] = &[
     ("qwen3_5_moe_text", GENERATES, qwen_hybrid::qwen3_5_moe_text),
     ("qwen4_moe", MULTIMODAL, qwen4::qwen4_moe),
     ("qwen4_moe_text", GENERATES, qwen4::qwen4_moe_text),
+    ("qwen4_exp", MULTIMODAL, qwen4::qwen4_moe),
+    ("qwen4_exp_text", GENERATES, qwen4::qwen4_moe_text),
     ("gemma2", GENERATES, gemma::gemma2),
     ("gemma3", MULTIMODAL, gemma::gemma3),
     ("gemma3_text", GENERATES, gemma::gemma3_text),

@@ -90,7 +90,12 @@ impl NgramConfig {
         let all_streams = self.conv.cache.spec.conv.channels;
         let multipliers = self.multipliers(table_index, model.vocab_size);
         Some(Op::NgramEmbedding(NgramEmbedding {
-            hash: NgramHash { multipliers, head_sizes, end_token: self.end_token },
+            hash: NgramHash {
+                multipliers,
+                multipliers_name: name("ple_embedding.layer_multipliers"),
+                head_sizes,
+                end_token: self.end_token,
+            },
             table: (0..rows.div_ceil(piece_rows)).map(|index| model.matrix(piece(index))).collect(),
             key_proj: model.matrix(replicated(name("key_proj"), self.embed_dim, all_streams)),
             value_proj: model.matrix(replicated(name("value_proj"), self.embed_dim, model.hidden_size)),

@@ -94,7 +94,7 @@ impl Layer<'_> {
     /// The scales, as `[tiles along the outputs, tiles along the inputs]`.
     fn scales(&self) -> Result<Stored, Problem> {
         let scales = self.array(&SCALES)?.ok_or("is quantised, and has no scales")?;
-        if matches!(scales.element, Element::I8 | Element::I32) {
+        if matches!(scales.element, Element::I8 | Element::I32 | Element::I64) {
             return Err(format!("has scales of the type {:?}", scales.element));
         }
         let unusable = format!("has scales of the shape {:?}", scales.shape);

@@ -75,7 +75,8 @@ impl Tensors {
         Err(source.lacks(named.as_deref().unwrap_or("model.safetensors or pytorch_model.bin, whole or in shards")))
     }
 
-    /// transformers also takes a name without its base model's prefix, inside a model that reads images, or as TensorFlow had it.
+    /// transformers also takes a name without its base model's prefix, inside a model that reads images, or as
+    /// TensorFlow had it.
     fn find(&self, name: &str) -> Option<&Result<Tensor, String>> {
         let bare = name.split_once('.').map_or(name, |(_, bare)| bare);
         let old = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta");
@@ -93,6 +94,16 @@ impl Tensors {
         match *shape {
             [rows, len] => self.matrix(name, [rows, len], false),
             _ => self.plain(name, shape),
+        }
+    }
+
+    /// Fails if the checkpoint has the integers `name`, and they are not `expected`, as far as an f32 can tell.
+    pub fn check_integers(&self, name: &str, expected: &[u64]) -> Result<(), Error> {
+        let Some(Ok(tensor)) = self.find(name) else { return Ok(()) };
+        let stored = (tensor.shape() == [expected.len()]).then(|| tensor.to_vec()).transpose();
+        match stored.map_err(Error::io(tensor.path()))? {
+            Some(stored) if stored.iter().copied().eq(expected.iter().map(|&value| value as f32)) => Ok(()),
+            _ => Err(self.unusable(name, "is not what config.json implies; use the config that it was saved with")),
         }
     }
 
@@ -143,8 +154,9 @@ impl Tensors {
     fn plain(&self, name: &str, shape: &[usize]) -> Result<Tensor, Error> {
         let tensor = self.find(name).ok_or_else(|| Error::Missing(format!("{} has no tensor `{name}`", self.model)))?;
         let tensor = tensor.as_ref().map_err(|problem| self.unusable(name, problem))?;
-        if let Some(element @ (Element::E4m3 | Element::E8m0 | Element::U8 | Element::I8 | Element::I32)) =
-            tensor.as_stored().map(|stored| stored.element)
+        if let Some(
+            element @ (Element::E4m3 | Element::E8m0 | Element::U8 | Element::I8 | Element::I32 | Element::I64),
+        ) = tensor.as_stored().map(|stored| stored.element)
         {
             let problem = format!("is {element:?}, which only a matrix with a `quantization_config` may be");
             return Err(self.unusable(name, &problem));

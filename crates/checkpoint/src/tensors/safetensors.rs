@@ -34,6 +34,7 @@ pub(super) fn read(path: PathBuf) -> Result<Named, Error> {
             Dtype::U8 => Ok(Element::U8),
             Dtype::I8 => Ok(Element::I8),
             Dtype::I32 => Ok(Element::I32),
+            Dtype::I64 => Ok(Element::I64),
             other => Err(format!("is {other:?}; supported: BF16, F16, F32, and quantised in F8_E4M3, U8, I8 or I32")),
         };
         let start = data_start + info.data_offsets.0 as u64;

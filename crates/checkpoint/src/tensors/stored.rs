@@ -25,6 +25,7 @@ pub(crate) enum Element {
     U8,
     I8,
     I32,
+    I64,
     Blocks(Quant),
     TableBlocks(TableQuant),
 }
@@ -36,13 +37,14 @@ impl Element {
             Self::E4m3 | Self::E8m0 | Self::U8 | Self::I8 => (1, 1),
             Self::Bf16 | Self::F16 => (1, 2),
             Self::F32 | Self::I32 => (1, 4),
+            Self::I64 => (1, 8),
             Self::Blocks(quant) => quant.unit(),
             Self::TableBlocks(quant) => quant.unit(),
         }
     }
 
-    /// Fills `out` from the units that lie `step` units apart in `bytes`. A bare byte counts as an exponent, which is how
-    /// scales are stored in one.
+    /// Fills `out` from the units that lie `step` units apart in `bytes`. A bare byte counts as an exponent, which is
+    /// how scales are stored in one.
     fn decode(self, bytes: &[u8], step: usize, out: &mut [f32]) {
         fn widen<const SIZE: usize>(bytes: &[u8], step: usize, out: &mut [f32], value: impl Fn([u8; SIZE]) -> f32) {
             let units = bytes.as_chunks().0;
@@ -59,6 +61,7 @@ impl Element {
             Self::E8m0 | Self::U8 => widen(bytes, step, out, |[exponent]| widen_e8m0(exponent)),
             Self::I8 => widen(bytes, step, out, |[value]| f32::from(value as i8)),
             Self::I32 => widen(bytes, step, out, |bytes| i32::from_le_bytes(bytes) as f32),
+            Self::I64 => widen(bytes, step, out, |bytes| i64::from_le_bytes(bytes) as f32),
             Self::Blocks(quant) => {
                 out.as_chunks_mut().0.iter_mut().zip(quant.blocks(bytes)).for_each(|(out, block)| *out = block.values())
             }
@@ -170,7 +173,8 @@ impl Stored {
 
     /// Fills `out` with whole rows, of which `stored_row` gives each one's index here.
     pub fn read_rows(&self, stored_row: impl Fn(usize) -> usize, out: &mut [f32]) -> io::Result<()> {
-        /// A few values of every row are taken at a time, so that the rows share the cache lines that they are spread over.
+        /// A few values of every row are taken at a time, so that the rows share the cache lines that they are spread
+        /// over.
         const TILE: usize = 32;
         let len = self.row_len();
         if !self.is_by_columns() {
@@ -202,7 +206,8 @@ impl Stored {
         Ok(())
     }
 
-    /// Fills `out`, whose items are `item_len` values each, with whole rows. Rows that follow each other are read together.
+    /// Fills `out`, whose items are `item_len` values each, with whole rows. Rows that follow each other are read
+    /// together.
     pub fn decode_rows<T>(
         &self,
         stored_row: impl Fn(usize) -> usize,

@@ -49,9 +49,10 @@ impl Class {
         match (model_type, declared_name) {
             // Checkpoints of these families often declare the wrong class, so transformers does not ask them.
             ("qwen2", _) => Self::Qwen2,
+            _ if is_qwen3_5_or_later(model_type) => Self::Qwen2,
             ("mistral" | "mixtral" | "phi3", _) => Self::Generic,
             (_, Some(name)) => Self::named(name).unwrap_or(Self::Generic),
-            ("qwen3" | "qwen3_moe", None) => Self::Qwen2,
+            ("qwen3" | "qwen3_moe" | "qwen3_next" | "qwen3_vl" | "qwen3_vl_moe", None) => Self::Qwen2,
             ("gemma2" | "gemma3" | "gemma3_text", None) => Self::Gemma,
             ("gpt2" | "gptj", None) => Self::Gpt2,
             ("gpt_neox", None) => Self::GptNeoX,
@@ -168,4 +169,8 @@ impl TokenizerSettings {
 /// A token is a string, or an object with its `content`.
 pub(super) fn spelling(token: &Value) -> Option<&str> {
     token.as_str().or_else(|| token["content"].as_str())
+}
+
+pub(super) fn is_qwen3_5_or_later(model_type: &str) -> bool {
+    model_type.starts_with("qwen3_5") || model_type.starts_with("qwen4")
 }

@@ -6,13 +6,19 @@ use serde_json::{Value, json};
 
 use super::TokenizerFile;
 use super::recipe::{Splitting, sentencepiece_decoder};
-use super::settings::{Class, TokenizerSettings};
+use super::settings::{Class, TokenizerSettings, is_qwen3_5_or_later};
 use crate::{Config, Error};
 
 pub(super) fn apply(file: &mut TokenizerFile, settings: &TokenizerSettings, class: Class) -> Result<(), Error> {
     let config = &settings.config;
     match class {
-        Class::Generic if settings.model_type == "mistral" && config.flag("fix_mistral_regex")? => fix_split(file),
+        Class::Generic if settings.model_type == "mistral" && config.flag("fix_mistral_regex")? => {
+            set_split(file, Splitting::Tekken)
+        }
+        Class::Qwen2 if is_qwen3_5_or_later(&settings.model_type) => {
+            set_split(file, Splitting::Qwen35)?;
+            set_prefix_space(file, config)
+        }
         Class::Generic | Class::Gemma => Ok(()),
         Class::Llama => set_space_marker(file, config),
         Class::Gpt2 | Class::GptNeoX | Class::Qwen2 => set_prefix_space(file, config),
@@ -77,11 +83,12 @@ fn set_prefix_space(file: &mut TokenizerFile, config: &Config) -> Result<(), Err
     file.set_stage("pre_tokenizer", pre_tokenizer)
 }
 
-/// Some of Mistral's checkpoints were published with another model's pattern for splitting words.
-fn fix_split(file: &mut TokenizerFile) -> Result<(), Error> {
+/// Some of Mistral's checkpoints were published with another model's pattern for splitting words, and a Qwen3.5 that
+/// was saved through Qwen2's class has Qwen2's.
+fn set_split(file: &mut TokenizerFile, splitting: Splitting) -> Result<(), Error> {
     let mut pre_tokenizer = file.stage("pre_tokenizer")?;
     if let Some(split) = steps(&mut pre_tokenizer).first_mut().filter(|step| step["type"] == "Split") {
-        split["pattern"] = json!({"Regex": Splitting::Tekken.patterns()[0]});
+        split["pattern"] = json!({"Regex": splitting.patterns()[0]});
     }
     file.set_stage("pre_tokenizer", pre_tokenizer)
 }

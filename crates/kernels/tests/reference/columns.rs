@@ -37,7 +37,8 @@ fn a_gate_serves_one_column_or_a_group() {
     let mut rng = Rng::with_seed(10);
     let x = random(&mut rng, ROWS, WIDTH);
     let gates = random(&mut rng, ROWS, 2 * WIDTH);
-    let cases: [(_, _, _, fn(f64) -> f64); 4] = [
+    type Function = fn(f64) -> f64;
+    let cases: [(_, _, _, Function); 4] = [
         (GateFunction::Identity, 64, 1, |gate| gate),
         (GateFunction::Silu, 7, 1, |gate| gate * sigmoid(gate)),
         (GateFunction::Sigmoid, 3, 10, sigmoid),

@@ -1,6 +1,6 @@
 //! Finds the weights of a spec among a checkpoint's tensors, and checks their shapes. None is read yet.
 
-use tailrace_arch::{ModelSpec, Role, WeightSpec};
+use tailrace_arch::{ModelSpec, NgramEmbedding, Op, Role, WeightSpec};
 use tailrace_checkpoint::Tensors;
 
 use super::matrix::FoundMatrix;
@@ -18,6 +18,11 @@ pub(crate) struct Found {
 
 impl Found {
     pub fn find(spec: &ModelSpec, tensors: &Tensors) -> Result<Self, Error> {
+        for op in spec.ops() {
+            if let Op::NgramEmbedding(NgramEmbedding { hash, .. }) = op {
+                tensors.check_integers(&hash.multipliers_name, &hash.multipliers)?;
+            }
+        }
         let find = |weight: &WeightSpec| match weight {
             WeightSpec::Matrix(matrix) => FoundMatrix::find(matrix, tensors).map(Weight::Matrix),
             WeightSpec::Vector(vector) => FoundVector::find(vector, tensors).map(Weight::Vector),
