@@ -167,14 +167,17 @@ impl Machine {
         let of_calls = |pick: fn(&CallSyntax) -> &[Marker]| calls.map_or(&[][..], pick);
         let after_text = (of_calls(|calls| &calls.after_text), Exit::Call);
         let text_closing = (text.closing.as_slice(), Exit::Start);
+        let reasoning_closing = (reasoning.map_or(&[][..], |it| slice::from_ref(&it.closing)), Exit::Start);
         let groups: &[(&[Marker], Exit)] = match self.state {
             State::Start { may_reason } => &[
                 (reasoning.filter(|_| may_reason).map_or(&[], |it| slice::from_ref(&it.opening)), Exit::Reasoning),
+                // SmolLM3 closes reasoning that it has not opened, when it has nothing to think about.
+                (if self.is_constrained { &[] } else { reasoning_closing.0 }, Exit::Start),
                 (&text.openings, Exit::Text),
                 (of_calls(|calls| &calls.first), Exit::Call),
                 after_text,
             ],
-            State::Reasoning => &[(reasoning.map_or(&[], |it| slice::from_ref(&it.closing)), Exit::Start)],
+            State::Reasoning => &[reasoning_closing],
             State::Text if self.is_constrained => &[text_closing],
             State::Text => &[after_text, text_closing],
             State::AfterCall => &[

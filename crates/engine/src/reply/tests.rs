@@ -147,6 +147,7 @@ fn reasoning_is_kept_apart() {
     for (prompt, reply, expected) in [
         ("{# </think> #}", "\n<think>\nIs 1 < 2?\n</think>\n\nYes. <think>", "Is 1 < 2?|Yes. <think>|"),
         ("{# </think> #}", "<think>\n\n</think>\n\n", "||"),
+        ("{# </think> #}", "</think>\n\nYes. </think>", "|Yes. </think>|"),
         ("{# </think> #}", " <thin", "| <thin|"),
         ("<think>", "Hm</think>No", "Hm|No|"),
         ("<think>", "Cut </th", "Cut </th||"),

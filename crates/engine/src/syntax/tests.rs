@@ -398,6 +398,17 @@ fn earlier_calls_are_written_as_their_model_would() {
 }
 
 #[test]
+fn a_result_is_put_in_tags_if_it_would_pass_for_the_users_words() {
+    let mut request = with_tools(ToolChoice::Auto);
+    request.prompt = Prompt::Chat(vec![Message::new("user", "Q"), Message::new("tool", "R")]);
+    for (role, expected) in [("m.role", "(tool R)"), ("'user'", "(user <tool_response>\nR\n</tool_response>)")] {
+        let template = "{{ tools }}<tool_call>{% for m in messages %}({{ ROLE }} {{ m.content }}){% endfor %}";
+        let prompt = Model::new(&template.replace("ROLE", role), Markup::Added).prompt(&request).unwrap();
+        assert!(prompt.ends_with(expected), "{prompt}");
+    }
+}
+
+#[test]
 fn tools_whose_calls_could_not_be_read_are_refused() {
     let nested = "{% for c in cs %}<call>{{ c.function.name }}{% for k, v in c.function.arguments | items %}\
         <{{ k }}>{{ v if v is string else v | join('<item/>') }}</{{ k }}>{% endfor %}</call>{% endfor %}";

@@ -25,6 +25,8 @@ pub(super) struct Findings {
     pub shows_tools: bool,
     /// The template writes earlier calls. Otherwise they become text in the `syntax`.
     pub writes_calls: bool,
+    /// The template shows a result as its model knows one. Otherwise it becomes the user's text, in tags.
+    pub writes_results: bool,
     /// What every chat needs before the template writes its calls.
     pub repairs: Vec<Repair>,
 }
@@ -58,17 +60,19 @@ pub(super) fn discover(
         let syntax = known::channels(source, vocabulary).unwrap_or_else(|| with_calls(calls::infer(&probe, &turn)));
         let syntax = Arc::new(syntax);
         if calls::parse_back(&probe, &turn, &syntax) {
-            return Findings { syntax, shows_tools, writes_calls, repairs: probe.repairs };
+            return Findings { syntax, shows_tools, writes_calls, writes_results: true, repairs: probe.repairs };
         }
     }
     if writes_calls {
         // Its model was trained on a syntax that cannot be read, and would return its calls as text.
-        return Findings { syntax: Arc::new(with_calls(None)), shows_tools, writes_calls, repairs: Vec::new() };
+        return Findings { syntax: Arc::new(with_calls(None)), ..Findings::default() };
     }
 
     let own = [&|sign: &str| source.contains(sign), is_token].into_iter().find_map(|has| known::calls(has, vocabulary));
     let own = own.filter(|_| shows_tools);
     let shows_tools = own.is_some();
     let syntax = Arc::new(with_calls(Some(own.unwrap_or_else(|| known::general(vocabulary)))));
-    Findings { syntax, shows_tools, writes_calls, repairs: Vec::new() }
+    // SmolLM3 takes an unmarked result for a new request, and calls again.
+    let writes_results = shows_tools && probe.marks_results();
+    Findings { syntax, shows_tools, writes_calls, writes_results, repairs: Vec::new() }
 }

@@ -116,7 +116,7 @@ impl ChatFormat {
     }
 
     fn render_fitted(&self, mut chat: Chat) -> Result<String, Error> {
-        let Findings { syntax, shows_tools, writes_calls, repairs } = &self.findings;
+        let Findings { syntax, shows_tools, writes_calls, writes_results, repairs } = &self.findings;
         let uses_tools = !chat.options.tools.is_empty() || chat.messages.iter().any(history::has_calls);
         if let Some(calls) = syntax.calls.as_ref().filter(|_| uses_tools) {
             if !shows_tools {
@@ -125,7 +125,7 @@ impl ChatFormat {
             if !writes_calls {
                 tools::write_calls(&mut chat, calls);
             }
-            if !shows_tools && !writes_calls {
+            if !writes_results {
                 tools::write_results(&mut chat);
             }
         }

@@ -50,6 +50,13 @@ impl<'a> Probe<'a> {
         self.prompt.contains(NAMES[1])
     }
 
+    /// Whether the template shows a tool's result otherwise than the same words from the user.
+    pub fn marks_results(&self) -> bool {
+        let with_last = |role| self.turns(&[Message::new("assistant", ANSWER), Message::new(role, VALUES[0])]);
+        let result = with_last("tool");
+        result.as_ref().is_some_and(|turns| turns.contains(VALUES[0])) && result != with_last("user")
+    }
+
     /// What follows the question in a chat of that and `messages`.
     fn after_question(&self, messages: &[Message], options: ChatOptions) -> Option<String> {
         let mut chat = Chat { messages: [&[Message::new("user", QUESTION)], messages].concat(), options };
