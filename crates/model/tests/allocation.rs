@@ -14,6 +14,8 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 #[test]
 fn a_step_allocates_nothing() {
     let others = support::FAMILIES.map(|name| (name, Precision::Int8));
+    let quantised = ["../formats/quantized/fp8-tensors", "../formats/quantized/gptq-4-act-order"];
+    let others = others.into_iter().chain(quantised.map(|name| (name, Precision::Exact)));
     for (name, precision) in Precision::ALL.map(|precision| ("bf16-tied", precision)).into_iter().chain(others) {
         let options = Options { precision: Some(precision), threads: 3, ..Options::default() };
         let mut backend = support::load(&support::tiny(name), options).unwrap();
@@ -29,5 +31,15 @@ fn a_step_allocates_nothing() {
         }
         let change = region.change();
         assert_eq!((outputs, change.allocations, change.reallocations), (308, 0, 0), "{name}");
+    }
+
+    // A table's rows are read from the checkpoint inside a step.
+    for name in ["quantized/fp8-tensors", "gguf/Q4_K_M.gguf"] {
+        let source = support::source(&support::tiny("../formats").join(name)).unwrap();
+        let mut row = vec![0.0; source.spec().unwrap().hidden_size];
+        let table = source.tensors().unwrap().get("model.embed_tokens.weight", &[70, row.len()]).unwrap();
+        let region = Region::new(ALLOCATOR);
+        table.read(7, &mut row).unwrap();
+        assert_eq!(region.change().allocations, 0, "{name}");
     }
 }

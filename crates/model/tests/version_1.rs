@@ -39,6 +39,16 @@ const WRITTEN: [(&str, u64); 23] = [
     ("../formats/gguf/Q5_K_M.gguf", 0x332acadecb84ed37),
     ("../formats/gguf/Q8_0.gguf", 0x000975732f2d0e0e),
 ];
+/// The same for a checkpoint with each kind of code, scale and order of the scaled layouts, and one with sections.
+const WRITTEN_AS_SCALED: [(&str, u64); 7] = [
+    ("../formats/gguf/IQ4_XS.gguf", 0x0ac70f8de9488484),
+    ("../formats/quantized/compressed-int4", 0xd456b2174462c581),
+    ("../formats/quantized/compressed-mxfp4", 0x6872fd5aabb0c8c5),
+    ("../formats/quantized/fp8-blocks", 0xcd48b57687b87f10),
+    ("../formats/quantized/gptq-3", 0x4acc068ff4f5ce38),
+    ("../formats/quantized/gptq-4-act-order", 0xac9f8eafcb4ae3f7),
+    ("../formats/quantized/modelopt-nvfp4", 0x08304a77e5daae1a),
+];
 const WRITTEN_AS_PLAIN_BF16: u64 = 0x0bfe485d15232351;
 const INT4_LEVELS: [i8; 16] = [-42, -31, -24, -19, -14, -10, -6, -2, 2, 6, 10, 14, 18, 23, 29, 37];
 
@@ -84,7 +94,7 @@ fn the_samples_open_on_each_instruction_set() {
 #[test]
 fn every_family_and_layout_is_written_as_it_was() {
     let advice = "has changed; keep what the last release writes as a sample, and test that it opens";
-    for ((name, expected), isa) in on_each_isa(WRITTEN) {
+    for ((name, expected), isa) in on_each_isa(WRITTEN.into_iter().chain(WRITTEN_AS_SCALED)) {
         assert!(digest(&tiny(name), isa) == expected, "{name} on {isa} {advice}");
     }
     // Weights with every exponent do not suit 12 bits.

@@ -105,7 +105,8 @@ fn op(file: &mut Restorer<'_>, op: &Op, architecture: &str) -> Result<(), Error>
 
 fn attention(file: &mut Restorer<'_>, op: &Attention, interleaves_rope: bool) -> Result<(), Error> {
     let head_dim = file.spec.paged_cache(op.cache).heads.dim;
-    let pairs = RowOrder::SplitPairs { head_dim, rotated: head_dim }.rows(head_dim).filter(|_| interleaves_rope);
+    let pairs =
+        RowOrder::SplitPairs { head_dim, rotated: head_dim - head_dim % 2 }.rows(head_dim).filter(|_| interleaves_rope);
     file.parts(op.qkv_proj, &["attn_q", "attn_k", "attn_v"], "attn_qkv", |part, row| match &pairs {
         Some(pairs) if part < 2 => row - row % head_dim + pairs[row % head_dim],
         _ => row,
