@@ -156,6 +156,11 @@ impl Batch {
         &self.segments
     }
 
+    /// The index of the segment that `row` is in.
+    pub fn segment_of(&self, row: usize) -> usize {
+        self.segments.partition_point(|segment| segment.rows.end <= row)
+    }
+
     /// The segments with their tables in `group`, which must be a paged one.
     pub fn attention_segments(&self, group: usize) -> impl Iterator<Item = AttentionSegment<'_>> {
         self.tables_of(group).map(|(segment, table)| {

@@ -69,7 +69,7 @@ impl Stepper {
         let segments = batch.segments();
         let began = clock();
         backend.step(batch, &|worker, row, output| {
-            let index = segments.partition_point(|segment| segment.rows.end <= row);
+            let index = batch.segment_of(row);
             let position = segments[index].position + row - segments[index].rows.start;
             let mut scratch = scratch[worker].lock().unwrap_or_else(PoisonError::into_inner);
             let mut sequence = sequences[index].lock().unwrap_or_else(PoisonError::into_inner);

@@ -129,9 +129,8 @@ impl DraftModel {
             let end = candidate.sequence.tokens().len() + candidate.sequence.proposal.rows().len();
             self.push_unread(candidate, caches, end, Want::Logits);
         }
-        let segments = self.batch.segments();
         self.backend.step_serially(&self.batch, &mut |row, output| {
-            let candidate = &mut active[segments.partition_point(|segment| segment.rows.end <= row)];
+            let candidate = &mut active[self.batch.segment_of(row)];
             match output {
                 Output::Logits(logits) => extend_proposal(candidate, logits, &mut self.scratch, self.target_vocab_size),
                 _ => candidate.room = 0,
