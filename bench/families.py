@@ -73,7 +73,8 @@ def best_rates(commands: dict[str, Command], figure: str, rounds: int) -> dict[s
     """After the first round, only the peer's fastest settings go on."""
     work, kind = FIGURES[figure]
     best = dict.fromkeys(commands, 0.0)
-    for _ in range(rounds):
+    # Short runs are the noisiest, and the cheapest to repeat.
+    for _ in range(rounds * (3 if figure == "decode" else 1)):
         seed = random.getrandbits(60)
         for name, command in commands.items():
             best[name] = max(best[name], getattr(run_once(name, command, work, seed), kind))
@@ -102,7 +103,7 @@ def race(model: str, args: argparse.Namespace) -> None:
 def compare_mixture(rounds: int) -> None:
     """Both read as many weights for a token, apart from the routers, so their speeds are as their bandwidths."""
     with random_model(MIXTURE, "mixture") as mixture, random_model(DENSE, "dense") as dense:
-        best = best_rates({"mixture": ours(mixture, "exact"), "dense": ours(dense, "exact")}, "decode", 3 * rounds)
+        best = best_rates({"mixture": ours(mixture, "exact"), "dense": ours(dense, "exact")}, "decode", rounds)
     print(f"mixture decode: {best['mixture']:.1f}, {best['mixture'] / best['dense']:.0%} of the dense model's")
 
 

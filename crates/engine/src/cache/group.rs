@@ -17,7 +17,7 @@ pub(super) struct ResumePoints {
     pub divergence: usize,
     /// The prompt's [`Landmarks`](super::Landmarks).
     pub landmarks: [usize; 3],
-    /// The end of the prompt. From there on, the end of the answer so far is a point too.
+    /// The end of the prompt. From there on, every few blocks of the answer are a point too.
     pub prompt_end: usize,
 }
 

@@ -12,6 +12,10 @@ use super::group::{CacheGroup, ResumePoints, SequenceId, Usage};
 use super::pool::Pool;
 use super::prefix::PrefixId;
 
+/// An answer gets a snapshot after every so many blocks. Each is a copy of the whole state, and with one for every block
+/// those copies would slow decoding.
+const ANSWER_SNAPSHOT_BLOCKS: usize = 4;
+
 pub(super) struct RecurrentGroup {
     pool: Pool,
     states: Vec<States>,
@@ -57,10 +61,11 @@ impl States {
     }
 
     fn wants_snapshot(&self, blocks: usize) -> bool {
-        let is_point = |points: ResumePoints| {
-            [points.divergence, points.prompt_end].contains(&blocks) || points.landmarks.contains(&blocks)
-        };
-        self.resume_points.is_some_and(is_point) || self.is_in_answer(blocks)
+        self.resume_points.is_some_and(|points| {
+            let is_due =
+                blocks.checked_sub(points.prompt_end).is_some_and(|since| since.is_multiple_of(ANSWER_SNAPSHOT_BLOCKS));
+            is_due || blocks == points.divergence || points.landmarks.contains(&blocks)
+        })
     }
 }
 

@@ -52,8 +52,8 @@ fn recurrent_state_resumes_at_the_end_of_a_prompt_and_of_its_answer() {
     let mut world = hybrid_world();
     let mut first = world.send(vec![1; 100], 400, |_| ());
     world.finish(&mut first);
-    assert_eq!(world.cached_tokens(&[first.prompt, first.answer, vec![2; 5]].concat(), 1), 384);
-    // The answer's 18 snapshots have replaced each other, and not the prompt's.
+    assert_eq!(world.cached_tokens(&[first.prompt, first.answer, vec![2; 5]].concat(), 1), 96 + 4 * 64);
+    // The answer's 4 snapshots have replaced each other, and not the prompt's.
     assert_eq!(world.cached_tokens(&[1; 100], 1), 96);
 }
 
