@@ -1,4 +1,4 @@
-"""What sampling costs, how a mixture of experts decodes, and GGUF files against llama.cpp."""
+"""What sampling costs, and GGUF files against llama.cpp."""
 
 import argparse
 import random
@@ -6,7 +6,7 @@ from typing import Any
 
 from random_models import random_checkpoint
 from servers import gguf_file, llama_command, serving, status_bytes, tailrace_command
-from transformers import LlamaConfig, MixtralConfig
+from transformers import LlamaConfig
 from workloads import FIGURES, WARM_UP, Workload, measure, stream
 
 ONE_BILLION = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 16, "num_key_value_heads": 8}
@@ -46,23 +46,13 @@ def sampling() -> None:
             print(f"| {name} | {cost * 1e3:.2f} | {cost / step:.1%} |", flush=True)
 
 
-def experts() -> None:
-    shape = {"hidden_size": 1024, "num_hidden_layers": 12, "num_attention_heads": 16, "num_key_value_heads": 4}
-    mixture = plain_step(MixtralConfig(**shape, intermediate_size=1536, num_local_experts=16, num_experts_per_tok=2))
-    dense = plain_step(LlamaConfig(**shape, intermediate_size=2 * 1536))
-    print(f"2 of 16 experts: {mixture * 1e3:.1f} ms a token; a dense model of those two: {dense * 1e3:.1f} ms")
-
-
 def gguf() -> None:
     print("| 1.7B in GGUF | File | Memory, to the file | `decode` | llama.cpp | Prompts | llama.cpp |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     work = Workload(1, 1, 192, FIGURES["decode"][0].new_tokens)
     for kind in ("Q8_0", "Q4_0", "Q4_K_M"):
         path, results = gguf_file("1.7B", kind), []
-        for command in (
-            tailrace_command(path, "--speculate", "off"),
-            llama_command(gguf_file("1.7B", kind), "on", work),
-        ):
+        for command in (tailrace_command(path, "--speculate", "off"), llama_command(path, "on", work)):
             with serving(command) as server:
                 measure(server.url, WARM_UP, random.Random(0))
                 results.append((status_bytes(server.pid, "VmHWM"), measure(server.url, work, random.Random(1))))
@@ -72,7 +62,7 @@ def gguf() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (sampling, experts, gguf)}
+    parts = {part.__name__: part for part in (sampling, gguf)}
     parser = argparse.ArgumentParser(prog="bench/run features", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     for name in parser.parse_args().only:

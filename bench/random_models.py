@@ -75,9 +75,6 @@ def random_checkpoint(
         shutil.copyfile(checkpoint("135M") / "tokenizer.json", folder / "tokenizer.json")
         if config.model_type == "gptj":
             write_pickle(tensors, config, folder)
-        elif config.model_type == "mixtral":
-            # Its experts are stored otherwise than they are held.
-            model.save_pretrained(folder, state_dict={key: tensor.clone() for key, tensor in tensors.items()})
         else:
             write_shards(tensors, folder, dtype)
         tensors.clear()

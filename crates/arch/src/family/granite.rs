@@ -33,7 +33,7 @@ pub(super) fn granitemoehybrid(config: Config) -> Result<ModelSpec, Error> {
         "mamba_d_conv": 4, "mamba_conv_bias": true,
     }));
     let Llama { model, mut attention, mlp } = read(&config)?;
-    if config.optional::<String>("position_embedding_type")?.is_none_or(|kind| kind != "rope") {
+    if config.optional::<String>("position_embedding_type")?.is_none_or(|kind| !kind.eq_ignore_ascii_case("rope")) {
         attention.rope = Rope::default();
     }
     let attends = config.layer_types(model.num_layers, &LAYER_TYPES)?.unwrap_or_else(|| vec![false; model.num_layers]);

@@ -121,7 +121,7 @@ impl LatentAttentionConfig {
 fn read_sharpening(section: &Config) -> Result<f32, Error> {
     let kind = section.optional::<String>("rope_type")?.or(section.optional("type")?);
     Ok(match (section.positive("factor")?, section.optional("mscale_all_dim")?) {
-        (Some(factor), Some(strength)) if kind.is_some_and(|kind| kind != "default") => {
+        (Some(factor), Some(strength)) if kind.is_some_and(|kind| !kind.eq_ignore_ascii_case("default")) => {
             rope::yarn_sharpening(factor, strength)
         }
         _ => 1.0,
