@@ -53,7 +53,7 @@ CONVERTED: dict[str, Settings] = {
     "qwen3_5_moe": changed("qwen3_5_moe", linear_value_head_dim=8),
     "gemma4_text-experts": changed("gemma4_text-experts", vocab_size_per_layer_input=VOCABULARY),
     "gpt_oss": changed("gpt_oss", swiglu_limit=7.0, rope_parameters=YARN["rope_parameters"] | {"truncate": False}),
-    "smollm3": changed("smollm3", use_sliding_window=False, sliding_window=None),
+    "smollm3": changed("smollm3", intermediate_size=40, use_sliding_window=False, sliding_window=None),
     "granitemoehybrid": changed("granitemoehybrid", mamba_d_head=16),
     "granitemoehybrid-dense": changed(
         "granitemoehybrid",

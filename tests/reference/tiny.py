@@ -130,7 +130,8 @@ MODELS: dict[str, Settings] = {
     "qwen3_vl": qwen_vl(GROUPED | AXES | {"head_dim": 8}, tie_word_embeddings=True),
     "qwen3_vl_moe": qwen_vl(GROUPED | AXES | MANY | {"moe_intermediate_size": 12}),
     "qwen4_moe": qwen_vl(QWEN4 | {"make_ngram_vocab_size_divisible_by": 8}),
-    "smollm3": GROUPED | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 40},
+    "smollm3": GROUPED
+    | {"intermediate_size": 24, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 40},
     "olmo3": GROUPED | {"layer_types": ALTERNATING, "sliding_window": 20, "rope_parameters": GEMMA3_ROPE},
     "ministral3": GROUPED | MINISTRAL | {"head_dim": 8, "sliding_window": 100},
     "mistral3": {"text_config": GROUPED | {"model_type": "mistral", "sliding_window": None}, "vision_config": PIXTRAL},
