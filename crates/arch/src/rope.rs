@@ -78,6 +78,11 @@ pub(crate) fn section(config: &Config) -> Result<Option<Config>, Error> {
     Ok(config.section("rope_scaling")?.map(|old| old.with_defaults(defaults)).or(new))
 }
 
+/// The section of one type of layer, in a family whose `rope_parameters` has one for each.
+pub(crate) fn section_of_type(config: &Config, layer_type: &str) -> Result<Option<Config>, Error> {
+    config.section("rope_parameters")?.map_or(Ok(None), |types| types.section(layer_type))
+}
+
 pub(crate) fn plain(config: &Config, rotated: usize, theta: f32) -> Result<Rope, Error> {
     if !rotated.is_multiple_of(2) {
         return Err(config.error(format!("rotary positions need an even number of dimensions; got {rotated}")));

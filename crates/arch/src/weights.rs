@@ -70,8 +70,6 @@ pub struct FusedExperts {
 pub enum RowOrder {
     AsStored,
     Range(Range<usize>),
-    /// Every second row, from this one on.
-    Alternate(usize),
     /// These rows of each group of `len`, such as each head. With `splits_pairs`, they are RoPE's pairs as neighbours.
     InGroups {
         len: usize,
@@ -190,7 +188,6 @@ impl Part {
     pub fn out_features(&self) -> usize {
         match &self.order {
             RowOrder::Range(rows) => rows.len(),
-            RowOrder::Alternate(_) => self.stored_rows / 2,
             RowOrder::InGroups { len, rows, .. } => self.stored_rows / len * rows.len(),
             _ => self.stored_rows,
         }
@@ -207,7 +204,6 @@ impl RowOrder {
         match *self {
             Self::AsStored => None,
             Self::Range(ref rows) => Some(rows.clone().collect()),
-            Self::Alternate(first) => Some((first..stored_rows).step_by(2).collect()),
             Self::InGroups { len, ref rows, splits_pairs } => {
                 let source = |index| rows.start + if splits_pairs { interleaved(index, rows.len()) } else { index };
                 let of_group = |first: usize| (0..rows.len()).map(move |index| first + source(index));

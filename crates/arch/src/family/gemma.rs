@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::llama::{LM_NAMES, QK_NORM_NAMES};
+use super::multimodal::text_config;
 use crate::builder::{Builder, NormKind};
 use crate::config::{Config, Error};
 use crate::limits::MAX_COUNT;
@@ -66,7 +67,7 @@ pub(super) fn gemma3_text(config: Config) -> Result<ModelSpec, Error> {
     // Each type of layer has its own RoPE. `max_position_embeddings` is already the length after scaling.
     let head_dim = attention.heads.dim;
     let read_rope = |config, section| rope::read(config, section, head_dim, model.context).map(|(rope, _)| rope);
-    let of_type = |kind| config.section("rope_parameters")?.map_or(Ok(None), |types| types.section(kind));
+    let of_type = |kind| rope::section_of_type(&config, kind);
     attention.rope = read_rope(&config, config.section("rope_scaling")?.or(of_type("full_attention")?))?;
     let local = config.clone().without("rope_theta").with_aliases(&[("rope_theta", "rope_local_base_freq")]);
     if let Some(window) = &mut attention.window {
@@ -77,5 +78,5 @@ pub(super) fn gemma3_text(config: Config) -> Result<ModelSpec, Error> {
 
 /// The text half of a checkpoint that also reads images.
 pub(super) fn gemma3(config: Config) -> Result<ModelSpec, Error> {
-    gemma3_text(config.section("text_config")?.ok_or_else(|| config.error("`text_config` is missing"))?)
+    gemma3_text(text_config(&config)?)
 }

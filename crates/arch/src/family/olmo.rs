@@ -36,7 +36,7 @@ pub(super) fn olmo2(config: Config) -> Result<ModelSpec, Error> {
 /// Three layers of four have a window, and RoPE is scaled only in the others.
 pub(super) fn olmo3(config: Config) -> Result<ModelSpec, Error> {
     let config = config.with_defaults(json!({"sliding_window": 4096, "rope_theta": 5e5}));
-    let of_type = |kind| config.section("rope_parameters")?.map_or(Ok(None), |types| types.section(kind));
+    let of_type = |kind| rope::section_of_type(&config, kind);
     let full = of_type("full_attention")?.map(|section| section.fields().clone());
     let mut llama = read(&config.clone().with("rope_parameters", full))?;
     llama.attention.read_window(&config, &llama.model, |index| !(index + 1).is_multiple_of(4))?;

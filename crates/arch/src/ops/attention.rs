@@ -136,7 +136,7 @@ impl AttentionConfig {
     /// `max_position_embeddings` is then the length after any scaling.
     pub fn of_layer_type(mut self, config: &Config, model: &Builder, slides: bool) -> Result<Self, Error> {
         let name = if slides { "sliding_attention" } else { "full_attention" };
-        let section = config.section("rope_parameters")?.map_or(Ok(None), |types| types.section(name))?;
+        let section = rope::section_of_type(config, name)?;
         let section = section.ok_or_else(|| config.error(format!("`rope_parameters` lacks `{name}`")))?;
         self.rope = rope::read(config, Some(section), self.heads.dim, model.context)?.0;
         if slides {

@@ -123,7 +123,7 @@ impl MoeConfig {
         };
         let [gate, up] = [0, 1].map(|half| match self.expert.names {
             MlpNames::Plain { .. } => slice(gate_up, size, RowOrder::AsStored),
-            _ if is_interleaved => slice(gate_up, 2 * size, RowOrder::Alternate(half)),
+            _ if is_interleaved => slice(gate_up, 2 * size, RowOrder::in_groups(2, half..half + 1)),
             _ => slice(gate_up, 2 * size, RowOrder::Range(half * size..(half + 1) * size)),
         });
         [gate, up, slice(down, self.expert.hidden_size, RowOrder::AsStored)]
