@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::time::Instant;
 
 use futures_util::StreamExt;
 use serde_json::{Map, Value};
@@ -13,7 +14,7 @@ pub enum Event {
     End(End),
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Start {
     /// The seed in use; `None` if the request is greedy.
@@ -24,6 +25,19 @@ pub struct Start {
     pub prompt_pieces: Vec<Piece>,
     /// The production variant that answers, on SageMaker.
     pub variant: Option<String>,
+    /// The prompt's counts, where they are known this early.
+    pub usage: Usage,
+    /// When the request left the queue of a model in this process, and its prompt began to be read.
+    pub scheduled_at: Option<Instant>,
+}
+
+/// Two answers are the same whenever they were made.
+impl PartialEq for Start {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { seed, prompt, prompt_pieces, variant, usage, scheduled_at: _ } = self;
+        (seed, prompt, prompt_pieces, variant, usage)
+            == (&other.seed, &other.prompt, &other.prompt_pieces, &other.variant, &other.usage)
+    }
 }
 
 /// One token, and the text that became certain with it. From a remote endpoint it is one record, of any number of tokens.

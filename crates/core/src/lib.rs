@@ -131,13 +131,30 @@ pub struct ModelInfo {
     pub is_on_gpu: bool,
     /// The devices that it is split over, if that is known.
     pub tensor_parallel: Option<usize>,
+    /// `None` for a remote endpoint.
+    pub memory: Option<MemoryUse>,
+}
+
+/// What a model takes, over all of its devices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryUse {
+    /// With the buffers of a step.
+    pub model_bytes: usize,
+    /// The KV cache and the recurrent states. A CPU takes this memory only as it is used.
+    pub cache_bytes: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
+    /// Neither this nor `waiting` counts background requests.
     pub running: usize,
     pub waiting: usize,
+    /// The background requests that run or wait.
+    pub background: usize,
+    /// How often a sequence has lost its room to others.
+    pub preemptions: usize,
     /// KV blocks and recurrent states that running requests hold.
     pub kv_blocks_used: usize,
     pub kv_blocks_total: usize,

@@ -50,6 +50,10 @@ pub struct Request {
     pub cache_salt: Option<String>,
     /// A lower value is scheduled sooner, and pre-empted later.
     pub priority: i64,
+    /// Who asks, such as the name of an API key. Tenants take turns in the queue, and `priority` counts within each.
+    pub tenant: Option<String>,
+    /// Nobody waits for the answer, so a model in this process gives it only the time that other requests leave.
+    pub is_background: bool,
     pub implied: Implied,
 }
 
@@ -61,6 +65,8 @@ pub struct Implied {
     pub temperature: bool,
     pub logprobs: bool,
     pub ignore_eos: bool,
+    pub chat_variables: bool,
+    pub cache_salt: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -99,6 +105,9 @@ pub struct ChatOptions {
     pub next_turn: NextTurn,
     /// For the template, such as `enable_thinking`.
     pub variables: Map<String, Value>,
+    /// A later system message stays in its place, even if the template would move it to the start. Moved there, each new
+    /// one would change the whole prompt, and no cached prefix would match.
+    pub keeps_order: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -220,6 +229,8 @@ impl Request {
             echo: false,
             cache_salt: None,
             priority: 0,
+            tenant: None,
+            is_background: false,
             implied: Implied::default(),
         }
     }

@@ -1,10 +1,12 @@
 //! What a request must pass before it is queued.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tailrace_backend::{CacheCapacity, Capacity};
 use tailrace_core::{Error, ErrorKind, Request};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::tenant::Tenant;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
@@ -66,38 +68,64 @@ impl Limits {
     }
 }
 
-/// Bounds the requests that are running or waiting.
+/// Bounds the requests of one class that are running or waiting.
 pub(crate) struct Admission {
-    free: Arc<Semaphore>,
+    /// Of each tenant that has any.
+    admitted: Counts,
     total: usize,
+}
+
+type Counts = Arc<Mutex<HashMap<Tenant, usize>>>;
+
+/// One of a tenant's places, until it is dropped.
+struct Place {
+    admitted: Counts,
+    tenant: Tenant,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Admission {
     pub fn new(total: usize) -> Self {
-        let total = total.min(Semaphore::MAX_PERMITS);
-        Self { free: Arc::new(Semaphore::new(total)), total }
+        Self { admitted: Counts::default(), total }
     }
 
     pub fn num_admitted(&self) -> usize {
-        self.total - self.free.available_permits()
+        lock(&self.admitted).values().sum()
     }
 
-    pub fn permit(&self) -> Result<AdmissionPermit, Error> {
-        let permit = Arc::clone(&self.free).try_acquire_owned().map_err(|_| {
-            let message = format!(
-                "the queue is full, with {} requests running or waiting; retry, or raise --max-queue",
-                self.total
-            );
-            Error::new(ErrorKind::Overloaded, message)
-        })?;
-        Ok(AdmissionPermit(Arc::new(Mutex::new(Some(permit)))))
+    /// A tenant that has less than an even share gets in even if others have filled the queue.
+    pub fn permit(&self, tenant: Tenant) -> Result<AdmissionPermit, Error> {
+        let mut admitted = lock(&self.admitted);
+        let own = admitted.get(&tenant).copied().unwrap_or(0);
+        let even_share = self.total / (admitted.len() + usize::from(own == 0));
+        if own >= even_share.max(1) && admitted.values().sum::<usize>() >= self.total {
+            let total = self.total;
+            let message =
+                format!("the queue is full, with {total} requests running or waiting; retry, or raise --max-queue");
+            return Err(Error::new(ErrorKind::Overloaded, message));
+        }
+        admitted.insert(tenant, own + 1);
+        let place = Place { admitted: Arc::clone(&self.admitted), tenant };
+        Ok(AdmissionPermit(Arc::new(Mutex::new(Some(place)))))
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let mut admitted = lock(&self.admitted);
+        if let Some(count @ 2..) = admitted.remove(&self.tenant) {
+            admitted.insert(self.tenant, count - 1);
+        }
     }
 }
 
 /// Both ends of a request hold it, and it is freed as soon as either lets go: a client that has its
 /// answer can ask again at once, and one that never reads does not keep its permit.
 #[derive(Clone)]
-pub(crate) struct AdmissionPermit(Arc<Mutex<Option<OwnedSemaphorePermit>>>);
+pub(crate) struct AdmissionPermit(Arc<Mutex<Option<Place>>>);
 
 impl AdmissionPermit {
     /// For a sequence that another one's permit covers.
@@ -106,7 +134,7 @@ impl AdmissionPermit {
     }
 
     pub fn release(&self) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        lock(&self.0).take();
     }
 }
 

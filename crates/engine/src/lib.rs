@@ -25,6 +25,7 @@ mod step_loop;
 mod syntax;
 mod task;
 mod templated;
+mod tenant;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]
@@ -45,13 +46,14 @@ use tailrace_arch::{Meaning, Pooler, Vision};
 use tailrace_backend::{AdapterLoader, Backend, ImageEncoder, Placement};
 use tailrace_checkpoint::TextFiles;
 use tailrace_core::{
-    Adapters, BoxFuture, Error, EventStream, Generate, ModelInfo, PromptToken, Request, Stats, TokenSpan, filled,
+    Adapters, BoxFuture, Error, EventStream, Generate, MemoryUse, ModelInfo, PromptToken, Request, Stats, TokenSpan,
+    filled,
 };
 pub use templated::Templated;
-pub use text::{Text, TextError, token_counter};
+pub use text::{ChatFeatures, Text, TextError, ToolSupport, token_counter};
 
 use crate::adapters::{Lease, Registry};
-use crate::admission::{Admission, Limits};
+use crate::admission::{Admission, AdmissionPermit, Limits};
 use crate::images::{Encoder, PictureCache};
 use crate::input::lanes::Work;
 use crate::input::{Answers, GeneratorInput, ImageInput, InputProcessor, PoolerInput, Prepared};
@@ -59,6 +61,7 @@ use crate::sampling::MaskThreads;
 use crate::scheduler::Ticket;
 use crate::step::Stepper;
 use crate::step_loop::{Arrival, StepLoop};
+use crate::tenant::{Class, Tenant};
 use crate::watchdog::Watchdog;
 
 #[derive(Clone, Debug)]
@@ -102,6 +105,7 @@ pub struct Parts {
     pub adapter_loader: Option<Arc<dyn AdapterLoader>>,
     /// The folder of the adapter that the model is. `backend` is then its base.
     pub own_adapter: Option<PathBuf>,
+    pub memory: Option<MemoryUse>,
 }
 
 /// A model in this process. Its thread ends when it is dropped and its last answer is done.
@@ -109,6 +113,8 @@ pub struct Engine {
     info: ModelInfo,
     input: InputProcessor,
     admission: Admission,
+    /// Background requests have places of their own, and so never make a live one be refused.
+    background_admission: Admission,
     adapters: Registry,
     num_requests: AtomicU64,
     step_loop: StepLoop,
@@ -116,7 +122,13 @@ pub struct Engine {
 
 impl From<Box<dyn Backend>> for Parts {
     fn from(backend: Box<dyn Backend>) -> Self {
-        Self { backend, vision: Err("it has no vision tower".to_owned()), adapter_loader: None, own_adapter: None }
+        Self {
+            backend,
+            vision: Err("it has no vision tower".to_owned()),
+            adapter_loader: None,
+            own_adapter: None,
+            memory: None,
+        }
     }
 }
 
@@ -146,6 +158,7 @@ impl Engine {
         let input = GeneratorInput::new(text, images, Limits::of(capacity), options.prefix_cache, mask_threads);
         let input = InputProcessor::Generator(Arc::new(input));
         Self::with_input(id, input, parts.backend, (speculation, encoder), adapters, options)
+            .map(|engine| engine.taking(parts.memory))
     }
 
     /// Starts a model that classifies, embeds or reranks.
@@ -166,6 +179,12 @@ impl Engine {
             adapters,
             options,
         )
+        .map(|engine| engine.taking(parts.memory))
+    }
+
+    fn taking(mut self, memory: Option<MemoryUse>) -> Self {
+        self.info.memory = memory;
+        self
     }
 
     /// Registers an adapter, whose weights are loaded at their first use. This blocks.
@@ -207,42 +226,50 @@ impl Engine {
         let mut stepper = Stepper::new(backend, speculation, options.stall_limit);
         stepper.encoder = encoder;
         let step_loop = StepLoop::spawn(stepper, options.step_lock.clone(), watchdog)?;
-        let admission = Admission::new(max_requests);
-        Ok(Self { info, input, admission, adapters, num_requests: AtomicU64::new(0), step_loop })
+        let [admission, background_admission] = [(); 2].map(|()| Admission::new(max_requests));
+        Ok(Self { info, input, admission, background_admission, adapters, num_requests: AtomicU64::new(0), step_loop })
     }
 
     /// To the scheduler these are one request, which shares the batch evenly with others.
     async fn admit(&self, requests: Vec<Request>) -> Result<Vec<EventStream>, Error> {
         requests.iter().try_for_each(|request| task::check(&self.info, request))?;
-        let request = self.num_requests.fetch_add(1, Ordering::Relaxed);
+        let Some(first) = requests.first() else { return Ok(Vec::new()) };
+        let (number, tenant) = (self.num_requests.fetch_add(1, Ordering::Relaxed), Tenant::of(first));
+        let first_ticket = Ticket::new(number, first);
         let mut streams = Vec::with_capacity(requests.len());
-        let mut submit = |prepared: Prepared, priority, is_line| {
+        let mut submit = |prepared: Prepared, ticket, is_line| {
             let (sequences, events): (_, Vec<_>) = prepared.into_iter().unzip();
             streams.extend(events);
-            self.step_loop.submit(Arrival { sequences, ticket: Ticket { request, priority }, is_line })
+            self.step_loop.submit(Arrival { sequences, ticket, is_line })
         };
         match &self.input {
             InputProcessor::Generator(input) => {
-                let permits = requests.iter().map(|_| self.admission.permit()).collect::<Result<Vec<_>, _>>()?;
+                let permits = requests.iter().map(|_| self.permit(tenant)).collect::<Result<Vec<_>, _>>()?;
                 let adapter = self.lease(&requests).await?;
                 for answers in Answers::group(requests.into_iter().zip(permits)) {
-                    let priority = answers.request.priority;
-                    submit(Arc::clone(input).prepare(answers, adapter.clone()).await?, priority, false)?;
+                    let ticket = Ticket::new(number, &answers.request);
+                    submit(Arc::clone(input).prepare(answers, adapter.clone()).await?, ticket, false)?;
                 }
             }
             InputProcessor::Pooler(input) => {
-                let (input, permit) = (Arc::clone(input), self.admission.permit()?);
+                let (input, permit) = (Arc::clone(input), self.permit(tenant)?);
                 let adapter = self.lease(&requests).await?;
-                let priority = requests.first().map_or(0, |request| request.priority);
                 let work = Work::on_prompts(&requests);
                 submit(
                     work.run(move |caller| input.prepare(requests, adapter, permit, caller)).await?,
-                    priority,
+                    first_ticket,
                     true,
                 )?;
             }
         }
         Ok(streams)
+    }
+
+    fn permit(&self, tenant: Tenant) -> Result<AdmissionPermit, Error> {
+        match tenant.class {
+            Class::Live => self.admission.permit(tenant),
+            Class::Background => self.background_admission.permit(tenant),
+        }
     }
 
     /// A call has one adapter. If it held one while it waited for room for another, it could wait forever.
@@ -257,11 +284,12 @@ impl Engine {
     /// Does work on the tokenizer alone, which still takes a place in the queue.
     fn beside_steps<T: Send + 'static>(
         &self,
+        tenant: Tenant,
         work: Work,
         task: impl FnOnce(&InputProcessor) -> Result<T, Error> + Send + 'static,
     ) -> BoxFuture<'_, Result<T, Error>> {
         async move {
-            let (input, _permit) = (self.input.clone(), self.admission.permit()?);
+            let (input, _permit) = (self.input.clone(), self.permit(tenant)?);
             work.run(move |_| task(&input)).await
         }
         .boxed()
@@ -295,16 +323,20 @@ impl Generate for Engine {
     }
 
     fn tokenize(&self, text: String) -> BoxFuture<'_, Result<Vec<TokenSpan>, Error>> {
-        self.beside_steps(Work::Text(text.len()), move |input| text::token_spans(input.tokenizer(), &text))
+        self.beside_steps(Tenant::default(), Work::Text(text.len()), move |input| {
+            text::token_spans(input.tokenizer(), &text)
+        })
     }
 
     fn prompt_tokens(&self, request: Request) -> BoxFuture<'_, Result<Vec<PromptToken>, Error>> {
-        let work = Work::on_prompt(&request);
-        self.beside_steps(work, move |input| Ok(text::spelled(input.tokenizer(), &input.prompt_ids(&request)?)))
+        let (tenant, work) = (Tenant::of(&request), Work::on_prompt(&request));
+        self.beside_steps(tenant, work, move |input| Ok(text::spelled(input.tokenizer(), &input.prompt_ids(&request)?)))
     }
 
     fn detokenize(&self, ids: Vec<u32>) -> BoxFuture<'_, Result<String, Error>> {
-        self.beside_steps(Work::Text(ids.len()), move |input| text::detokenize(input.tokenizer(), &ids))
+        self.beside_steps(Tenant::default(), Work::Text(ids.len()), move |input| {
+            text::detokenize(input.tokenizer(), &ids)
+        })
     }
 
     fn adapters(&self) -> Option<&dyn Adapters> {

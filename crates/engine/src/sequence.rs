@@ -45,6 +45,8 @@ pub(crate) struct Sequence {
     pub images: Option<Arc<PromptImages>>,
     /// The draft tokens of the step that is under way.
     pub proposal: Proposal,
+    /// When it was first admitted to the batch.
+    pub scheduled_at: Option<Instant>,
     /// The tokens whose state is in the caches.
     num_computed: usize,
     /// The rows of known tokens in the step that is under way. A draft token joins them once it is accepted.
@@ -84,6 +86,7 @@ impl Sequence {
             adapter: None,
             images: None,
             proposal: Proposal::new(),
+            scheduled_at: None,
             num_computed: 0,
             num_scheduled: 0,
             prefill: Some(Prefill { cached_tokens: 0, scores: is_scored.then(Vec::new) }),
@@ -251,7 +254,7 @@ impl Sequence {
             (Output::ArgMax(id), _) => self.append(id, None),
             (Output::Logits(logits), Goal::Pool { .. }) => {
                 self.is_finished = true;
-                self.send(Update::Pooled(logits.into()));
+                self.send(Update::Pooled { pooled: logits.into(), scheduled_at: self.scheduled_at });
             }
             (Output::Logits(logits), _) if position + 1 < self.tokens.len() => self.score_prompt(position + 1, logits),
             (Output::Logits(logits), Goal::Generate { sampler, .. }) => {
@@ -272,7 +275,8 @@ impl Sequence {
 
     fn append(&mut self, id: u32, score: Option<Score>) {
         if let Some(Prefill { cached_tokens, scores }) = self.prefill.take() {
-            self.send(Update::Prefilled { cached_tokens, scores: scores.unwrap_or_default() });
+            let scores = scores.unwrap_or_default();
+            self.send(Update::Prefilled { cached_tokens, scores, scheduled_at: self.scheduled_at });
         }
         // A request for no tokens only scores its prompt.
         if self.num_left() == 0 {

@@ -72,14 +72,18 @@ impl Stepper {
         true
     }
 
-    /// Chooses the step's rows. If it only decodes, speculation may add draft tokens.
+    /// Chooses the step's rows. If it only decodes, speculation may add draft tokens, or background work its rows.
     fn schedule(&mut self, clock: Clock<'_>) -> Result<(), Error> {
         self.scheduler.schedule(clock());
         self.num_speculating = None;
         if let Some((speculator, (running, caches))) = self.speculator.as_mut().zip(self.scheduler.only_decoding()) {
             self.num_speculating = Some(running.len());
-            let decoding = running.iter_mut().map(|running| (running.id, &mut running.sequence));
+            let decoding = running.into_iter().map(|running| (running.id, &mut running.sequence));
             speculator.propose(decoding, &mut *self.backend, caches, clock)?;
+        }
+        if self.scheduler.fill_spare_time() {
+            // This step's time says nothing of what draft tokens cost.
+            self.num_speculating = None;
         }
         Ok(())
     }

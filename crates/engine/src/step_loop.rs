@@ -92,8 +92,11 @@ fn run(
         true => scheduler.add_line(sequences.into(), ticket),
         false => sequences.into_iter().for_each(|sequence| scheduler.add(sequence, ticket)),
     };
+    let mut live_claim = None;
     loop {
         let guard = step_lock.lock();
+        drop(live_claim);
+        stepper.scheduler.is_live_elsewhere = step_lock.is_claimed();
         let began = Instant::now();
         arrivals.try_iter().for_each(|arrival| add(&mut stepper.scheduler, arrival));
         let forward =
@@ -103,6 +106,7 @@ fn run(
         }
         // The watchdog does not time the tower, whose blocks take as long as a picture is large.
         let has_encoded = stepper.encode();
+        live_claim = stepper.scheduler.has_live().then(|| step_lock.claim_live());
         drop(guard);
         if forward.is_some() || has_encoded {
             continue;

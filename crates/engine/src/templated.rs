@@ -4,11 +4,15 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use tailrace_core::{
-    BoxFuture, Error, EventStream, Generate, ModelInfo, NextTurn, Prompt, PromptToken, Request, Stats, TokenSpan,
+    BoxFuture, ChatOptions, Error, EventStream, Generate, ModelInfo, Prompt, PromptToken, Request, Stats, TokenSpan,
+    ToolChoice,
 };
 
 use crate::input::lanes::Work;
 use crate::input::{MAX_COUNTED_TOKENS, refuse_images};
+use crate::output::with_calls_read;
+use crate::reply::ReplyParser;
+use crate::syntax::Layout;
 use crate::text::{Text, detokenize, spelled};
 
 pub struct Templated {
@@ -23,37 +27,66 @@ impl Templated {
         Self { text: Arc::new(text), remote, lays_out_chats }
     }
 
-    async fn lay_out(&self, request: Request) -> Result<Request, Error> {
+    async fn lay_out(&self, request: Request) -> Result<(Request, Option<ReplyParser>), Error> {
         if !self.lays_out_chats || !matches!(request.prompt, Prompt::Chat(_)) {
-            return Ok(request);
+            return Ok((request, None));
         }
         let text = Arc::clone(&self.text);
         Work::on_prompt(&request).run(move |_| as_prompt(&text, request)).await
     }
 }
 
-fn as_prompt(text: &Text, mut request: Request) -> Result<Request, Error> {
-    if let Prompt::Chat(messages) = &request.prompt {
-        request.prompt = Prompt::Text(text.chat_as_text(messages, &request.chat)?);
-        // The template has honoured these. Tools stay, to be refused: their calls would come back as text.
-        request.chat.next_turn = NextTurn::default();
-        request.chat.variables.clear();
+/// With the parser that finds the calls in its answer, if it may make any.
+fn as_prompt(text: &Text, mut request: Request) -> Result<(Request, Option<ReplyParser>), Error> {
+    let Prompt::Chat(messages) = &request.prompt else { return Ok((request, None)) };
+    let (prompt, layout) = text.chat_as_text(messages, &request.chat)?;
+    let mut parser = None;
+    if layout.call_syntax().is_some() {
+        check_calls_can_be_read(text, &request, &layout)?;
+        parser = Some(ReplyParser::new(layout, &request));
     }
-    Ok(request)
+    request.prompt = Prompt::Text(prompt);
+    // The template has honoured all of these.
+    request.chat = ChatOptions::default();
+    Ok((request, parser))
+}
+
+fn check_calls_can_be_read(text: &Text, request: &Request, layout: &Layout) -> Result<(), Error> {
+    let obstacle = if request.chat.tool_choice != ToolChoice::Auto {
+        "cannot be made to call a tool; leave out `tool_choice`"
+    } else if text.token_ids(&layout.markup(), false)?.into_iter().any(|id| text.is_special(id)) {
+        "drops the special tokens that mark this model's calls or reasoning; leave out `tools`"
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!("an endpoint that is sent chats as plain text {obstacle}, or give --dialect openai")))
+}
+
+fn read(events: EventStream, parser: Option<ReplyParser>) -> EventStream {
+    match parser {
+        Some(parser) => with_calls_read(events, parser),
+        None => events,
+    }
 }
 
 impl Generate for Templated {
     fn generate(&self, request: Request) -> BoxFuture<'_, Result<EventStream, Error>> {
-        async move { self.remote.generate(self.lay_out(request).await?).await }.boxed()
+        async move {
+            let (request, parser) = self.lay_out(request).await?;
+            Ok(read(self.remote.generate(request).await?, parser))
+        }
+        .boxed()
     }
 
     fn generate_all(&self, requests: Vec<Request>) -> BoxFuture<'_, Result<Vec<EventStream>, Error>> {
         async move {
-            let mut laid_out = Vec::with_capacity(requests.len());
+            let mut laid_out = (Vec::new(), Vec::new());
             for request in requests {
-                laid_out.push(self.lay_out(request).await?);
+                laid_out.extend([self.lay_out(request).await?]);
             }
-            self.remote.generate_all(laid_out).await
+            let (requests, parsers) = laid_out;
+            let answers = self.remote.generate_all(requests).await?;
+            Ok(answers.into_iter().zip(parsers).map(|(events, parser)| read(events, parser)).collect())
         }
         .boxed()
     }

@@ -1,5 +1,7 @@
 //! What the engine's thread tells a request's own end.
 
+use std::time::Instant;
+
 use tailrace_backend::Logits;
 use tailrace_core::{Error, ErrorKind};
 use tokio::sync::mpsc;
@@ -15,6 +17,7 @@ pub(crate) enum Update {
     Prefilled {
         cached_tokens: usize,
         scores: Vec<Score>,
+        scheduled_at: Option<Instant>,
     },
     Token {
         id: u32,
@@ -24,7 +27,10 @@ pub(crate) enum Update {
         was_drafted: bool,
     },
     /// This is the only update of a text that is classified or embedded.
-    Pooled(Pooled),
+    Pooled {
+        pooled: Pooled,
+        scheduled_at: Option<Instant>,
+    },
     Failed(Error),
 }
 

@@ -5,6 +5,7 @@ use std::ops::Range;
 use tailrace_backend::Batch;
 
 use super::prefix::PrefixId;
+use super::slots::Eviction;
 
 /// The index of a running sequence's tables. It is used again once the sequence has been released.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,7 +60,7 @@ pub(super) trait CacheGroup: Send {
     /// Keeps the state of the first `accepted` tokens, and offers it to later sequences under `prefixes`.
     fn commit(&mut self, id: SequenceId, accepted: usize, prefixes: &[PrefixId]);
 
-    fn release(&mut self, id: SequenceId);
+    fn release(&mut self, id: SequenceId, eviction: Eviction);
 
     fn usage(&self) -> Usage;
 }

@@ -18,6 +18,7 @@ mod slots;
 pub(crate) use group::SequenceId;
 pub(crate) use model::ModelCaches;
 pub(crate) use prefix::{Landmarks, PrefixChain, PrefixExtras, PrefixId};
+pub(crate) use slots::Eviction;
 use tailrace_backend::Capacity;
 
 /// The cache groups of a model and of its draft.
@@ -48,8 +49,8 @@ impl CacheManager {
         self.models().for_each(|caches| caches.commit(id, accepted, prefixes));
     }
 
-    pub fn release(&mut self, id: SequenceId) {
-        self.models().for_each(|caches| caches.release(id));
+    pub fn release(&mut self, id: SequenceId, eviction: Eviction) {
+        self.models().for_each(|caches| caches.release(id, eviction));
         self.free_ids.push(id);
     }
 

@@ -6,6 +6,7 @@ use super::group::{CacheGroup, ResumePoints, SequenceId, Usage};
 use super::paged::PagedGroup;
 use super::prefix::{Landmarks, PrefixChain, PrefixId};
 use super::recurrent::RecurrentGroup;
+use super::slots::Eviction;
 
 pub(crate) struct ModelCaches {
     groups: Vec<Box<dyn CacheGroup>>,
@@ -110,8 +111,8 @@ impl ModelCaches {
         self.progress[id.0] = Progress::at(kept);
     }
 
-    pub(super) fn release(&mut self, id: SequenceId) {
-        self.groups.iter_mut().for_each(|group| group.release(id));
+    pub(super) fn release(&mut self, id: SequenceId, eviction: Eviction) {
+        self.groups.iter_mut().for_each(|group| group.release(id, eviction));
     }
 
     pub fn usage(&self) -> Usage {

@@ -9,6 +9,7 @@ use tailrace_backend::{BLOCK_TOKENS, Batch, Capacity, first_visible_block, windo
 use super::group::{CacheGroup, ResumePoints, SequenceId, Usage};
 use super::pool::Pool;
 use super::prefix::PrefixId;
+use super::slots::Eviction;
 
 pub(super) struct PagedGroup {
     pool: Pool,
@@ -103,15 +104,14 @@ impl CacheGroup for PagedGroup {
         }
     }
 
-    fn release(&mut self, id: SequenceId) {
+    fn release(&mut self, id: SequenceId, eviction: Eviction) {
         let table = &mut self.tables[id.0];
         let held = &mut table.blocks[table.first_held..];
-        // What is released first is evicted first. Full attention resumes from a sequence's first blocks, and a window
-        // from its last.
-        if self.window.is_none() {
+        // Full attention resumes from a sequence's first blocks, and a window from its last. Those must be evicted last.
+        if self.window.is_none() == (eviction == Eviction::Last) {
             held.reverse();
         }
-        held.iter().for_each(|&block| self.pool.release(block));
+        held.iter().for_each(|&block| self.pool.release_as(block, eviction));
         table.blocks.clear();
     }
 

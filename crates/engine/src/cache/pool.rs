@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use super::group::Usage;
 use super::prefix::PrefixId;
-use super::slots::Slots;
+use super::slots::{Eviction, Slots};
 
 pub(super) struct Pool {
     slots: Slots,
@@ -69,7 +69,11 @@ impl Pool {
     }
 
     pub fn release(&mut self, slot: u32) {
-        self.slots.release(slot, self.prefix_of[slot as usize].is_some());
+        self.release_as(slot, Eviction::Last);
+    }
+
+    pub fn release_as(&mut self, slot: u32, eviction: Eviction) {
+        self.slots.release(slot, self.prefix_of[slot as usize].map(|_| eviction));
     }
 
     /// Counts a prefix as just used, if it is cached.

@@ -11,6 +11,7 @@ use tailrace_backend::{BLOCK_TOKENS, Batch, Capacity, StateSave};
 use super::group::{CacheGroup, ResumePoints, SequenceId, Usage};
 use super::pool::Pool;
 use super::prefix::PrefixId;
+use super::slots::Eviction;
 
 /// An answer gets a snapshot after every so many blocks. Each is a copy of the whole state, and with one for every block
 /// those copies would slow decoding.
@@ -179,11 +180,11 @@ impl CacheGroup for RecurrentGroup {
         states.snapshots.clear();
     }
 
-    fn release(&mut self, id: SequenceId) {
+    fn release(&mut self, id: SequenceId, eviction: Eviction) {
         let states = &mut self.states[id.0];
         let snapshots = states.snapshots.drain(..).map(|(_, slot)| slot);
         let others = states.after_drafts.drain(..).chain(states.own.take()).chain(states.resumed_from.take());
-        snapshots.chain(others).for_each(|slot| self.pool.release(slot));
+        snapshots.chain(others).for_each(|slot| self.pool.release_as(slot, eviction));
         states.has_run = false;
     }
 

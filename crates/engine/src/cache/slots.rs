@@ -1,5 +1,12 @@
 //! Counts who holds each block of one cache. A block that nobody holds is free, or kept until its room is needed.
 
+/// Where a block that is released joins those that wait to be evicted.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Eviction {
+    First,
+    Last,
+}
+
 #[derive(Clone)]
 struct Slot {
     holders: u32,
@@ -52,13 +59,19 @@ impl Slots {
         self.slots[block as usize].holders += 1;
     }
 
-    pub fn release(&mut self, block: u32, is_worth_keeping: bool) {
+    /// Without an `eviction`, the block is not worth keeping.
+    pub fn release(&mut self, block: u32, eviction: Option<Eviction>) {
         self.slots[block as usize].holders -= 1;
-        match (self.slots[block as usize].holders, is_worth_keeping) {
-            (0, false) => self.free.push(block),
-            (0, true) => {
-                self.join(self.slots[self.ring() as usize].older, block);
-                self.join(block, self.ring());
+        match (self.slots[block as usize].holders, eviction) {
+            (0, None) => self.free.push(block),
+            (0, Some(eviction)) => {
+                let ring = self.ring();
+                let (older, newer) = match eviction {
+                    Eviction::First => (ring, self.slots[ring as usize].newer),
+                    Eviction::Last => (self.slots[ring as usize].older, ring),
+                };
+                self.join(older, block);
+                self.join(block, newer);
                 self.num_kept += 1;
             }
             _ => {}

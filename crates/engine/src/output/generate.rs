@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
 use tailrace_core::{
@@ -67,21 +68,23 @@ impl OutputProcessor {
     async fn next(&mut self) -> Option<Result<Event, Error>> {
         if self.ready.is_empty() && !self.is_over {
             match self.updates.recv().await {
-                Some(Update::Prefilled { cached_tokens, scores }) => self.start(cached_tokens, scores),
+                Some(Update::Prefilled { cached_tokens, scores, scheduled_at }) => {
+                    self.start(cached_tokens, scores, scheduled_at)
+                }
                 Some(Update::Token { id, score, ending, was_drafted }) => {
                     self.usage.guessed_tokens += usize::from(was_drafted);
                     self.push_token(id, score, ending).await;
                 }
                 Some(Update::Failed(error)) => self.close(Err(error)),
-                Some(Update::Pooled(_)) | None => self.close(Err(engine_stopped())),
+                Some(Update::Pooled { .. }) | None => self.close(Err(engine_stopped())),
             }
         }
         self.ready.pop_front()
     }
 
-    fn start(&mut self, cached_tokens: usize, scores: Vec<Score>) {
+    fn start(&mut self, cached_tokens: usize, scores: Vec<Score>, scheduled_at: Option<Instant>) {
         self.usage.cached_tokens = if self.shared.reports_cached_tokens { cached_tokens } else { 0 };
-        let mut start = filled!(Start { seed: self.seed });
+        let mut start = filled!(Start { seed: self.seed, usage: self.usage, scheduled_at });
         if self.shared.request.echo {
             start.prompt_pieces = self.echo(scores);
             let joined = || start.prompt_pieces.iter().map(|piece| piece.text.as_str()).collect();

@@ -2,6 +2,8 @@
 
 mod generate;
 mod pool;
+mod remote;
 
 pub(crate) use generate::{OutputProcessor, SharedPrompt};
 pub(crate) use pool::pooled_events;
+pub(crate) use remote::with_calls_read;

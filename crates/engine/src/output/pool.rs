@@ -22,7 +22,7 @@ pub(crate) fn pooled_events(
     permit: AdmissionPermit,
 ) -> EventStream {
     let (task, function) = (request.task.clone(), request.classify.function);
-    let answer = move |pooled: Pooled| {
+    let answer = move |pooled: Pooled, scheduled_at| {
         let mut end = End::default();
         end.usage = filled!(Usage { prompt_tokens: Some(prompt_tokens), completion_tokens: Some(0) });
         let mut piece = filled!(Piece { is_last: true });
@@ -37,13 +37,17 @@ pub(crate) fn pooled_events(
             }
             (Meaning::Embedding { .. }, _) => unreachable!("an embedder admits no other task"),
         }
-        vec![Ok(Event::Start(Start::default())), Ok(Event::Piece(piece)), Ok(Event::End(end))]
+        vec![
+            Ok(Event::Start(filled!(Start { usage: end.usage, scheduled_at }))),
+            Ok(Event::Piece(piece)),
+            Ok(Event::End(end)),
+        ]
     };
     let events = async move {
         let update = updates.recv().await;
         permit.release();
         match update {
-            Some(Update::Pooled(pooled)) => answer(pooled),
+            Some(Update::Pooled { pooled, scheduled_at }) => answer(pooled, scheduled_at),
             Some(Update::Failed(error)) => vec![Err(error)],
             _ => vec![Err(engine_stopped())],
         }

@@ -1,7 +1,12 @@
 //! Continuous batching with chunked prefill: decides what each step runs.
 //!
 //! The scheduler is a plain state machine. It is told the time, and it never waits.
+//!
+//! A step is scheduled for one [`Class`]: the live sequences if there are any, or else the background ones. Background
+//! rows may then join a live step, as far as [`SpareTime`] allows.
 
+mod background;
+mod entries;
 mod fairness;
 mod pacing;
 
@@ -12,12 +17,20 @@ pub(crate) use fairness::Ticket;
 use tailrace_backend::{BLOCK_TOKENS, Batch, Capacity};
 use tailrace_core::{Stats, filled};
 
+use self::background::SpareTime;
+use self::entries::{Running, Waiting};
 use self::fairness::{Shares, Standing};
 use self::pacing::{Pacer, StepLoad};
-use crate::cache::{CacheManager, PrefixId, SequenceId};
+use crate::cache::{CacheManager, Eviction, SequenceId};
 use crate::sequence::Sequence;
+use crate::tenant::Class;
+
+/// For so long after a live request, background steps stay short, so that the next one need not wait for a long one.
+const ALERT_TIME: Duration = Duration::from_secs(60);
 
 pub(crate) struct Scheduler {
+    /// Another model on the same cores has live requests.
+    pub is_live_elsewhere: bool,
     /// The running sequences are in order of admission.
     running: Vec<Running>,
     waiting: Vec<Waiting>,
@@ -26,36 +39,37 @@ pub(crate) struct Scheduler {
     pacer: Pacer,
     /// What the step that is under way runs.
     load: StepLoad,
+    /// The class whose sequences are being given rows.
+    class: Class,
+    /// When the step that is under way was scheduled.
+    now: Option<Instant>,
+    last_live: Option<Instant>,
+    spare_time: SpareTime,
+    /// The live streams and the background rows of this step, if it could have such rows.
+    sharing: Option<(usize, usize)>,
     num_arrivals: u64,
+    num_preemptions: usize,
     capacity: Capacity,
     stall_limit: Duration,
-}
-
-pub(crate) struct Running {
-    pub sequence: Sequence,
-    pub id: SequenceId,
-    standing: Standing,
-}
-
-struct Waiting {
-    sequence: Sequence,
-    standing: Standing,
-    /// The rest of its line. Each joins the queue when the one before has left it.
-    followers: VecDeque<Sequence>,
-    /// The tokens that the prefix cache lacked when the sequence began to wait.
-    num_uncached: usize,
 }
 
 impl Scheduler {
     pub fn new(capacity: &Capacity, draft: Option<&Capacity>, stall_limit: Duration) -> Self {
         Self {
+            is_live_elsewhere: false,
             running: Vec::with_capacity(capacity.max_batch),
             waiting: Vec::new(),
             caches: CacheManager::new(capacity, draft),
             shares: Shares::default(),
             pacer: Pacer::new(capacity),
             load: StepLoad::default(),
+            class: Class::Live,
+            now: None,
+            last_live: None,
+            spare_time: SpareTime::default(),
+            sharing: None,
             num_arrivals: 0,
+            num_preemptions: 0,
             capacity: capacity.clone(),
             stall_limit,
         }
@@ -72,20 +86,32 @@ impl Scheduler {
         self.enqueue(first, Standing::new(ticket, self.num_arrivals)).followers = line;
     }
 
-    /// The running sequences, in order of admission.
+    /// The running sequences of this step's class, in order of admission.
     pub fn running(&mut self) -> impl Iterator<Item = &mut Sequence> {
-        self.running.iter_mut().map(|running| &mut running.sequence)
+        let class = self.class;
+        self.running.iter_mut().filter(move |it| it.standing.class() == class).map(|running| &mut running.sequence)
     }
 
     pub fn is_idle(&self) -> bool {
         self.running.is_empty() && self.waiting.is_empty()
     }
 
+    /// Whether a live request wants steps. One whose client has stopped reading does not.
+    pub fn has_live(&self) -> bool {
+        let running = self.running.iter().map(|running| (&running.standing, &running.sequence));
+        let mut all = running.chain(self.waiting.iter().map(|waiting| (&waiting.standing, &waiting.sequence)));
+        all.any(|(standing, sequence)| standing.class() == Class::Live && !sequence.is_stalled() && !sequence.is_over())
+    }
+
     pub fn stats(&self) -> Stats {
         let usage = self.caches.target.usage();
+        let running = self.running.iter().filter(|running| running.standing.class() == Class::Live).count();
+        let waiting = self.waiting.iter().filter(|waiting| waiting.standing.class() == Class::Live).count();
         filled!(Stats {
-            running: self.running.len(),
-            waiting: self.waiting.len(),
+            running,
+            waiting,
+            background: self.running.len() + self.waiting.len() - running - waiting,
+            preemptions: self.num_preemptions,
             kv_blocks_used: usage.used,
             kv_blocks_total: usage.total,
         })
@@ -93,20 +119,53 @@ impl Scheduler {
 
     /// Gives a row to every decoding sequence, and the rest of the step to prompts.
     pub fn schedule(&mut self, now: Instant) {
+        self.now = Some(now);
         self.remove_finished(now);
         self.reserve_for_running();
-        let decoding = self.running.iter_mut().filter(|running| running.sequence.num_pending() == 1);
-        let decode_rows = decoding.map(|running| running.sequence.take_rows(1)).sum();
-        let furthest = self.prefilling().map(|running| running.sequence.num_computed()).max().unwrap_or(0);
-        self.schedule_prefills(self.pacer.prefill_budget(decode_rows, furthest));
+        let max_rows = self.choose_class(now);
+        let decoding = self.running().filter(|sequence| sequence.num_pending() == 1);
+        let decode_rows = decoding.take(max_rows).map(|sequence| sequence.take_rows(1)).sum();
+        let furthest = self.prefilling().map(|(_, running)| running.sequence.num_computed()).max().unwrap_or(0);
+        self.schedule_prefills(self.pacer.prefill_budget(decode_rows, furthest).min(max_rows - decode_rows));
     }
 
-    /// The scheduled sequences, if all of them decode and nobody waits. Then there may be time to spare for
+    /// Settles whose step this is, and returns the most rows that it may have.
+    fn choose_class(&mut self, now: Instant) -> usize {
+        if self.is_live_elsewhere || self.has_live() {
+            self.class = Class::Live;
+            self.last_live = Some(now);
+            return usize::MAX;
+        }
+        self.class = Class::Background;
+        let is_alert = self.last_live.is_some_and(|last| now - last < ALERT_TIME);
+        if is_alert { self.pacer.unnoticed_rows() } else { usize::MAX }
+    }
+
+    /// The scheduled sequences, if all of their class decode and none of it waits. Then there may be time to spare for
     /// speculation.
-    pub fn only_decoding(&mut self) -> Option<(&mut [Running], &mut CacheManager)> {
-        let is_calm = self.waiting.is_empty() && !self.running.is_empty();
-        let all_decode = self.running.iter().all(|running| running.sequence.is_decoding());
-        (is_calm && all_decode).then_some((&mut self.running, &mut self.caches))
+    pub fn only_decoding(&mut self) -> Option<(Vec<&mut Running>, &mut CacheManager)> {
+        let is_calm = self.waiting.iter().all(|waiting| waiting.standing.class() != self.class);
+        let own = Vec::from_iter(self.running.iter_mut().filter(|running| running.standing.class() == self.class));
+        let all_decode = !own.is_empty() && own.iter().all(|running| running.sequence.is_decoding());
+        (is_calm && all_decode).then_some((own, &mut self.caches))
+    }
+
+    /// Adds background rows to a step in which live streams decode without draft tokens. Says whether it added any.
+    pub fn fill_spare_time(&mut self) -> bool {
+        self.sharing = None;
+        if self.class != Class::Live || self.stats().background == 0 {
+            return false;
+        }
+        let Some((streams, _)) = self.only_decoding() else { return false };
+        if streams.iter().any(|stream| stream.sequence.rows().count() > 1) {
+            return false;
+        }
+        let streams = streams.len();
+        self.class = Class::Background;
+        let rows = self.give_to_oldest(self.spare_time.rows_beside(streams).min(self.pacer.free_rows(streams)));
+        self.class = Class::Live;
+        self.sharing = Some((streams, rows));
+        rows > 0
     }
 
     /// Fills the batch with a segment for each sequence that has rows. Returns those sequences, in the same order.
@@ -127,6 +186,9 @@ impl Scheduler {
     /// Commits what the step has computed and accepted. Its forward pass `took` so long.
     pub fn finish_step(&mut self, took: Duration) {
         self.pacer.observe(self.load, took);
+        if let Some((streams, background_rows)) = self.sharing {
+            self.spare_time.observe(streams, background_rows, took);
+        }
         for Running { sequence, id, .. } in &mut self.running {
             sequence.finish_step();
             self.caches.commit(*id, sequence.num_computed(), &sequence.prefixes);
@@ -154,6 +216,9 @@ impl Scheduler {
                 let Running { sequence, standing, .. } = self.stop(index);
                 self.enqueue(sequence, standing);
             }
+        }
+        if self.is_idle() {
+            self.shares.forget_tenants();
         }
     }
 
@@ -186,20 +251,29 @@ impl Scheduler {
             short_budget = short_budget.saturating_sub(rows);
             budget = budget.saturating_sub(rows);
         }
-        while budget > 0
-            && let Some(index) = self.oldest_prompt()
-        {
-            budget = budget.saturating_sub(self.running[index].sequence.take_rows(budget));
-        }
+        self.give_to_oldest(budget);
     }
 
-    fn prefilling(&self) -> impl Iterator<Item = &Running> {
-        self.running.iter().filter(|running| running.sequence.num_pending() > 0)
+    /// Gives out rows in order of admission, and says how many were taken.
+    fn give_to_oldest(&mut self, budget: usize) -> usize {
+        let mut taken = 0;
+        while taken < budget
+            && let Some(index) = self.oldest_prompt()
+        {
+            taken += self.running[index].sequence.take_rows(budget - taken);
+        }
+        taken
+    }
+
+    /// The sequences of this step's class that could take more rows, each with its index.
+    fn prefilling(&self) -> impl Iterator<Item = (usize, &Running)> {
+        let own = self.running.iter().enumerate().filter(|(_, running)| running.standing.class() == self.class);
+        own.filter(|(_, running)| running.sequence.num_pending() > 0)
     }
 
     /// The running prompt that was admitted first, or else the next in turn of those that wait.
     fn oldest_prompt(&mut self) -> Option<usize> {
-        let running = self.running.iter().position(|running| running.sequence.num_pending() > 0);
+        let running = self.prefilling().next().map(|(index, _)| index);
         running.or_else(|| self.admit_next())
     }
 
@@ -219,8 +293,8 @@ impl Scheduler {
 
     /// The priority and the pending tokens of that prompt, and its index.
     fn shortest_running(&self) -> Option<((i64, usize), usize)> {
-        let keys = self.running.iter().map(|running| (running.standing.priority(), running.sequence.num_pending()));
-        keys.zip(0..).filter(|&((_, num_pending), _)| num_pending > 0).min()
+        let key = |running: &Running| (running.standing.priority(), running.sequence.num_pending());
+        self.prefilling().map(|(index, running)| (key(running), index)).min()
     }
 
     fn admit_next(&mut self) -> Option<usize> {
@@ -236,7 +310,9 @@ impl Scheduler {
         // What prompts share is read once: the others wait until they can find it in the prefix cache.
         let being_read = Vec::from_iter(self.running.iter().filter_map(Running::block_being_read));
         let is_ready = |waiting: &Waiting| {
-            !waiting.sequence.is_paused() && !being_read.iter().any(|block| waiting.waits_for(block))
+            waiting.standing.class() == self.class
+                && !waiting.sequence.is_paused()
+                && !being_read.iter().any(|block| waiting.waits_for(block))
         };
         let ready = self.waiting.iter().enumerate().filter(|(_, waiting)| eligible(waiting) && is_ready(waiting));
         let key = |waiting: &Waiting| (self.shares.turn(&waiting.standing), cost(waiting), waiting.standing.arrival);
@@ -249,6 +325,7 @@ impl Scheduler {
         let id = self.take_caches(index).or_else(|| self.take_caches_from_others(index))?;
         let Waiting { mut sequence, standing, followers, .. } = self.waiting.swap_remove(index);
         sequence.start(self.caches.target.num_read(id));
+        sequence.scheduled_at = sequence.scheduled_at.or(self.now);
         self.shares.admit(&standing, self.waiting.iter_mut().map(|waiting| &mut waiting.standing));
         // The request's other sequences go to the back of the queue, so that requests take turns even at one place.
         self.num_arrivals += 1;
@@ -268,7 +345,7 @@ impl Scheduler {
         if self.caches.target.reserve(id, sequence.tokens().len(), 0, watermark) {
             return Some(id);
         }
-        self.caches.release(id);
+        self.caches.release(id, Eviction::Last);
         None
     }
 
@@ -306,12 +383,15 @@ impl Scheduler {
     fn preempt(&mut self, index: usize) {
         let Running { sequence, mut standing, .. } = self.stop(index);
         standing.count_preemption();
+        self.num_preemptions += 1;
         self.enqueue(sequence, standing);
     }
 
     fn stop(&mut self, index: usize) -> Running {
         let running = self.running.remove(index);
-        self.caches.release(running.id);
+        // A large batch must not push the prefixes of live chats out of the cache.
+        let eviction = if running.standing.class() == Class::Background { Eviction::First } else { Eviction::Last };
+        self.caches.release(running.id, eviction);
         self.shares.release(&running.standing);
         running
     }
@@ -321,32 +401,5 @@ impl Scheduler {
         let cached_blocks = self.caches.target.longest_hit(sequence.prefixes.within(sequence.num_reusable()));
         let num_uncached = sequence.tokens().len() - cached_blocks * BLOCK_TOKENS;
         self.waiting.push_mut(Waiting { sequence, standing, followers: VecDeque::new(), num_uncached })
-    }
-}
-
-impl Running {
-    fn has_rows(&self) -> bool {
-        self.sequence.num_scheduled() > 0
-    }
-
-    /// The next block of its prompt, while that is not yet all in the prefix cache.
-    fn block_being_read(&self) -> Option<BlockBeingRead> {
-        let index = self.sequence.num_computed() / BLOCK_TOKENS;
-        let prefix = *self.sequence.prefixes.reusable().get(index)?;
-        Some(BlockBeingRead { index, prefix, priority: self.standing.priority() })
-    }
-}
-
-struct BlockBeingRead {
-    index: usize,
-    prefix: PrefixId,
-    priority: i64,
-}
-
-impl Waiting {
-    /// Whether its own prompt has that block. It does not wait for a reader of a worse priority, which may get no rows.
-    fn waits_for(&self, block: &BlockBeingRead) -> bool {
-        let reusable = self.sequence.prefixes.within(self.sequence.num_reusable());
-        reusable.get(block.index) == Some(&block.prefix) && block.priority <= self.standing.priority()
     }
 }

@@ -62,7 +62,7 @@ impl Pacer {
 
     /// The rows for prompts in a step in which `decoding` sequences decode, and the furthest prompt is at `position`.
     pub fn prefill_budget(&self, decoding: usize, position: usize) -> usize {
-        let free_rows = self.step_tokens - decoding;
+        let free_rows = self.free_rows(decoding);
         // With nobody to disturb, the largest chunk is the fastest.
         let Some(seconds_per_work) = self.seconds_per_work.filter(|_| decoding > 0) else { return free_rows };
         // A much larger batch says little about this one, so one step runs without a prefill, to be timed.
@@ -70,6 +70,17 @@ impl Pacer {
         let spare_seconds = (MAX_SLOWDOWN * decode.seconds).max(UNNOTICED_SECONDS) - decode.seconds;
         let rows = spare_seconds / (seconds_per_work * self.work_per_row(position));
         (rows as usize).max(MIN_CHUNK_ROWS).min(free_rows)
+    }
+
+    /// The rows of a step that no live request would mind waiting for.
+    pub fn unnoticed_rows(&self) -> usize {
+        let rows = self.seconds_per_work.map_or(0.0, |seconds| UNNOTICED_SECONDS / seconds);
+        (rows as usize).max(MIN_CHUNK_ROWS)
+    }
+
+    /// The rows that a step has left beside so many.
+    pub fn free_rows(&self, taken: usize) -> usize {
+        self.step_tokens - taken
     }
 
     pub fn observe(&mut self, load: StepLoad, took: Duration) {

@@ -181,3 +181,34 @@ fn requests_take_turns_even_at_one_place() {
     // It waits for the answer that runs, and for at most one that was in the queue before it.
     assert!(world.finish(&mut short) <= 20);
 }
+
+#[test]
+fn a_tenant_has_its_turn_whatever_another_has_queued() {
+    let of = |name: &str, priority| {
+        let tenant = Some(name.to_owned());
+        move |request: &mut Request| (request.tenant, request.priority) = (tenant, priority)
+    };
+    // With one place the newcomer waits for one answer of 10 tokens, and with four it pre-empts one.
+    for (max_batch, most_steps) in [(1, 10), (4, 1)] {
+        let mut world = World::new(capacity(200, max_batch), &Options::default());
+        let _crowd = Vec::from_iter((0..40).map(|_| world.send(vec![1], 11, of("crowd", -5))));
+        world.step();
+        let mut other = world.send(vec![2], 2, of("other", 0));
+        assert_eq!(world.finish(&mut other), most_steps);
+    }
+}
+
+#[test]
+fn a_tenant_gets_its_share_of_a_queue_that_another_has_filled() {
+    let [crowd, other] = ["crowd", "other"].map(|name| {
+        let mut request = Request::new(Prompt::Tokens(Vec::new()));
+        request.tenant = Some(name.to_owned());
+        Tenant::of(&request)
+    });
+    let admission = Admission::new(10);
+    let fill = |tenant| Vec::from_iter(std::iter::from_fn(|| admission.permit(tenant).ok()));
+    let permits = [fill(crowd), fill(other)];
+    assert_eq!(permits.each_ref().map(Vec::len), [10, 5]);
+    drop(permits);
+    assert_eq!(fill(other).len(), 10);
+}

@@ -1,5 +1,6 @@
 //! Drives the engine step by step against a scripted back end, in simulated time.
 
+mod background;
 mod caching;
 mod fairness;
 mod random;
@@ -23,6 +24,7 @@ use crate::scheduler::Ticket;
 use crate::sequence::{Goal, Sequence};
 use crate::speculation::Speculation;
 use crate::step::Stepper;
+use crate::tenant::Tenant;
 use crate::testing::{Scripted, VOCAB_SIZE, capacity, with_logits};
 use crate::update::{Update, Updates};
 
@@ -176,7 +178,7 @@ impl World {
         request.ignore_eos = true;
         adjust(&mut request);
         self.num_requests += 1;
-        let ticket = Ticket { request: self.num_requests, priority: request.priority };
+        let ticket = Ticket::new(self.num_requests, &request);
         let private_to = (!self.caches_prefixes).then_some(ticket.request);
         let extras = PrefixExtras { cache_salt: request.cache_salt.as_deref(), private_to, ..PrefixExtras::default() };
         let mut prefixes = PrefixChain::new((self.caches_prefixes || n > 1).then_some(extras), &prompt);
@@ -186,7 +188,7 @@ impl World {
             request.sampling.seed = request.sampling.seed.map(|seed| seed ^ index);
             let goal =
                 Goal::Generate { sampler: Box::new(Sampler::new(&request, prompt.len(), &[END], None)), max_len };
-            let permit = Admission::new(1).permit().unwrap();
+            let permit = Admission::new(1).permit(Tenant::default()).unwrap();
             let (sequence, updates) = Sequence::new(&prompt, prefixes.clone(), goal, &request, permit);
             self.stepper.scheduler.add(sequence, ticket);
             let prompt = prompt.clone();
@@ -230,7 +232,7 @@ impl Client {
     fn read(&mut self) -> bool {
         while let Ok(update) = self.updates.try_recv() {
             match update {
-                Update::Prefilled { cached_tokens, scores } => {
+                Update::Prefilled { cached_tokens, scores, .. } => {
                     self.cached_tokens = cached_tokens;
                     let predicted = |at: usize| (self.script)(&self.prompt[..at]);
                     let expected: Vec<_> =

@@ -28,6 +28,8 @@ fn randomise(request: &mut Request, rng: &mut Rng) {
     request.echo = rng.usize(..5) == 0;
     request.logprobs = request.echo.then_some(1);
     request.priority = [0, 0, 0, -1, 5][rng.usize(..5)];
+    request.tenant = [None, None, Some("a"), Some("b")][rng.usize(..4)].map(str::to_owned);
+    request.is_background = rng.usize(..5) == 0;
     request.sampling.temperature = Some(rng.u8(..2).into());
     request.sampling.seed = Some(rng.u64(..));
     match rng.usize(..3) {

@@ -234,4 +234,12 @@ impl Layout {
     pub fn call_syntax(&self) -> Option<&CallSyntax> {
         self.syntax.calls.as_ref().filter(|_| self.tools.is_some())
     }
+
+    /// A sample of all that the answer may write around its text.
+    pub fn markup(&self) -> String {
+        let reasoning = self.reasoning_syntax().into_iter().flat_map(|it| [&it.opening, &it.closing]);
+        let markers = reasoning.chain(&self.syntax.text.openings).map(Marker::text);
+        let call = self.call_syntax().map(|calls| calls.write([("f", &serde_json::json!({"a": "b"}))]));
+        markers.chain(call).collect()
+    }
 }

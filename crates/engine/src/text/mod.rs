@@ -13,6 +13,7 @@ mod template;
 use std::sync::Arc;
 
 pub(crate) use characters::Characters;
+pub use chat::{ChatFeatures, ToolSupport};
 pub(crate) use images::ImageTexts;
 use tailrace_checkpoint::{GenerationDefaults, TextFiles};
 use tailrace_core::{ChatOptions, Error, Message, Prompt, PromptToken, Request, TokenSpan, filled};
@@ -137,6 +138,13 @@ impl Text {
         self.template.as_ref().err()
     }
 
+    /// `None` if the model cannot chat.
+    pub fn chat_features(&self) -> Option<ChatFeatures> {
+        let features = self.template.as_ref().ok()?.features();
+        let with_tools = self.tool_template.iter().flatten().next().map(ChatFormat::features);
+        Some(ChatFeatures { tools: with_tools.unwrap_or(features).tools, ..features })
+    }
+
     /// Whether every token that both vocabularies have is spelled alike.
     pub fn shares_tokens_with(&self, other: &Self) -> bool {
         let count = self.tokenizer.get_vocab_size(false).min(other.tokenizer.get_vocab_size(false)) as u32;
@@ -169,13 +177,13 @@ impl Text {
     }
 
     /// A chat as a prompt for someone else's tokenizer, which will add its own BOS.
-    pub(crate) fn chat_as_text(&self, messages: &[Message], chat: &ChatOptions) -> Result<String, Error> {
+    pub(crate) fn chat_as_text(&self, messages: &[Message], chat: &ChatOptions) -> Result<(String, Layout), Error> {
         if messages.iter().any(|message| !message.images.is_empty()) {
             return Err(Error::invalid("this endpoint is sent chats as plain text, which has no place for pictures"));
         }
-        let (text, _) = self.template.as_ref().map_err(Error::clone)?.render(messages, chat)?;
+        let (text, layout) = self.render(messages, chat)?;
         let added = tokenize(&self.tokenizer, "", true)?.first().and_then(|&id| self.tokenizer.id_to_token(id));
-        Ok(text.strip_prefix(&added.unwrap_or_default()).unwrap_or(&text).to_owned())
+        Ok((text.strip_prefix(&added.unwrap_or_default()).unwrap_or(&text).to_owned(), layout))
     }
 
     pub(crate) fn encode(&self, request: &Request, max_tokens: usize) -> Result<Encoded, Error> {

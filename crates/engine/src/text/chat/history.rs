@@ -52,7 +52,7 @@ pub(super) fn fit(template: &ChatTemplate, chat: Chat) -> Result<Chat, Error> {
             chat.messages[index].role
         ))),
         // The real chat gives the template's own reason, or passes if it was the outline that the template disliked.
-        (None, Fault::Failed(_)) => Ok(chat),
+        (None, Fault::Failed(_) | Fault::Reordered) => Ok(chat),
     }
 }
 
@@ -65,6 +65,8 @@ enum Fault {
     Failed(Error),
     /// The template leaves out the message with this index.
     LeftOut(usize),
+    /// It moves a later system message to the start, of a chat that is to keep its order.
+    Reordered,
 }
 
 struct Outline {
@@ -102,11 +104,23 @@ impl Outline {
         let chat = repaired(self.chat.clone(), repairs);
         let text = template.render(&chat.messages, &chat.options).map_err(Fault::Failed)?;
         let number = |after: &str| after.get(..MARK_DIGITS)?.parse::<usize>().ok();
-        let shown = HashSet::<_>::from_iter(text.split(MARK).skip(1).filter_map(number));
+        let in_order = Vec::from_iter(text.split(MARK).skip(1).filter_map(number));
+        let shown = HashSet::<_>::from_iter(&in_order);
         match (0..self.owners.len()).find(|number| !shown.contains(number)) {
             Some(number) => Err(Fault::LeftOut(self.owners[number])),
+            None if chat.options.keeps_order && self.moves_a_system_message(&in_order) => Err(Fault::Reordered),
             None => Ok(()),
         }
+    }
+
+    /// Whether a system message is shown ahead of an earlier message of another role.
+    fn moves_a_system_message(&self, shown: &[usize]) -> bool {
+        let mut last_system = None;
+        shown.iter().filter_map(|&number| self.owners.get(number)).any(|&index| {
+            let is_system = is_system(&self.chat.messages[index]);
+            last_system = last_system.max(is_system.then_some(index));
+            !is_system && last_system > Some(index)
+        })
     }
 
     /// Adds repairs in order until the chat is shown whole, and then takes back each that it can do without.

@@ -33,6 +33,23 @@ pub(super) struct ChatFormat {
     findings: Findings,
 }
 
+/// What a model can do in a chat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChatFeatures {
+    pub tools: ToolSupport,
+    pub reasons: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ToolSupport {
+    /// Its template shows tools.
+    Native,
+    /// A system prompt and a grammar teach it.
+    Taught,
+    /// Its calls cannot be read back.
+    Unsupported,
+}
+
 impl ChatFormat {
     /// `is_token` says whether the vocabulary has a token of that spelling.
     pub fn new(
@@ -48,6 +65,15 @@ impl ChatFormat {
 
     pub fn syntax(&self) -> &Syntax {
         &self.findings.syntax
+    }
+
+    pub fn features(&self) -> ChatFeatures {
+        let tools = match (&self.syntax().calls, self.findings.shows_tools) {
+            (None, _) => ToolSupport::Unsupported,
+            (Some(_), true) => ToolSupport::Native,
+            (Some(_), false) => ToolSupport::Taught,
+        };
+        ChatFeatures { tools, reasons: self.syntax().reasoning.is_some() }
     }
 
     /// The prompt, and what its answer may have.
