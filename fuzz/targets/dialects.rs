@@ -7,10 +7,14 @@ use tailrace_wire::{Body, Call, Context, Dialect, Route};
 
 const DIALECTS: [Dialect; 5] =
     [Dialect::Tgi, Dialect::Lmi, Dialect::LmiOutputs, Dialect::JumpStart, Dialect::TorchServe];
-const ROUTES: [Route; 11] = [
+const ROUTES: [Route; 15] = [
     Route::Invocations,
     Route::Chat,
     Route::Completions,
+    Route::Responses,
+    Route::Messages,
+    Route::Converse,
+    Route::ConverseStream,
     Route::Generate,
     Route::GenerateStream,
     Route::Embeddings,

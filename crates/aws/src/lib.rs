@@ -102,6 +102,10 @@ impl Aws {
         self.url("SAGEMAKER_RUNTIME", "runtime.sagemaker")
     }
 
+    pub fn bedrock_runtime_url(&self) -> String {
+        self.url("BEDROCK_RUNTIME", "bedrock-runtime")
+    }
+
     /// Whether the runtime is AWS's own, and not a stand-in.
     pub fn is_real(&self) -> bool {
         self.sagemaker_runtime_url().ends_with(self.domain())

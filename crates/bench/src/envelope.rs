@@ -50,6 +50,11 @@ impl Envelope {
         Self::flat(json!({"messages": [{"role": "user", "content": ""}]}), parameters, "/messages/0/content", None)
     }
 
+    pub(crate) fn of_converse(config: &Map<String, Value>) -> Self {
+        let body = json!({"messages": [{"role": "user", "content": [{"text": ""}]}], "inferenceConfig": config});
+        Self { body, prompt_at: "/messages/0/content/0/text", answer_at: None }
+    }
+
     pub(crate) fn of_inputs(parameters: &Map<String, Value>) -> Self {
         Self { body: json!({"inputs": "", "parameters": parameters}), prompt_at: "/inputs", answer_at: None }
     }

@@ -1,4 +1,4 @@
-//! A remote endpoint as a [`Generate`]: `http(s)://...` or `sagemaker://name`, in any dialect.
+//! A remote endpoint as a [`Generate`]: `http(s)://...` or `sagemaker://name` in any dialect, or `bedrock://model`.
 
 mod answer;
 mod batches;
@@ -16,7 +16,7 @@ use tailrace_core::{
     BoxFuture, Error, ErrorKind, EventStream, Generate, ModelInfo, Prompt, Request, Stats, Task, filled,
 };
 pub use tailrace_wire::Dialect;
-use tailrace_wire::Outgoing;
+use tailrace_wire::{Outgoing, is_context_overflow};
 
 use crate::answer::{Listener, Reply};
 #[doc(hidden)]
@@ -103,8 +103,11 @@ impl Client {
     }
 
     /// Nothing is sent, and no credentials are looked for, before the first request.
-    pub fn new(target: &str, options: Options) -> Result<Self, Error> {
+    pub fn new(target: &str, mut options: Options) -> Result<Self, Error> {
         let target = Target::parse(target, &options)?;
+        if target.is_bedrock() {
+            options.dialect = Some(Dialect::Converse);
+        }
         install_tls();
         let http = reqwest::Client::builder().user_agent(concat!("tailrace/", env!("CARGO_PKG_VERSION")));
         let http = http.redirect(Policy::none()).connect_timeout(options.connect_timeout).build();
@@ -123,7 +126,7 @@ impl Client {
     /// Whether the endpoint is known to lay out chats by itself.
     #[doc(hidden)]
     pub fn takes_messages(&self) -> bool {
-        self.dialect() == Some(Dialect::OpenAi) && !self.target.is_for_prompts()
+        matches!(self.dialect(), Some(Dialect::OpenAi | Dialect::Converse)) && !self.target.is_for_prompts()
     }
 
     /// The dialect that the options give, or that the target's URL shows.
@@ -149,19 +152,25 @@ impl Client {
         request.validate()?;
         let is_chat = matches!(request.prompt, Prompt::Chat(_));
         let dialect = match self.dialect() {
-            _ if self.options.verbatim => Dialect::Text,
+            _ if self.options.verbatim && !self.target.is_bedrock() => Dialect::Text,
             Some(known) => known,
             // TGI, LMI and vLLM all take `messages`.
             None if is_chat => Dialect::OpenAi,
             None => as_tgi_and_lmi_read_it(&mut request)?,
         };
-        let outgoing = match &request.prompt {
+        let mut outgoing = match &request.prompt {
             Prompt::Text(body) if self.options.verbatim => Outgoing::verbatim(body, self.options.stream),
             _ => Outgoing::new(dialect, &request, self.options.model.as_deref(), self.options.stream)?,
         };
         let in_use = Arc::clone(&self.in_use);
-        let reply = self.send(dialect, if is_chat { Purpose::Chat } else { Purpose::Prompt }, &outgoing).await?;
-        Ok(Listener::new(reply, dialect, request, outgoing, &self.options, in_use).into_stream())
+        let purpose = if is_chat { Purpose::Chat } else { Purpose::Prompt };
+        let mut reply = self.send(dialect, purpose, &outgoing).await;
+        if dialect == Dialect::OpenAi && self.options.retries > 0 && is_limit_beyond_context(&request, &reply) {
+            request.max_tokens = None;
+            outgoing = Outgoing::new(dialect, &request, self.options.model.as_deref(), self.options.stream)?;
+            reply = self.send(dialect, purpose, &outgoing).await;
+        }
+        Ok(Listener::new(reply?, dialect, request, outgoing, &self.options, in_use).into_stream())
     }
 
     async fn send(&self, dialect: Dialect, purpose: Purpose, outgoing: &Outgoing) -> Result<Reply, Error> {
@@ -194,6 +203,13 @@ impl Client {
         };
         tokio::time::timeout(limit, exchange).await.map_err(|_| answer::idle(limit))?
     }
+}
+
+/// Agents ask for far more tokens than they need, and let the context end the answer. An OpenAI server refuses such a
+/// limit. Asked again without one, it gives the rest of its context, which the refusal has shown to be less.
+fn is_limit_beyond_context(request: &Request, reply: &Result<Reply, Error>) -> bool {
+    let needs_no_room = request.max_tokens.is_some() && request.required_room == 0;
+    needs_no_room && matches!(request.prompt, Prompt::Chat(_)) && reply.as_ref().is_err_and(is_context_overflow)
 }
 
 /// Both take `inputs`, and each passes over the parameters that only the other has.

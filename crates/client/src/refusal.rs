@@ -17,7 +17,9 @@ const MODEL_ERROR: &str = "ModelError";
 pub(crate) fn may_pass(error: &Error) -> bool {
     match error.kind() {
         ErrorKind::Overloaded | ErrorKind::Unavailable => true,
-        ErrorKind::Failed | ErrorKind::TimedOut => matches!(error.code(), Some("InternalFailure" | "500" | "504")),
+        ErrorKind::Failed | ErrorKind::TimedOut => {
+            matches!(error.code(), Some("InternalFailure" | "InternalServerException" | "500" | "504"))
+        }
         _ => false,
     }
 }
@@ -73,6 +75,7 @@ pub(crate) async fn read(mut response: Response, target: &Target, secrets: &Secr
                 target.region().unwrap_or("the URL's")
             ),
         ),
+        ("ModelErrorException", _) => (ErrorKind::Failed, message_in(said)),
         ("ThrottlingException", _) => (ErrorKind::Overloaded, message_in(said)),
         _ => (kind_of_status(status), message_in(said)),
     };

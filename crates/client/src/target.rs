@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Client, Request, Url};
 use tailrace_aws::{Aws, is_resource_name, root_cause};
@@ -18,6 +19,12 @@ const RERANK_ROUTE: &str = "/rerank";
 const OPENAI_ROUTES: [&str; 4] = [CHAT_ROUTE, PROMPT_ROUTE, "/embeddings", RERANK_ROUTE];
 const TEI_ROUTES: [&str; 2] = ["/embed", RERANK_ROUTE];
 const TGI_ROUTES: [&str; 2] = ["/generate_stream", "/generate"];
+/// The variable with a Bedrock API key, which AWS's SDKs prefer to a signature.
+const BEDROCK_KEY: &str = "AWS_BEARER_TOKEN_BEDROCK";
+/// The service model's limit.
+const MAX_MODEL_ID_BYTES: usize = 2048;
+/// What is escaped in one segment of a path.
+const IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// What a call asks for, which picks its route.
 #[derive(Clone, Copy)]
@@ -39,13 +46,42 @@ pub(crate) struct Target {
 
 enum Destination {
     Url(Url),
-    SageMaker { name: String, region: Option<String>, role_arn: Option<String>, aws: Box<OnceCell<Aws>> },
+    SageMaker {
+        name: String,
+        account: Account,
+    },
+    /// `model` is an id, an inference profile or an ARN.
+    Bedrock {
+        model: String,
+        account: Account,
+    },
+}
+
+/// Its credentials are looked for at their first use.
+struct Account {
+    region: Option<String>,
+    role_arn: Option<String>,
+    aws: Box<OnceCell<Aws>>,
+}
+
+impl Account {
+    fn new(options: &Options) -> Self {
+        Self { region: options.region.clone(), role_arn: options.role_arn.clone(), aws: Box::default() }
+    }
+
+    async fn aws(&self) -> Result<&Aws, Error> {
+        self.aws.get_or_try_init(|| Aws::new(self.region.as_deref(), self.role_arn.as_deref())).await.map_err(denied)
+    }
+}
+
+fn denied(error: tailrace_aws::Error) -> Error {
+    Error::new(ErrorKind::Denied, error.to_string())
 }
 
 /// And what follows it.
 pub(crate) fn scheme(target: &str) -> Option<(&'static str, &str)> {
     let (given, rest) = target.trim().split_once("://")?;
-    ["http", "https", "sagemaker"]
+    ["http", "https", "sagemaker", "bedrock"]
         .into_iter()
         .find(|known| known.eq_ignore_ascii_case(given))
         .map(|known| (known, rest))
@@ -61,23 +97,32 @@ impl Target {
                         "`{name}` is not an endpoint's name, which has 1 to 63 letters, digits and hyphens"
                     )));
                 }
-                Destination::SageMaker {
-                    name,
-                    region: options.region.clone(),
-                    role_arn: options.role_arn.clone(),
-                    aws: Box::default(),
-                }
+                Destination::SageMaker { name, account: Account::new(options) }
             }
-            None => return Err(Error::invalid("the target must start with http://, https:// or sagemaker://")),
+            Some(("bedrock", model)) => {
+                let model = model.trim_end_matches('/');
+                let is_word = model.starts_with(char::is_alphanumeric) && model.bytes().all(|it| it.is_ascii_graphic());
+                if !is_word || model.len() > MAX_MODEL_ID_BYTES {
+                    return Err(Error::invalid(
+                        "bedrock:// must be followed by a model's id or ARN, such as amazon.nova-lite-v1:0",
+                    ));
+                }
+                Destination::Bedrock { model: model.to_owned(), account: Account::new(options) }
+            }
+            None => {
+                return Err(Error::invalid("the target must start with http://, https://, sagemaker:// or bedrock://"));
+            }
             Some(_) => Destination::Url(
                 target.parse().map_err(|error| Error::invalid(format!("the target is not a valid URL: {error}")))?,
             ),
         };
-        let bearer = options
-            .api_key
-            .as_ref()
-            .filter(|_| matches!(place, Destination::Url(_)))
-            .map(|key| format!("Bearer {}", key.trim()));
+        // One benchmark may have a URL and Bedrock among its targets, and neither is to get the other's key.
+        let (key_source, key) = match place {
+            Destination::Url(_) => ("--remote-key", options.api_key.clone()),
+            Destination::SageMaker { .. } => ("", None),
+            Destination::Bedrock { .. } => (BEDROCK_KEY, std::env::var(BEDROCK_KEY).ok().filter(|key| !key.is_empty())),
+        };
+        let bearer = key.map(|key| format!("Bearer {}", key.trim()));
         let wanted = [
             ("--variant", HeaderName::from_static("x-amzn-sagemaker-target-variant"), &options.variant),
             (
@@ -90,7 +135,7 @@ impl Target {
                 HeaderName::from_static("x-amzn-sagemaker-custom-attributes"),
                 &options.custom_attributes,
             ),
-            ("--remote-key", AUTHORIZATION, &bearer),
+            (key_source, AUTHORIZATION, &bearer),
         ];
         let mut headers = HeaderMap::new();
         for (flag, name, text) in
@@ -141,13 +186,22 @@ impl Target {
         }
     }
 
+    pub fn is_bedrock(&self) -> bool {
+        matches!(self.place, Destination::Bedrock { .. })
+    }
+
     pub fn is_for_prompts(&self) -> bool {
         matches!(&self.place, Destination::Url(url) if url.path().ends_with(PROMPT_ROUTE) && !url.path().ends_with(CHAT_ROUTE))
     }
 
     /// Where AWS would look for the endpoint, once that is known.
     pub fn region(&self) -> Option<&str> {
-        if let Destination::SageMaker { aws, .. } = &self.place { aws.get().map(Aws::region) } else { None }
+        match &self.place {
+            Destination::Url(_) => None,
+            Destination::SageMaker { account, .. } | Destination::Bedrock { account, .. } => {
+                account.aws.get().map(Aws::region)
+            }
+        }
     }
 
     pub async fn request(
@@ -166,24 +220,32 @@ impl Target {
                 .build()
                 .map_err(|error| Error::invalid(format!("cannot call {self}: {}", root_cause(&error))))
         };
-        let (name, region, role_arn, aws) = match &self.place {
-            Destination::Url(url) => {
-                return build(route(url, dialect, purpose, outgoing.is_streamed).as_str(), "accept");
+        match &self.place {
+            Destination::Url(url) => build(route(url, dialect, purpose, outgoing.is_streamed).as_str(), "accept"),
+            Destination::SageMaker { name, account } => {
+                let aws = account.aws().await?;
+                let (operation, accept) = match outgoing.is_streamed {
+                    true => ("invocations-response-stream", "x-amzn-sagemaker-accept"),
+                    false => ("invocations", "accept"),
+                };
+                let mut request =
+                    build(&format!("{}/endpoints/{name}/{operation}", aws.sagemaker_runtime_url()), accept)?;
+                aws.sign(&mut request, "sagemaker").await.map_err(denied)?;
+                Ok(request)
             }
-            Destination::SageMaker { name, region, role_arn, aws } => {
-                (name, region.as_deref(), role_arn.as_deref(), aws)
+            Destination::Bedrock { .. } if dialect != Dialect::Converse => {
+                Err(Error::invalid("Bedrock's Converse only chats; to embed or rerank, name another target"))
             }
-        };
-        let denied = |error: tailrace_aws::Error| Error::new(ErrorKind::Denied, error.to_string());
-        let aws = aws.get_or_try_init(|| Aws::new(region, role_arn)).await.map_err(denied)?;
-        let (operation, accept) = if outgoing.is_streamed {
-            ("invocations-response-stream", "x-amzn-sagemaker-accept")
-        } else {
-            ("invocations", "accept")
-        };
-        let mut request = build(&format!("{}/endpoints/{name}/{operation}", aws.sagemaker_runtime_url()), accept)?;
-        aws.sign(&mut request, "sagemaker").await.map_err(denied)?;
-        Ok(request)
+            Destination::Bedrock { model, account } => {
+                let (aws, model) = (account.aws().await?, utf8_percent_encode(model, IN_SEGMENT));
+                let operation = if outgoing.is_streamed { "converse-stream" } else { "converse" };
+                let mut request = build(&format!("{}/model/{model}/{operation}", aws.bedrock_runtime_url()), "accept")?;
+                if !request.headers().contains_key(AUTHORIZATION) {
+                    aws.sign(&mut request, "bedrock").await.map_err(denied)?;
+                }
+                Ok(request)
+            }
+        }
     }
 }
 
@@ -220,6 +282,7 @@ impl fmt::Display for Target {
                 write!(f, "{}{}", url.origin().ascii_serialization(), url.path().trim_end_matches('/'))
             }
             Destination::SageMaker { name, .. } => write!(f, "sagemaker://{name}"),
+            Destination::Bedrock { model, .. } => write!(f, "bedrock://{model}"),
         }
     }
 }

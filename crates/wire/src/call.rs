@@ -50,6 +50,14 @@ pub struct Call {
     pub requests: Vec<Request>,
     pub stream: bool,
     pub writer: Box<dyn Writer>,
+    /// A chat that is too long for the context is to lose its oldest turns.
+    pub may_drop_turns: bool,
+}
+
+impl Call {
+    pub(crate) fn new(requests: Vec<Request>, stream: bool, writer: Box<dyn Writer>) -> Self {
+        Self { requests, stream, writer, may_drop_turns: false }
+    }
 }
 
 /// Writes the reply to one call. Every element that it returns for a stream is one whole record.
@@ -66,6 +74,16 @@ pub trait Writer: Send {
     /// After the last event of the last choice.
     fn end(&mut self) -> Vec<Bytes> {
         Vec::new()
+    }
+
+    /// For a stream that has been silent for long. Most dialects have nothing that all their clients pass over.
+    fn keep_alive(&mut self) -> Vec<Bytes> {
+        Vec::new()
+    }
+
+    /// Whether a streamed request that is refused for this gets a stream that fails, in place of an HTTP error.
+    fn refuses_in_stream(&self, _error: &Error) -> bool {
+        false
     }
 
     /// In place of `end`. `None` if the dialect has no way to say it.

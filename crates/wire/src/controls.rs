@@ -1,10 +1,13 @@
 //! The settings that every dialect takes, under each name that some server gives them.
 
-use serde_json::Value;
-use tailrace_core::{Error, Prompt, Request, Sampling};
+use serde_json::{Map, Value};
+use tailrace_core::{Error, Message, Prompt, Request, Sampling};
 
-use crate::constraint;
 use crate::fields::{Fields, Neutral, integer, wrong};
+use crate::{adapters, constraint, known};
+
+/// These fields of a chat's body are variables of its template, as are all of `chat_template_kwargs`.
+const TEMPLATE_VARIABLES: [&str; 3] = ["reasoning_effort", "enable_thinking", "documents"];
 
 /// `limit_names` are the spellings of `max_tokens`, the dialect's own first.
 pub(crate) fn read(given: Fields<'_>, prompt: Prompt, limit_names: &[&'static str]) -> Result<Request, Error> {
@@ -38,6 +41,33 @@ pub(crate) fn read(given: Fields<'_>, prompt: Prompt, limit_names: &[&'static st
     request.add_special_tokens = given.flag("add_special_tokens")?;
     request.show_special_tokens = given.flag("skip_special_tokens")? == Some(false);
     Ok(request)
+}
+
+/// For Responses, Messages and Converse. `own` are the fields that the dialect reads itself.
+pub(crate) fn read_for_agent(
+    given: Fields<'_>,
+    messages: Vec<Message>,
+    limit_names: &[&'static str],
+    own: &[&str],
+) -> Result<Request, Error> {
+    known::refuse_others(given, &[own, &TEMPLATE_VARIABLES, &["chat_template_kwargs"]])?;
+    if messages.is_empty() {
+        return Err(Error::invalid("the chat is empty; send at least one message"));
+    }
+    let mut request = read(given, Prompt::Chat(messages), limit_names)?;
+    if given.value("do_sample").is_some() {
+        heed_do_sample(&mut request, given, true)?;
+    }
+    request.adapter = adapters::one(given)?;
+    request.chat.variables = template_variables(given)?;
+    request.chat.keeps_order = true;
+    Ok(request)
+}
+
+pub(crate) fn template_variables(given: Fields<'_>) -> Result<Map<String, Value>, Error> {
+    let variables = TEMPLATE_VARIABLES.into_iter().filter_map(|key| Some((key, given.value(key)?)));
+    let keywords = given.object("chat_template_kwargs")?.entries().map(|(key, value)| (key.as_str(), value));
+    Ok(variables.chain(keywords).map(|(key, value)| (key.to_owned(), value.clone())).collect())
 }
 
 pub(crate) fn priority(given: Fields<'_>) -> Result<i64, Error> {

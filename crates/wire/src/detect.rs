@@ -8,7 +8,10 @@ use crate::retrieval::rerank::{self, Flavour};
 use crate::retrieval::{self, embed, predict, score};
 use crate::tokenizer::{self, TokensWriter};
 use crate::tokens::Wrapping;
-use crate::{Call, Context, Dialect, adapters, jumpstart, known, labels, lmi, openai, ray, text, tgi};
+use crate::{
+    Call, Context, Dialect, adapters, anthropic, converse, jumpstart, known, labels, lmi, openai, ray, responses, text,
+    tgi,
+};
 
 const SHAPES: [&str; 5] = ["inputs", "messages", "prompt", "text_inputs", "instances"];
 /// Beside `inputs`, these say that the body is not for an embedder or a classifier.
@@ -23,6 +26,13 @@ pub enum Route {
     Invocations,
     Chat,
     Completions,
+    /// OpenAI's.
+    Responses,
+    /// Anthropic's.
+    Messages,
+    /// Bedrock's.
+    Converse,
+    ConverseStream,
     Generate,
     GenerateStream,
     /// OpenAI's.
@@ -99,6 +109,7 @@ impl Body {
             Route::Predict => Need::Classify,
             _ if self.has_images() => Need::ReadImages,
             Route::Chat | Route::Completions | Route::Generate | Route::GenerateStream => Need::Generate,
+            Route::Responses | Route::Messages | Route::Converse | Route::ConverseStream => Need::Generate,
             Route::Tokenizer if self.has("messages") => Need::Generate,
             Route::Tokenizer => Need::Anything,
             _ if has_any(&SHAPES[1..]) || has_any(&OF_GENERATION) => Need::Generate,
@@ -116,8 +127,8 @@ impl Body {
     }
 
     fn has_images(&self) -> bool {
-        let messages = self.value["messages"].as_array().into_iter().flatten();
-        messages.filter_map(|message| message["content"].as_array()).flatten().any(openai::is_image)
+        let chat = if self.route == Route::Responses { "input" } else { "messages" };
+        lists_an_image(&self.value[chat])
     }
 
     /// Its own route, or for an invocation the retrieval route whose body it has.
@@ -138,7 +149,14 @@ impl Body {
         let configuration = keys(&self.value["instances"][0]["configuration"]);
         let respelled = configuration.filter(|key| !known::is_known(&text::snake_case(key)));
         let may_generate = matches!(self.need(), Need::Generate | Need::ReadImages);
-        let is_known = move |key: &str| known::is_known(key) || !may_generate && retrieval::FIELDS.contains(&key);
+        let own = match self.route {
+            Route::Responses => responses::FIELDS,
+            Route::Messages => anthropic::FIELDS,
+            Route::Converse | Route::ConverseStream => converse::FIELDS,
+            _ if may_generate => &[],
+            _ => &retrieval::FIELDS[..],
+        };
+        let is_known = move |key: &str| known::is_known(key) || own.contains(&key);
         places.flat_map(keys).filter(move |key| !is_known(key)).chain(respelled)
     }
 
@@ -150,6 +168,22 @@ impl Body {
     /// vLLM's `/tokenize`.
     pub fn read_tokenize(&self) -> Result<(Request, TokensWriter), Error> {
         tokenizer::read_tokenize(Fields::of("body", &self.value)?)
+    }
+
+    /// The request of Responses or Messages whose tokens are to be counted.
+    pub fn read_to_count(&self) -> Result<Request, Error> {
+        match self.route {
+            Route::Messages => anthropic::read_prompt(&self.value),
+            _ => responses::read(&self.value, Context::default())?.requests.pop().ok_or_else(Error::bug),
+        }
+    }
+
+    /// For a line of a batch, which is answered whole whatever it says.
+    pub fn unstreamed(mut self) -> Self {
+        if let Some(fields) = self.value.as_object_mut() {
+            fields.remove("stream");
+        }
+        self
     }
 
     /// The token ids of `/detokenize`.
@@ -182,12 +216,26 @@ impl Body {
             Route::Tokenizer => (Dialect::OpenAi, Err(Error::bug())),
             Route::Chat => (Dialect::OpenAi, fields().and_then(|body| openai::chat(body, context))),
             Route::Completions => (Dialect::OpenAi, fields().and_then(|body| openai::completion(body, context))),
+            Route::Responses => (Dialect::Responses, responses::read(value, context)),
+            Route::Messages => (Dialect::Messages, anthropic::read(value, context)),
+            Route::Converse => (Dialect::Converse, converse::read(value, false)),
+            Route::ConverseStream => (Dialect::Converse, converse::read(value, true)),
             Route::Generate | Route::GenerateStream => {
                 (Dialect::Tgi, fields().and_then(|body| tgi::read(body, Wrapping::Bare, context)))
             }
         };
         call.map_err(|error| (dialect, error))
     }
+}
+
+/// Among messages, their parts, or the parts of a tool's result, in any dialect.
+fn lists_an_image(list: &Value) -> bool {
+    list.as_array().into_iter().flatten().any(|item| {
+        openai::is_image(item)
+            || matches!(item["type"].as_str(), Some("input_image" | "image"))
+            || item["image"].is_object()
+            || [&item["content"], &item["output"], &item["toolResult"]["content"]].into_iter().any(lists_an_image)
+    })
 }
 
 /// Those of an object that are not null.

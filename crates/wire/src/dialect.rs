@@ -19,8 +19,15 @@ pub enum Dialect {
     Labels,
     /// Hugging Face's Text Embeddings Inference.
     Tei,
+    /// OpenAI's Responses API.
+    Responses,
+    /// Anthropic's.
+    Messages,
+    /// Bedrock's.
+    Converse,
 }
 
+/// The others follow from a route or from `bedrock://`, and cannot be asked for.
 const NAMES: [(&str, Dialect); 9] = [
     ("tgi", Dialect::Tgi),
     ("lmi", Dialect::Lmi),
@@ -47,6 +54,9 @@ impl FromStr for Dialect {
 
 impl fmt::Display for Dialect {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(NAMES.iter().find(|(_, dialect)| dialect == self).map_or("", |(name, _)| name))
+        match NAMES.iter().find(|(_, dialect)| dialect == self) {
+            Some((name, _)) => f.write_str(name),
+            None => write!(f, "{self:?}"),
+        }
     }
 }

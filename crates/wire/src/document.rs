@@ -28,7 +28,7 @@ pub(crate) fn call_with_reply(
     write: impl Fn(&[Answer]) -> Reply + Send + 'static,
 ) -> Call {
     let (begun, ended) = (vec![Default::default(); requests.len()], vec![None; requests.len()]);
-    Call { requests, stream: false, writer: Box::new(DocumentWriter { dialect, write, begun, ended }) }
+    Call::new(requests, false, Box::new(DocumentWriter { dialect, write, begun, ended }))
 }
 
 impl<F: Fn(&[Answer]) -> Reply + Send> Writer for DocumentWriter<F> {

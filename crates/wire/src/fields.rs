@@ -35,6 +35,11 @@ pub(crate) fn wrong(key: &str, expected: &str, value: &Value) -> Error {
     Error::invalid(format!("`{key}` must be {expected}; got {shown}"))
 }
 
+/// What serde says of a wrong value, fit for an error's one line.
+pub(crate) fn shortened(problem: &impl ToString) -> String {
+    String::from_iter(problem.to_string().chars().take(PROBLEM_CHARS)).replace(char::is_control, " ")
+}
+
 /// Also takes `5.0`, which is how some clients write 5.
 pub(crate) fn integer(value: &Value) -> Option<i128> {
     value
@@ -133,8 +138,7 @@ impl<'a> Fields<'a> {
             entry
         });
         T::deserialize(MapDeserializer::<_, serde_json::Error>::new(watched)).map_err(|error| {
-            let problem =
-                String::from_iter(error.to_string().chars().take(PROBLEM_CHARS)).replace(char::is_control, " ");
+            let problem = shortened(&error);
             Error::invalid(match reading.get() {
                 Some(key) => format!("`{key}` is not valid: {problem}"),
                 None => format!("the body has a {problem}; add it"),

@@ -6,16 +6,21 @@
 //! ```
 
 mod adapters;
+mod anthropic;
+mod blocks;
 mod call;
 mod choices;
 mod constraint;
 mod controls;
+mod converse;
 mod decode;
 mod detect;
 mod dialect;
 mod document;
 mod errors;
+mod event_stream;
 mod fields;
+mod images;
 mod jumpstart;
 mod known;
 mod labels;
@@ -26,14 +31,19 @@ mod outgoing;
 mod parameters;
 mod python;
 mod ray;
+mod responses;
 mod retrieval;
 #[doc(hidden)]
 pub mod sagemaker;
 mod settings;
+mod stop_reason;
 mod text;
 mod tgi;
 mod tokenizer;
 mod tokens;
+mod tools;
+mod transcript;
+mod typed;
 
 use bytes::Bytes;
 pub use decode::{DecodeError, Decoder, Outcome};
@@ -47,9 +57,10 @@ pub use self::{
     call::{Call, Context, LmiFormat, Profile, Reply, Writer},
     choices::MAX_ANSWERS,
     detect::{Body, Need, Route},
-    errors::kind_of_status,
+    errors::{is_context_overflow, kind_of_status},
     retrieval::{Batch, MAX_TEXTS},
     tokenizer::TokensWriter,
+    typed::parse_json,
 };
 
 const JSON: &str = "application/json";
@@ -59,4 +70,10 @@ const SERVER_SENT_EVENTS: &str = "text/event-stream";
 /// One server-sent event.
 fn data_record(data: impl std::fmt::Display) -> Bytes {
     format!("data: {data}\n\n").into()
+}
+
+/// One that is named after its `type`.
+fn named_record(event: &impl serde::Serialize) -> Bytes {
+    let data = serde_json::json!(event);
+    format!("event: {}\ndata: {data}\n\n", data["type"].as_str().unwrap_or_default()).into()
 }

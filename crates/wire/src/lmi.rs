@@ -47,7 +47,7 @@ pub(crate) fn read_batch(body: Fields<'_>, context: Context<'_>) -> Result<Call,
     for (request, adapter) in requests.iter_mut().zip(adapters::for_prompts(given, echoes.len())?) {
         request.adapter = adapter;
     }
-    Ok(Call { requests, stream, writer: Box::new(OutputsWriter { echoes }) })
+    Ok(Call::new(requests, stream, Box::new(OutputsWriter { echoes })))
 }
 
 struct OutputsWriter {

@@ -3,7 +3,7 @@
 use tailrace_core::{Error, Request, Task};
 
 use crate::settings::{self, Settings};
-use crate::{Dialect, JSON, jumpstart, labels, lmi, openai, text, tgi};
+use crate::{Dialect, JSON, converse, jumpstart, labels, lmi, openai, text, tgi};
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -53,6 +53,10 @@ impl Outgoing {
             Dialect::TorchServe | Dialect::Text => {
                 (content_type, echo) = (text::CONTENT_TYPE, settings.text_prompt(request)?);
                 echo.to_owned()
+            }
+            Dialect::Converse => converse::write_request(request, &mut settings)?.to_string(),
+            Dialect::Responses | Dialect::Messages => {
+                return Err(Error::invalid(format!("the dialect {dialect} is only served; call with openai")));
             }
             Dialect::Tei => {
                 return Err(Error::invalid("the dialect tei only embeds and reranks; ask for that, or give another"));

@@ -1,13 +1,11 @@
 //! The envelope that SageMaker Runtime puts around a container's bytes. It knows no dialect.
 
-use aws_smithy_eventstream::frame::write_message_to;
-use aws_smithy_types::event_stream::{Header, HeaderValue, Message};
 use bytes::Bytes;
 use serde_json::json;
 
-use crate::{JSON, Reply};
+pub use crate::event_stream::EVENT_STREAM;
+use crate::{Reply, event_stream};
 
-pub const EVENT_STREAM: &str = "application/vnd.amazon.eventstream";
 /// There is no account; messages that name one use this.
 pub const ACCOUNT: &str = "000000000000";
 /// The service model's limit on a message.
@@ -31,22 +29,13 @@ const HEADER_LIMITS: [(&str, usize); 12] = [
     ("X-Amzn-SageMaker-Session-Id", 256),
 ];
 
-fn frame(headers: [(&'static str, &'static str); 3], payload: &[u8], out: &mut Vec<u8>) {
-    let headers = headers.map(|(name, value)| Header::new(name, HeaderValue::String(value.into())));
-    let message = Message::new_from_parts(headers.into(), Bytes::copy_from_slice(payload));
-    write_message_to(&message, out).expect("the headers and the payload are within the format's limits");
-}
-
 /// `record` as a `PayloadPart` event. Only one that is too large for a frame becomes several.
 pub fn part(record: &[u8]) -> Bytes {
-    let headers =
-        [(":event-type", "PayloadPart"), (":content-type", "application/octet-stream"), (":message-type", "event")];
-    let mut frames = Vec::new();
-    record.chunks(MAX_PART_BYTES).for_each(|payload| frame(headers, payload, &mut frames));
-    frames.into()
+    let frame = |payload| event_stream::event("PayloadPart", "application/octet-stream", payload);
+    Vec::from_iter(record.chunks(MAX_PART_BYTES).map(frame)).concat().into()
 }
 
-/// Ends a stream that has failed. Just closing it would look like success to botocore.
+/// Ends a stream that has failed.
 pub fn stream_error(message: &str) -> Bytes {
     stream_exception("StreamBroken", message)
 }
@@ -57,10 +46,7 @@ pub fn stream_timeout(message: &str) -> Bytes {
 }
 
 fn stream_exception(code: &str, message: &str) -> Bytes {
-    let headers = [(":exception-type", "ModelStreamError"), (":content-type", JSON), (":message-type", "exception")];
-    let mut bytes = Vec::new();
-    frame(headers, json!({"Message": clip(message), "ErrorCode": code}).to_string().as_bytes(), &mut bytes);
-    bytes.into()
+    event_stream::exception("ModelStreamError", &json!({"Message": clip(message), "ErrorCode": code}))
 }
 
 fn clip(message: &str) -> &str {

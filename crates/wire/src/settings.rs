@@ -89,7 +89,6 @@ impl Settings {
             ("echo", flag(request.echo, true)),
             ("adapter_id", request.adapter.clone().map(Value::from)),
             (Self::IMAGES, flag(has_images, true)),
-            ("cache_salt", request.cache_salt.clone().map(Value::from)),
             (Self::CONSTRAINT, flag(request.constraint.is_some(), true)),
             (
                 "tools",
@@ -98,8 +97,10 @@ impl Settings {
             ),
             ("add_generation_prompt", flag(chat.next_turn != NextTurn::Assistant, false)),
             ("continue_final_message", flag(chat.next_turn == NextTurn::Continued, true)),
-            ("chat_template_kwargs", (!chat.variables.is_empty()).then(|| json!(chat.variables))),
         ];
+        let variables = (!chat.variables.is_empty()).then(|| json!(chat.variables));
+        add("chat_template_kwargs", variables, unless(implied.chat_variables));
+        add("cache_salt", request.cache_salt.clone().map(Value::from), unless(implied.cache_salt));
         add("ignore_eos", flag(request.ignore_eos, true), unless(implied.ignore_eos));
         wanted.into_iter().for_each(|(name, value)| add(name, value, Need::Wanted));
         Self { dialect, left }

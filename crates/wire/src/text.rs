@@ -19,7 +19,7 @@ pub(crate) fn read(prompt: &str, Context { profile, .. }: Context<'_>) -> Call {
     request.max_tokens = profile.new_tokens.or(Some(NEW_TOKENS));
     (request.implied.max_tokens, request.implied.temperature) = (true, true);
     let writer = TextWriter { unsent: prompt, in_objects: profile.dialect == Dialect::TorchServe };
-    Call { requests: vec![request], stream: true, writer: Box::new(writer) }
+    Call::new(vec![request], true, Box::new(writer))
 }
 
 /// `{"instances": [{"messages", "configuration"}]}`, answered with the raw text of the next message.
@@ -41,7 +41,7 @@ pub(crate) fn read_instance(body: Fields<'_>, Context { profile, .. }: Context<'
     }
     controls::heed_do_sample_or_temperature(&mut request, given)?;
     let writer = TextWriter { unsent: String::new(), in_objects: false };
-    Ok(Call { requests: vec![request], stream: true, writer: Box::new(writer) })
+    Ok(Call::new(vec![request], true, Box::new(writer)))
 }
 
 pub(crate) fn snake_case(key: &str) -> String {

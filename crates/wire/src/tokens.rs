@@ -54,7 +54,7 @@ pub(crate) fn call(style: Style, body: Fields<'_>, mut request: Request, stream:
     let returns_prompt = parameters.flag("return_full_text")?.unwrap_or(style == Style::Tgi(Wrapping::InArray));
     let text = if returns_prompt { inputs.clone() } else { String::new() };
     let writer = TokenWriter { style, inputs, text, details, choices, seed: None, num_records: 0, last: None };
-    Ok(Call { requests: choices.spread(body, vec![request])?, stream, writer: Box::new(writer) })
+    Ok(Call::new(choices.spread(body, vec![request])?, stream, Box::new(writer)))
 }
 
 struct TokenWriter {

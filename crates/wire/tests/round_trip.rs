@@ -167,3 +167,38 @@ fn a_chat_with_tools_goes_there_and_back() {
     Decoder::new(None).push(&call.writer.event(0, Event::Piece(piece.clone()))[0], &mut pieces).unwrap();
     assert_eq!(pieces, [piece]);
 }
+
+#[test]
+fn a_converse_reply_is_read_back_however_its_bytes_are_cut() {
+    let mut rng = Rng::with_seed(2);
+    let request = Request::new(Prompt::Chat(vec![Message::new("user", "Oh")]));
+    for round in 0..200 {
+        let (mut answer, route) = (random_answer(&mut rng), [Route::Converse, Route::ConverseStream][round % 2]);
+        let call = filled!(ToolCall { id: "c".to_owned(), name: "f".to_owned(), arguments: r#"{"é":1}"#.to_owned() });
+        answer.pieces.insert(0, filled!(Piece { reasoning: "Hm\n".to_owned(), text: "So".to_owned() }));
+        answer.pieces.last_mut().unwrap().tool_calls.push(call.clone());
+        let outgoing = Outgoing::new(Dialect::Converse, &request, None, route == Route::ConverseStream).unwrap();
+        let body = Body::parse(route, Some(outgoing.content_type), &outgoing.body).unwrap();
+        let Call { mut writer, stream, requests, .. } = body.read(Context::default()).ok().unwrap();
+        assert_eq!(requests[0].prompt, request.prompt);
+        let bytes = if stream {
+            let pieces = answer.pieces.iter().cloned().map(Event::Piece);
+            let events =
+                [Event::Start(Start::default())].into_iter().chain(pieces).chain([Event::End(answer.end.clone())]);
+            let records = Vec::from_iter(events.flat_map(|event| writer.event(0, event)));
+            [records, writer.end()].concat().concat()
+        } else {
+            writer.whole(vec![answer.clone()]).body.into()
+        };
+
+        let (mut decoder, mut pieces) = (Decoder::new(rng.bool().then_some(Dialect::Converse)), Vec::new());
+        bytes.chunks(rng.usize(1..40)).try_for_each(|part| decoder.push(part, &mut pieces)).unwrap();
+        decoder.finish(&mut pieces).unwrap();
+        let joined = |part: fn(&Piece) -> &str| String::from_iter(pieces.iter().map(part));
+        assert_eq!((joined(|it| &it.reasoning), joined(|it| &it.text)), ("Hm\n".to_owned(), answer.text()));
+        let parts = Vec::from_iter(pieces.iter().flat_map(|piece| &piece.tool_calls));
+        let arguments = String::from_iter(parts.iter().map(|part| part.arguments.as_str()));
+        assert_eq!((&parts[0].id, &parts[0].name, arguments), (&call.id, &call.name, call.arguments.clone()));
+        assert_eq!(End::from(decoder.outcome().clone()).usage, answer.end.usage);
+    }
+}

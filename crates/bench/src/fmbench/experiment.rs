@@ -48,6 +48,17 @@ fn envelope_for_url(container: &Node<'_>, parameters: &Map<String, Value>) -> Re
     })
 }
 
+/// FMBench's Bedrock predictor sends these three parameters, with these defaults, and no others.
+fn inference_config(model: &str, parameters: &Map<String, Value>) -> Map<String, Value> {
+    let all = [
+        ("max_tokens", "maxTokens", json!(100)),
+        ("temperature", "temperature", json!(0.1)),
+        ("top_p", "topP", json!(0.9)),
+    ];
+    let sent = all.into_iter().filter(|(key, ..)| *key != "top_p" || !model.contains("cohere"));
+    sent.map(|(key, name, usual)| (name.to_owned(), parameters.get(key).cloned().unwrap_or(usual))).collect()
+}
+
 /// The experiment's own, or the named set, or the one flat set of an older config.
 fn parameters(spec: &Node<'_>, root: &Node<'_>) -> Result<Map<String, Value>, Error> {
     let (sets, name) = (root.get("inference_parameters"), spec.get("parameter_set"));
@@ -67,12 +78,10 @@ impl Experiment {
         let (name, script, spec) =
             (node.get("name").required_text()?, node.get("inference_script"), node.get("inference_spec"));
         let script_name = script.text()?.unwrap_or_default().to_lowercase();
-        if script_name.contains("bedrock") {
-            return Err(script.error(format!("makes `{name}` a Bedrock experiment, which is not supported; remove it")));
-        }
         let (endpoint, mut parameters) = (node.get("ep_name").required_text()?, parameters(&spec, root)?);
         let is_url = ["http://", "https://"].iter().any(|scheme| endpoint.to_lowercase().starts_with(scheme));
-        if !is_url && !is_resource_name(&endpoint) {
+        let is_bedrock = script_name.contains("bedrock");
+        if !is_url && !is_bedrock && !is_resource_name(&endpoint) {
             return Err(node
                 .get("ep_name")
                 .error(format!("must be the name of a SageMaker endpoint, or a URL; got `{endpoint}`")));
@@ -81,7 +90,7 @@ impl Experiment {
         let header = |(name, value): (&str, Node<'_>)| Ok((name.to_owned(), value.required_text()?));
         let mut headers: Vec<_> =
             spec.get("headers").entries()?.into_iter().map(header).collect::<Result<_, Error>>()?;
-        let is_split = !is_url && spec.get("split_input_and_parameters").flag()?;
+        let is_split = !is_url && !is_bedrock && spec.get("split_input_and_parameters").flag()?;
         let mut envelope =
             if is_split {
                 headers.extend(FIELDS.iter().filter_map(|(field, name)| {
@@ -95,6 +104,8 @@ impl Experiment {
                         .error(format!("allows only the parameters {fields}; got `{key}`")));
                 }
                 Envelope::bare()
+            } else if is_bedrock {
+                Envelope::of_converse(&inference_config(&endpoint, &parameters))
             } else if node.get("use_messages_api_format").flag()? {
                 Envelope::of_messages(&parameters)
             } else if script_name.contains("custom_rest") {
@@ -110,7 +121,8 @@ impl Experiment {
                 Envelope::of_inputs(&parameters)
             };
         let is_streamed = !is_split && (spec.get("stream").flag()? || envelope.body["stream"] == true);
-        if is_streamed {
+        // Bedrock has a route for streams, and no field.
+        if is_streamed && !is_bedrock {
             envelope.body["stream"] = true.into();
             if envelope.body["n"].as_u64().is_some_and(|answers| answers > 1) {
                 return Err(spec.error("streams several answers, whose tokens cannot be timed as one's; set `n` to 1"));
@@ -131,7 +143,11 @@ impl Experiment {
         }
         let about = About {
             name,
-            target: if is_url { endpoint } else { format!("sagemaker://{endpoint}") },
+            target: match (is_bedrock, is_url) {
+                (true, _) => format!("bedrock://{endpoint}"),
+                (_, true) => endpoint,
+                _ => format!("sagemaker://{endpoint}"),
+            },
             is_streamed,
             // FMBench's templates say `<your-instance-type>`.
             instance_type: node.get("instance_type").text()?.filter(|name| !name.starts_with('<')),

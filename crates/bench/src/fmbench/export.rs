@@ -29,7 +29,9 @@ fn of_run(row: &Row, column: &str) -> Value {
     let it = &row.figures;
     match column {
         "experiment_name" => json!(it.name),
-        "endpoint_name" | "EndpointName" => json!(it.target.trim_start_matches("sagemaker://")),
+        "endpoint_name" | "EndpointName" => {
+            json!(it.target.trim_start_matches("sagemaker://").trim_start_matches("bedrock://"))
+        }
         "payload_file" => json!(it.workload),
         "instance_type" => json!(it.instance_type),
         "instance_count" => json!(it.instances),

@@ -58,6 +58,9 @@ impl From<DecodeError> for Error {
             DecodeError::Exception { name, code: Some(code), .. } if code == "ModelInvocationTimeExceeded" => {
                 of(ErrorKind::TimedOut).with_code(name)
             }
+            DecodeError::Exception { name, .. } if name == "throttlingException" => {
+                of(ErrorKind::Overloaded).with_code(name)
+            }
             DecodeError::Exception { name, .. } => of(ErrorKind::Failed).with_code(name),
             fault => of(ErrorKind::Broken).with_code(fault.summary()),
         }

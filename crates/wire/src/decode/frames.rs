@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use serde_json::Value;
 
 use super::DecodeError;
+use crate::converse::shapes::EVENT_TYPES;
 
 const PRELUDE: usize = 12;
 const CHECKSUM: usize = 4;
@@ -118,6 +119,10 @@ fn open(frame: &[u8]) -> Result<Option<Cow<'_, [u8]>>, DecodeError> {
         (_, b"chunk") => {
             let bytes = json()["bytes"].as_str().and_then(|text| aws_smithy_types::base64::decode(text).ok());
             bytes.map(|bytes| Some(bytes.into())).ok_or(DecodeError::Malformed)
+        }
+        // The payload does not say which of Converse's events it is, so its name goes with it.
+        _ if EVENT_TYPES.iter().any(|known| known.as_bytes() == name) => {
+            Ok(Some([b"{\"", name, b"\":", payload, b"}\n"].concat().into()))
         }
         _ => Ok(None),
     }

@@ -6,6 +6,7 @@
 
 mod calls;
 mod choices;
+mod converse;
 mod error;
 mod extra;
 mod failure;
@@ -75,7 +76,9 @@ impl From<Outcome> for End {
     fn from(Outcome { finish_reason, stop, usage, labels, .. }: Outcome) -> Self {
         let word = finish_reason.as_deref().map(str::to_lowercase);
         let reason = match (word.as_deref(), stop) {
-            (Some("length" | "max_tokens" | "model_length"), _) => FinishReason::Length,
+            (Some("length" | "max_tokens" | "model_length" | "model_context_window_exceeded"), _) => {
+                FinishReason::Length
+            }
             (None, None) => FinishReason::Other(None),
             (Some(word), _) if word != "stop_sequence" && !is_natural_end(word) => FinishReason::Other(finish_reason),
             (_, Some(stop)) => FinishReason::Stop(stop),

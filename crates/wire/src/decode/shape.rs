@@ -3,6 +3,7 @@
 use tailrace_core::{ErrorKind, Label, Piece, filled};
 
 use super::choices::ChoiceReader;
+use super::converse::{ConverseReader, is_converse};
 use super::failure::{error_in, may_be_error, vague_error_in};
 use super::json::{Json, Kind};
 use super::progress::Progress;
@@ -19,6 +20,7 @@ pub(super) enum Shape {
     Outputs,
     /// Bedrock's Llama sends a `generation` for each token.
     Generations,
+    Converse,
     Document,
     TextObject,
 }
@@ -39,6 +41,8 @@ impl Shape {
             (Self::Outputs, Dialect::LmiOutputs)
         } else if has("generation", Kind::Text).and(record.get("generation_token_count")).is_some() {
             (Self::Generations, Dialect::JumpStart)
+        } else if is_converse(record) {
+            (Self::Converse, Dialect::Converse)
         } else if let Some((object, _)) = document(record) {
             (Self::Document, if object.get("generated_text").is_some() { Dialect::Tgi } else { Dialect::JumpStart })
         } else if has("text", Kind::Text).is_some() && record.entries().count() == 1 {
@@ -57,6 +61,7 @@ pub(super) struct RecordReader {
     /// Whether a whole reply gives a piece for each token that it lists, in place of one for all its text.
     pub lists_tokens: bool,
     choices: ChoiceReader,
+    converse: ConverseReader,
 }
 
 impl RecordReader {
@@ -104,6 +109,7 @@ impl RecordReader {
                 say(record.get("generation"));
                 read_bedrock_counts(record, outcome)
             }
+            Shape::Converse => self.converse.read(record, outcome, pieces)?,
             Shape::Document => self.read_document(record, outcome, pieces)?,
         };
         if outcome.finish_reason.as_deref() != Some("error") {

@@ -4,9 +4,7 @@ use serde_json::{Value, json};
 use tailrace_core::{Error, ToolCall};
 
 use crate::fields::Fields;
-
-/// The one argument of the function that stands in for a custom tool.
-pub(super) const CUSTOM_INPUT: &str = "input";
+use crate::tools::custom_input;
 
 /// Whether the request lists `functions`, OpenAI's older form of `tools`.
 pub(super) fn uses_legacy_functions(body: Fields<'_>) -> Result<bool, Error> {
@@ -99,13 +97,4 @@ impl CallStyle {
         }
         written
     }
-}
-
-/// Arguments that were cut off inside their string are closed, so that the input so far is not lost.
-fn custom_input(arguments: &str) -> String {
-    let input = |ending: &str| {
-        let parsed: Value = serde_json::from_str(&format!("{arguments}{ending}")).ok()?;
-        parsed[CUSTOM_INPUT].as_str().map(str::to_owned)
-    };
-    ["", "}", "\"}"].into_iter().find_map(input).unwrap_or_else(|| arguments.to_owned())
 }

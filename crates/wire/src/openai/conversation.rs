@@ -3,8 +3,10 @@
 use serde_json::{Value, json};
 use tailrace_core::{ChatOptions, Error, NextTurn, ToolChoice};
 
-use super::calls::{CUSTOM_INPUT, uses_legacy_functions};
+use super::calls::uses_legacy_functions;
+use crate::controls;
 use crate::fields::{Fields, wrong};
+use crate::tools::custom_function;
 
 /// The fields that [`options`] honours, and `include_reasoning`, which the reply does.
 #[rustfmt::skip]
@@ -12,9 +14,6 @@ pub(super) const OWN: [&str; 11] = [
     "tools", "tool_choice", "functions", "function_call", "add_generation_prompt", "continue_final_message",
     "chat_template_kwargs", "reasoning_effort", "enable_thinking", "documents", "include_reasoning",
 ];
-
-/// These fields of the body are variables of the template.
-const VARIABLES: [&str; 3] = ["reasoning_effort", "enable_thinking", "documents"];
 
 pub(super) fn options(body: Fields<'_>) -> Result<ChatOptions, Error> {
     let mut chat = ChatOptions::default();
@@ -38,9 +37,7 @@ pub(super) fn options(body: Fields<'_>) -> Result<ChatOptions, Error> {
         (Some(false), _) => NextTurn::Unopened,
         _ => NextTurn::Assistant,
     };
-    let variables = VARIABLES.into_iter().filter_map(|key| Some((key, body.value(key)?)));
-    let keywords = body.object("chat_template_kwargs")?.entries().map(|(key, value)| (key.as_str(), value));
-    chat.variables = variables.chain(keywords).map(|(key, value)| (key.to_owned(), value.clone())).collect();
+    chat.variables = controls::template_variables(body)?;
     Ok(chat)
 }
 
@@ -67,25 +64,15 @@ fn tool_choice(choice: &Value) -> Option<(ToolChoice, Option<Vec<String>>)> {
     }
 }
 
-/// Open models know only functions, so a custom tool, which takes free text, becomes a function of one string.
 fn tool(tool: &Value) -> Result<Value, Error> {
     let Some(custom) = tool.get("custom").filter(|_| tool["type"] == "custom") else { return Ok(tool.clone()) };
-    let mut input = json!({"type": "string"});
+    let name = custom["name"].as_str().ok_or_else(|| wrong("tools[].custom", "an object with a `name`", custom))?;
+    let mut pattern = None;
     if custom["format"]["type"] == "grammar" {
         let grammar = &custom["format"]["grammar"];
-        let pattern = grammar["definition"].as_str().filter(|_| grammar["syntax"] == "regex");
+        let definition = grammar["definition"].as_str().filter(|_| grammar["syntax"] == "regex");
         let expected = "of the syntax regex, with its definition, since no other can be enforced inside a call";
-        let pattern = pattern.ok_or_else(|| wrong("tools[].custom.format.grammar", expected, grammar))?;
-        input["pattern"] = format!("^(?:{pattern})$").into();
+        pattern = Some(definition.ok_or_else(|| wrong("tools[].custom.format.grammar", expected, grammar))?);
     }
-    let parameters = json!({
-        "type": "object",
-        "properties": {CUSTOM_INPUT: input},
-        "required": [CUSTOM_INPUT],
-        "additionalProperties": false,
-    });
-    let description = custom["description"].as_str().unwrap_or_default();
-    let function =
-        json!({"name": custom["name"], "description": description, "parameters": parameters, "strict": true});
-    Ok(json!({"type": "function", "function": function}))
+    Ok(custom_function(name, custom["description"].as_str().unwrap_or_default(), pattern))
 }

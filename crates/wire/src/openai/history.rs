@@ -5,9 +5,9 @@
 use serde_json::{Value, json};
 use tailrace_core::{Error, Image, Message};
 
-use super::calls::CUSTOM_INPUT;
 use super::images;
 use crate::fields::{Fields, wrong};
+use crate::tools::{CUSTOM_INPUT, arguments_for_template};
 
 /// The keys of a message that [`message`] reads. Any others go on to the template as they are.
 const READ_KEYS: [&str; 6] = ["role", "content", "refusal", "audio", "tool_calls", "function_call"];
@@ -122,7 +122,6 @@ fn content_of_parts(parts: &[Value]) -> Result<Content, Error> {
     Ok(Content { reasoning: thoughts.join("\n"), ..content })
 }
 
-/// A call's arguments come as a string, and templates expect the object. A call that was cut off keeps its string.
 fn earlier_call(call: &Value) -> Result<Value, Error> {
     let mut call = match (call.get("custom").filter(|custom| custom.is_object()), call.get("name")) {
         (Some(custom), _) => {
@@ -137,15 +136,10 @@ fn earlier_call(call: &Value) -> Result<Value, Error> {
         return Err(wrong("tool_calls[]", "an object with a `function` that has a `name`", &call));
     }
     let arguments = &mut call["function"]["arguments"];
-    match arguments.as_str().map(str::trim) {
-        Some("") => *arguments = json!({}),
-        None if arguments.is_null() => *arguments = json!({}),
-        Some(text) => {
-            if let Ok(object @ Value::Object(_)) = serde_json::from_str(text) {
-                *arguments = object;
-            }
-        }
-        None => {}
+    match arguments {
+        Value::Null => *arguments = json!({}),
+        Value::String(text) => *arguments = arguments_for_template(text),
+        _ => {}
     }
     Ok(call)
 }

@@ -106,7 +106,7 @@ fn call(kind: Kind, body: Fields<'_>, mut requests: Vec<Request>, context: Conte
     }
     let requests = wishes.choices.spread(body, requests)?;
     let writer = Box::new(OpenAiWriter::new(kind, requests.len(), wishes, context));
-    Ok(Call { requests, stream, writer })
+    Ok(Call::new(requests, stream, writer))
 }
 
 fn prompts(body: Fields<'_>) -> Result<Vec<Prompt>, Error> {

@@ -1,0 +1,60 @@
+//! Reads a body into serde structs, with errors that give the path to the wrong field.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::value::SeqAccessDeserializer;
+use serde::de::{DeserializeOwned, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+use tailrace_core::Error;
+
+use crate::fields::{body_text, broken_json, shortened};
+
+/// For a body that asks no model.
+pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+    parse(&serde_json::from_str(body_text(bytes)?).map_err(broken_json)?)
+}
+
+pub(crate) fn parse<'a, T: Deserialize<'a>>(body: &'a Value) -> Result<T, Error> {
+    serde_path_to_error::deserialize(body).map_err(|error| {
+        let (path, problem) = (shortened(error.path()), shortened(error.inner()));
+        Error::invalid(match path.as_str() {
+            "." => format!("the body is not valid: {problem}"),
+            _ => format!("`{path}` is not valid: {problem}"),
+        })
+    })
+}
+
+/// A list, for which a string may stand. An untagged enum would lose the path to a wrong item.
+pub(crate) struct TextOrList<T>(pub Vec<T>);
+
+impl<T> Default for TextOrList<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<'de, T: Deserialize<'de> + From<String>> Deserialize<'de> for TextOrList<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(TextOrListVisitor(PhantomData)).map(Self)
+    }
+}
+
+struct TextOrListVisitor<T>(PhantomData<T>);
+
+impl<'de, T: Deserialize<'de> + From<String>> Visitor<'de> for TextOrListVisitor<T> {
+    type Value = Vec<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a string or a list")
+    }
+
+    fn visit_str<E>(self, text: &str) -> Result<Vec<T>, E> {
+        Ok(vec![text.to_owned().into()])
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Vec<T>, A::Error> {
+        Vec::deserialize(SeqAccessDeserializer::new(items))
+    }
+}
