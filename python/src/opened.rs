@@ -9,7 +9,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use tailrace::flags::targets::Target;
 use tailrace::{Answer, Error, ErrorKind, Event, Generate, Request};
-use tailrace_server::{ApiKey, Options, Server};
+use tailrace_server::{ApiKeys, Options, Server};
 use tailrace_wire::{Context, Route};
 use tokio::time::{Instant, timeout_at};
 use tower_service::Service;
@@ -61,12 +61,13 @@ impl Opened {
     pub fn open(target: &str, name: Option<&str>, flags: &[String], guards: Guards) -> Result<Self, Error> {
         let options = tailrace::flags::parse(flags).map_err(Error::invalid)?;
         let key = std::env::var("TAILRACE_API_KEY").ok().filter(|key| !key.is_empty());
-        let api_key = key.as_deref().map(ApiKey::new).transpose().map_err(Error::invalid)?;
+        let api_keys = key.as_deref().map(ApiKeys::one).transpose().map_err(Error::invalid)?;
+        tailrace::flags::log::show_warnings();
         let served = Target::new(name, target).open(&options);
         let served = served.map_err(|error| Error::new(ErrorKind::Failed, format!("{error:#}")).with_code("open"))?;
         let (model, (max_body_bytes, allowed_hosts, allowed_origins)) = (Arc::clone(&served.model), guards);
         let server =
-            Server::new(Options { max_body_bytes, api_key, allowed_hosts, allowed_origins, ..Options::default() });
+            Server::new(Options { max_body_bytes, api_keys, allowed_hosts, allowed_origins, ..Options::default() });
         server.set_models(vec![served]).map(|()| Self { model, routes: server.router() })
     }
 

@@ -113,7 +113,7 @@ pub(crate) async fn decline(head: &Parts, body: Body, options: &Options) {
     }
 }
 
-async fn discard(mut chunks: BodyDataStream, options: &Options) {
+pub(crate) async fn discard(mut chunks: BodyDataStream, options: &Options) {
     let mut len = 0;
     let drain = async {
         while len <= DISCARDED_BYTES

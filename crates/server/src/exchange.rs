@@ -9,17 +9,22 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use futures_util::{Stream, StreamExt, TryFutureExt, stream};
 use tailrace_core::{Answer, Error, ErrorKind, Event, EventStream, Request, Task};
-use tailrace_wire::{Body, Dialect, Reply, Writer};
+use tailrace_wire::{Body, Call, Dialect, Reply, Writer};
 use tokio::task::spawn_blocking;
 
 use crate::body::Share;
+use crate::caller::Caller;
+use crate::metrics::Outcome;
 use crate::models::{Choice, no_such_adapter};
-use crate::{Served, Server};
+use crate::watch::CallWatch;
+use crate::{Served, Server, truncation};
 
 /// In a whole reply, where each takes most of a kilobyte while it is written.
 const MAX_CANDIDATES: usize = 500_000;
 /// A reply with more numbers takes long enough to write to delay other requests, so another thread writes it.
 const MANY_NUMBERS: usize = 1 << 16;
+/// A long prompt may be read for minutes, and proxies give up on a silent stream after one.
+const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(crate) struct Exchange {
     pub streams: bool,
@@ -44,30 +49,31 @@ pub(crate) type Refusal = (Dialect, Error);
 
 impl Exchange {
     /// Admits all of the body's requests, or none.
-    pub async fn begin(server: &Server, choice: Choice<'_>, body: Body, always_stream: bool) -> Result<Self, Refusal> {
-        let (served, model, arrived) = (choice.served, &choice.served.model, Instant::now());
-        let admit = async {
-            let mut call = body.read(choice.context(always_stream))?;
-            served.unknown_fields.notes(body.unknown_fields()).into_iter().for_each(served.note);
-            drop(body);
-            let dialect = call.writer.dialect();
-            // Texts to classify, embed or rerank take one place together.
-            let generates = !model.model().is_classifier && call.requests.iter().all(|it| it.task == Task::Predict);
-            // Unlike a full queue, this would not go away with a retry.
-            if let Some(limit) = model.model().max_requests.filter(|&limit| generates && call.requests.len() > limit) {
-                let message = format!("this server takes {limit} prompts at once; send fewer, or raise --max-queue");
-                return Err((dialect, Error::invalid(message)));
+    pub async fn begin(
+        server: &Server,
+        caller: &Caller,
+        choice: Choice<'_>,
+        body: Body,
+        always_stream: bool,
+    ) -> Result<Self, Refusal> {
+        let (served, context) = (choice.served, choice.context(always_stream));
+        let watch = CallWatch::begin(&served.metrics, caller, context.model);
+        let count_refusal = |error: &Error| watch.count(Outcome::of_refusal(error));
+        let mut call = body.read(context).inspect_err(|(_, error)| count_refusal(error))?;
+        served.unknown_fields.log(body.unknown_fields());
+        drop(body);
+
+        let choices = match admit(server, caller, &choice, &mut call).await.inspect_err(count_refusal) {
+            Ok(choices) => choices.into_iter().map(|events| watch.follow(without_panics(events))).collect(),
+            Err(error) if call.stream && call.writer.refuses_in_stream(&error) => {
+                vec![stream::iter([Err(error)]).boxed()]
             }
-            call.requests.iter_mut().for_each(|request| choice.apply_to(request));
-            let mut share = Share::of(&server.body_budget);
-            server.images.fetch_all(&mut call.requests, served, &mut share).await.map_err(|error| (dialect, error))?;
-            let choices = generate(served, call.requests).await;
-            let watch = |events| served.metrics.watch(without_panics(events), arrived);
-            let choices = choices.map_err(|error| (dialect, error))?.into_iter().map(watch).collect();
-            let (timeout, admitted) = (served.response_timeout, Instant::now());
-            Ok(Self { streams: call.stream, choices, writer: call.writer, timeout, arrived, admitted })
+            Err(error) => return Err((call.writer.dialect(), error)),
         };
-        admit.await.inspect_err(|(_, error)| served.metrics.count_unadmitted(error))
+        // A batch's line may wait for as long as live requests keep the model busy.
+        let timeout = served.response_timeout.filter(|_| !caller.is_background);
+        let (arrived, admitted) = (watch.arrived, Instant::now());
+        Ok(Self { streams: call.stream, choices, writer: call.writer, timeout, arrived, admitted })
     }
 
     pub fn dialect(&self) -> Dialect {
@@ -107,21 +113,55 @@ impl Exchange {
     pub fn stream(self) -> impl Stream<Item = Output> + Send + 'static {
         let numbered =
             self.choices.into_iter().enumerate().map(|(index, events)| events.map(move |event| (index, event)));
-        let (start, timeout) = (Some((stream::select_all(numbered), self.writer)), self.timeout);
-        let batches = stream::unfold(start, move |state| async move {
+        let timeout = self.timeout;
+        let events = stream::unfold(stream::select_all(numbered), move |mut events| async move {
+            let next = within(timeout, events.next()).await.transpose()?;
+            Some((next.and_then(|(index, event)| Ok((index, event?))), events))
+        });
+        let batches = stream::unfold(Some((events.boxed(), self.writer)), async |state| {
             let (mut events, mut writer) = state?;
-            let (records, failure, rest) = match within(timeout, events.next()).await {
-                Ok(Some((index, Ok(event)))) => (writer.event(index, event), None, Some((events, writer))),
-                Ok(Some((_, Err(error)))) | Err(error) => {
+            let (records, failure, rest) = match tokio::time::timeout(KEEP_ALIVE_INTERVAL, events.next()).await {
+                Ok(Some(Ok((index, event)))) => (writer.event(index, event), None, Some((events, writer))),
+                Ok(Some(Err(error))) => {
                     let told = writer.failure(&error);
                     let failure = Output::Failure { error, is_told: told.is_some() };
                     (told.unwrap_or_default(), Some(failure), None)
                 }
                 Ok(None) => (writer.end(), None, None),
+                Err(_) => (writer.keep_alive(), None, Some((events, writer))),
             };
             Some((stream::iter(records.into_iter().map(Output::Record).chain(failure)), rest))
         });
         batches.flatten()
+    }
+}
+
+/// Takes the call's requests, and gives them to the model.
+async fn admit(
+    server: &Server,
+    caller: &Caller,
+    choice: &Choice<'_>,
+    call: &mut Call,
+) -> Result<Vec<EventStream>, Error> {
+    let (served, mut requests) = (choice.served, std::mem::take(&mut call.requests));
+    let model = served.model.model();
+    // Texts to classify, embed or rerank take one place together.
+    let generates = !model.is_classifier && requests.iter().all(|request| request.task == Task::Predict);
+    // Unlike a full queue, this would not go away with a retry.
+    if let Some(limit) = model.max_requests.filter(|&limit| generates && requests.len() > limit) {
+        return Err(Error::invalid(format!(
+            "this server takes {limit} prompts at once; send fewer, or raise --max-queue"
+        )));
+    }
+    for request in &mut requests {
+        choice.apply_to(request);
+        caller.apply_to(request)?;
+    }
+    let mut share = Share::of(&server.body_budget);
+    server.images.fetch_all(&mut requests, served, &mut share).await?;
+    match requests.pop_if(|_| call.may_drop_turns) {
+        Some(request) => Ok(vec![truncation::generate(&*served.model, request).await?]),
+        None => generate(served, requests).await,
     }
 }
 

@@ -1,17 +1,24 @@
 //! The HTTP routes, over any [`Generate`](tailrace_core::Generate). The service needs no socket; [`Server::serve`] gives it one.
 
+mod batches;
 mod body;
+mod caller;
 mod exchange;
 mod gate;
 mod images;
+mod keys;
+mod lines;
 mod metrics;
 mod models;
-mod prometheus;
+mod page;
 mod routes;
 mod served;
 mod socket;
+mod spans;
 mod tally;
+mod truncation;
 mod unknown_fields;
+mod watch;
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,9 +28,12 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::middleware::from_fn_with_state;
+pub use batches::Batches;
+pub use gate::RequestLog;
 pub use gate::browsers::OnLoopback;
-pub use gate::{ApiKey, Log, Record};
 pub use images::ImageHost;
+pub use keys::ApiKeys;
+pub use lines::LineAnswerer;
 pub use served::{Archive, Served};
 use tailrace_core::{Error, ErrorKind, Stats};
 use tailrace_wire::{Dialect, Need};
@@ -47,8 +57,8 @@ pub struct Options {
     pub max_body_bytes: Option<usize>,
     /// For a request's headers, and then for its body.
     pub read_timeout: Duration,
-    pub api_key: Option<ApiKey>,
-    pub log: Option<Log>,
+    pub api_keys: Option<ApiKeys>,
+    pub request_log: RequestLog,
     /// Names for a server on loopback, beside `localhost`. `*` is any, here and below.
     pub allowed_hosts: Vec<String>,
     pub allowed_origins: Vec<String>,
@@ -66,8 +76,8 @@ impl Default for Options {
         Self {
             max_body_bytes: None,
             read_timeout: Duration::from_secs(30),
-            api_key: None,
-            log: None,
+            api_keys: None,
+            request_log: RequestLog::Off,
             max_connections: 4096,
             allowed_hosts: Vec::new(),
             allowed_origins: Vec::new(),
@@ -85,11 +95,14 @@ pub struct Server {
     options: Arc<Options>,
     models: Arc<OnceLock<Models>>,
     images: Arc<Fetcher>,
+    batches: Arc<OnceLock<Arc<Batches>>>,
     started: u64,
     body_budget: body::Budget,
     unverified_budget: body::Budget,
     open_requests: Tally,
     connections: Tally,
+    /// The threads that work on batches.
+    workers: Tally,
     is_stopping: Arc<AtomicBool>,
     /// Ends every connection, whatever it is doing.
     cutting: CancellationToken,
@@ -104,9 +117,11 @@ impl Server {
             images: Arc::new(Fetcher::new(Arc::clone(&options))),
             options,
             models: Arc::default(),
+            batches: Arc::default(),
             started: unix_time(),
             open_requests: Tally::default(),
             connections: Tally::default(),
+            workers: Tally::default(),
             is_stopping: Arc::default(),
             cutting: CancellationToken::new(),
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tailrace_core::Generate;
 use tailrace_wire::{Dialect, Need, Profile};
 
-use crate::metrics::Metrics;
+use crate::metrics::{Metrics, Reading};
 use crate::unknown_fields::UnknownFields;
 
 pub struct Served {
@@ -24,8 +24,6 @@ pub struct Served {
     pub archive: Option<Archive>,
     /// A remote endpoint's adapters: each one's name here, and its name there.
     pub remote_adapters: Vec<(String, String)>,
-    /// Takes a line for the log. It must not block.
-    pub note: fn(String),
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) unknown_fields: UnknownFields,
     has_registered_an_adapter: AtomicBool,
@@ -47,7 +45,6 @@ impl Served {
             response_timeout: None,
             archive: None,
             remote_adapters: Vec::new(),
-            note: drop,
             metrics: Arc::default(),
             unknown_fields: UnknownFields::default(),
         }
@@ -55,6 +52,17 @@ impl Served {
 
     pub fn name(&self) -> &str {
         self.names.first().map_or("", String::as_str)
+    }
+
+    /// What tells it from another model, even one of the same name.
+    pub fn identity(&self) -> String {
+        let id = &self.model.model().id;
+        Path::new(id).canonicalize().map_or_else(|_| id.clone(), |path| path.display().to_string())
+    }
+
+    pub(crate) fn reading(&self) -> Reading {
+        let stats = self.model.health().unwrap_or_default();
+        Reading { model: self.name().to_owned(), stats, metrics: Arc::clone(&self.metrics) }
     }
 
     pub(crate) fn has_name(&self, name: &str) -> bool {
@@ -68,6 +76,10 @@ impl Served {
     /// A remote endpoint is known to embed only by its dialect.
     pub fn embeds(&self) -> bool {
         self.model.model().embedding_size.is_some() || self.is_remote() && self.profile.dialect == Dialect::Tei
+    }
+
+    pub fn can_chat(&self) -> bool {
+        self.can(Need::Generate) && self.model.model().has_chat_template
     }
 
     /// Whether it is known to be able to.

@@ -1,4 +1,4 @@
-//! Counts what is open: requests, or connections.
+//! Counts what is open: requests, connections or batches.
 
 use tokio::sync::watch;
 

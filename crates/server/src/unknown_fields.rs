@@ -13,17 +13,16 @@ const MAX_NAME_CHARS: usize = 64;
 pub(crate) struct UnknownFields(Mutex<HashSet<String>>);
 
 impl UnknownFields {
-    /// A line for each of `names` that has not come before.
-    pub fn notes<'a>(&self, names: impl Iterator<Item = &'a str>) -> Vec<String> {
-        let mut notes = Vec::new();
+    /// Writes a line for each of `names` that has not come before.
+    pub fn log<'a>(&self, names: impl Iterator<Item = &'a str>) {
         for name in names.take(MAX_NAMES) {
             let name = String::from_iter(name.chars().take(MAX_NAME_CHARS));
             let mut seen = self.0.lock().unwrap_or_else(PoisonError::into_inner);
             if seen.len() < MAX_NAMES && seen.insert(name.clone()) {
                 // As JSON, a name can neither forge a line nor command a terminal.
-                notes.push(format!("warning: the request field {} is unknown, and has no effect", Value::from(name)));
+                let name = Value::from(name);
+                tracing::warn!("the request field {name} is unknown, and has no effect");
             }
         }
-        notes
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps web pages from driving the server, unless their origin was allowed.
+//! Keeps web pages from driving the server, apart from its own and those whose origin was allowed.
 
 use std::net::IpAddr;
 
@@ -39,21 +39,31 @@ fn without_port(host: &[u8]) -> String {
         .map_or_else(|_| String::from_utf8_lossy(host).into_owned(), |host| host.host().to_lowercase())
 }
 
+/// Any other name may be that of a page, which its owner has made to resolve to this server.
+fn is_trusted_host(host: &[u8], options: &Options) -> bool {
+    let name = without_port(host);
+    let is_listed = options.allowed_hosts.iter().any(|it| without_port(it.as_bytes()) == name);
+    let is_address = name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
+    is_listed || is_address || name == "localhost" || name.ends_with(".localhost")
+}
+
 /// Returns the headers that let an allowed page read the reply, or none if no page is asking.
 fn check(headers: &HeaderMap, options: &Options, is_on_loopback: bool) -> Result<HeaderMap, Error> {
     let refuse = |message| Err(Error::new(ErrorKind::Denied, message));
-    // A page's own name can be made to resolve to loopback, which would make the server part of its origin.
-    if let Some(host) = headers.get(HOST).filter(|_| is_on_loopback) {
-        let name = without_port(host.as_bytes());
-        let is_allowed = options.allowed_hosts.iter().any(|it| it == "*" || without_port(it.as_bytes()) == name);
-        let is_address = name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok();
-        if !(is_allowed || is_address || name == "localhost" || name.ends_with(".localhost")) {
-            return refuse(
-                "a server on loopback answers only to localhost and to addresses; add this name with --allow-host",
-            );
-        }
+    let host = headers.get(HOST).map(HeaderValue::as_bytes);
+    let is_trusted = host.is_some_and(|host| is_trusted_host(host, options));
+    if is_on_loopback && host.is_some() && !is_trusted && !options.allowed_hosts.iter().any(|it| it == "*") {
+        return refuse(
+            "a server on loopback answers only to localhost and to addresses; add this name with --allow-host",
+        );
     }
     let Some(origin) = headers.get(ORIGIN) else { return Ok(HeaderMap::new()) };
+    let origin_host = [&b"http://"[..], b"https://"].into_iter().find_map(|it| origin.as_bytes().strip_prefix(it));
+    // This is the server's own chat page, unless another has borrowed its address. Such a page would lack the key.
+    let is_own = origin_host.zip(host).is_some_and(|(origin, host)| origin.eq_ignore_ascii_case(host));
+    if is_own && (is_trusted || options.api_keys.is_some()) {
+        return Ok(HeaderMap::new());
+    }
     let is_this =
         |it: &String| it == "*" || it.trim_end_matches('/').as_bytes().eq_ignore_ascii_case(origin.as_bytes());
     if !options.allowed_origins.iter().any(is_this) {

@@ -1,8 +1,6 @@
 //! One record for each request, made when its reply has ended.
 
-use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
@@ -20,46 +18,44 @@ const MAX_PATH_CHARS: usize = 200;
 /// Of each body.
 const MAX_LOGGED_BYTES: usize = 64 << 10;
 
-#[derive(Clone)]
-pub struct Log {
-    /// It must not block.
-    pub write: Arc<dyn Fn(Record) + Send + Sync>,
-    pub has_bodies: bool,
-}
-
-impl fmt::Debug for Log {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Log").field("has_bodies", &self.has_bodies).finish_non_exhaustive()
-    }
+/// What the log says of each request.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum RequestLog {
+    #[default]
+    Off,
+    On,
+    /// With the starts of its body and of its reply.
+    Bodies,
 }
 
 /// It has no query, header or error message, since any of those may quote a prompt or a secret.
-#[derive(Debug, Default)]
-pub struct Record {
-    pub id: String,
-    pub method: String,
-    pub path: String,
+#[derive(Default)]
+struct Record {
+    id: String,
+    /// The name of its API key.
+    key: Option<String>,
+    method: String,
+    path: String,
     /// `None` if the client left before the reply began.
-    pub status: Option<u16>,
+    status: Option<u16>,
     /// The reply was handed over to its end.
-    pub is_complete: bool,
-    pub milliseconds: f64,
-    pub request_bytes: usize,
-    pub reply_bytes: usize,
+    is_complete: bool,
+    request_bytes: usize,
+    reply_bytes: usize,
     /// The starts of the request and of the reply, if the log asks for them.
-    pub bodies: Option<[Vec<u8>; 2]>,
+    bodies: Option<[Vec<u8>; 2]>,
 }
 
 /// Written when it is dropped, so that a request whose client leaves has one too.
 pub(super) struct Open {
     record: Record,
-    log: Option<Log>,
+    log: RequestLog,
     began: Instant,
 }
 
 impl Open {
     /// A caller's own id is kept, if it is fit for a log.
-    pub fn new(head: &Parts, log: Option<Log>) -> Self {
+    pub fn new(head: &Parts, log: RequestLog) -> Self {
         let is_fit = |id: &&str| {
             (1..=MAX_ID_BYTES).contains(&id.len())
                 && id.bytes().all(|it| it.is_ascii_alphanumeric() || b"-_.:=".contains(&it))
@@ -70,7 +66,7 @@ impl Open {
             id: id.map_or_else(request_id, str::to_owned),
             method: head.method.as_str().chars().take(MAX_PATH_CHARS).collect(),
             path: head.uri.path().chars().take(MAX_PATH_CHARS).collect(),
-            bodies: log.as_ref().filter(|log| log.has_bodies).map(|_| Default::default()),
+            bodies: (log == RequestLog::Bodies).then(Default::default),
             ..Record::default()
         };
         Self { record, log, began: Instant::now() }
@@ -78,6 +74,15 @@ impl Open {
 
     pub fn id(&self) -> &str {
         &self.record.id
+    }
+
+    pub fn saw_key(&mut self, name: Option<String>) {
+        self.record.key = name;
+    }
+
+    /// For a body that goes to its route unread.
+    pub fn saw_length(&mut self, body: &Body) {
+        self.record.request_bytes = body.size_hint().lower() as usize;
     }
 
     pub fn saw_request(&mut self, bytes: &[u8]) {
@@ -101,9 +106,23 @@ impl Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        if let Some(log) = &self.log {
-            let milliseconds = self.began.elapsed().as_micros() as f64 / 1e3;
-            (log.write)(Record { milliseconds, ..std::mem::take(&mut self.record) });
+        let Record { id, key, method, path, status, is_complete, request_bytes, reply_bytes, bodies } = &self.record;
+        let ms = self.began.elapsed().as_micros() as f64 / 1e3;
+        // An event's level and the names of its fields are constants, so each kind needs a call of its own.
+        macro_rules! write_record {
+            ($level:ident $(, $name:ident = $body:expr)*) => {
+                tracing::$level!(
+                    request_id = id, key, method, path, status, complete = is_complete, ms, request_bytes, reply_bytes
+                    $(, $name = &*String::from_utf8_lossy($body))*
+                )
+            };
+        }
+        match (status.is_some_and(|status| status >= 500), bodies) {
+            _ if self.log == RequestLog::Off => {}
+            (false, None) => write_record!(info),
+            (true, None) => write_record!(warn),
+            (false, Some([request, reply])) => write_record!(info, request = request, reply = reply),
+            (true, Some([request, reply])) => write_record!(warn, request = request, reply = reply),
         }
     }
 }

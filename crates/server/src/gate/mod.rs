@@ -21,10 +21,12 @@ use tailrace_wire::sagemaker::RuntimeError;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
-pub use self::key::ApiKey;
-pub use self::log::{Log, Record};
-use crate::body::Share;
-use crate::{Server, body};
+use self::key::Proof;
+pub use self::log::RequestLog;
+use crate::body::{Budget, Share};
+use crate::caller::Caller;
+use crate::keys::Key;
+use crate::{Server, body, page, spans};
 
 /// Parsing less takes a few milliseconds at most.
 const LARGE_BODY_BYTES: usize = 128 << 10;
@@ -38,10 +40,14 @@ pub(crate) fn is_health_check(method: &Method, path: &str) -> bool {
     matches!(path, "/ping" | "/health") || path == "/" && matches!(*method, Method::GET | Method::HEAD)
 }
 
+/// With the status to give it, where that is not its dialect's usual one.
+type Denial = (Option<u16>, Error);
+
 pub(crate) async fn pass(State(server): State<Server>, request: Request, next: Next) -> Response {
     let (mut head, body) = request.into_parts();
-    let is_health_check = is_health_check(&head.method, head.uri.path());
-    let mut record = log::Open::new(&head, server.options.log.clone().filter(|_| !is_health_check));
+    // The chat page's own files hold nothing secret, and a browser must have them before it can ask for a key.
+    let is_public = is_health_check(&head.method, head.uri.path()) || page::has_asset(head.uri.path());
+    let mut record = log::Open::new(&head, if is_public { RequestLog::Off } else { server.options.request_log });
     let (open, path) = (server.open_requests.enter(), head.uri.path().to_owned());
 
     let respond = async {
@@ -49,22 +55,20 @@ pub(crate) async fn pass(State(server): State<Server>, request: Request, next: N
             body::decline(&head, body, &server.options).await;
             return Err((status, error));
         }
-        if is_health_check {
-            return Ok(next.run(Request::from_parts(head, Body::empty())).await);
+        match is_public {
+            true => Ok(next.run(Request::from_parts(head, Body::empty())).await),
+            false => admit(&server, head, body, &mut record, next).await,
         }
-        // The body counts against the budget for as long as the route may hold what it made of it.
-        let (bytes, _share) = admit(&server, &head, body).await?;
-        record.saw_request(&bytes);
-        let (is_large, route) = (bytes.len() > LARGE_BODY_BYTES, next.run(Request::from_parts(head, bytes.into())));
-        if is_large { begin_apart(route).await.map_err(|error| (None, error)) } else { Ok(route.await) }
     };
     let response = AssertUnwindSafe(respond).catch_unwind().await.unwrap_or_else(|_| Err((None, Error::bug())));
     let mut response = response.unwrap_or_else(|(status, error)| refuse(&server, &path, status, &error));
 
     let headers = response.headers_mut();
     if let Ok(id) = HeaderValue::try_from(record.id()) {
-        if path.starts_with("/endpoints/") {
+        if path.starts_with("/endpoints/") || path.starts_with("/model/") {
             headers.insert("x-amzn-requestid", id.clone());
+        } else if path.starts_with("/v1/messages") {
+            headers.insert("request-id", id.clone());
         }
         headers.insert("x-request-id", id);
     }
@@ -74,28 +78,63 @@ pub(crate) async fn pass(State(server): State<Server>, request: Request, next: N
     record.follow(response, open)
 }
 
-async fn admit(server: &Server, head: &Parts, body: Body) -> Result<(Vec<u8>, Share), (Option<u16>, Error)> {
-    let denied = |problem| (Some(401), Error::new(ErrorKind::Denied, problem));
-    let signature = match server.options.api_key.as_ref().map(|key| key.check(head)).transpose() {
-        Ok(signature) => signature.flatten(),
+fn denied(problem: &str) -> Denial {
+    (Some(401), Error::new(ErrorKind::Denied, problem))
+}
+
+async fn admit(
+    server: &Server,
+    head: Parts,
+    body: Body,
+    record: &mut log::Open,
+    next: Next,
+) -> Result<Response, Denial> {
+    let proof = match key::check(server.options.api_keys.as_ref(), &head) {
+        Ok(proof) => proof,
         Err(problem) => {
-            body::decline(head, body, &server.options).await;
+            body::decline(&head, body, &server.options).await;
             return Err(denied(problem));
         }
     };
-    // Until its signature is checked anybody may have sent it, and so it must not crowd out those with the key.
-    let mut share = Share::of(if signature.is_some() { &server.unverified_budget } else { &server.body_budget });
-    let bytes =
-        body::read(head, body, server.max_body_bytes(), &server.options, &mut share).await.map_err(|error| {
-            // A gateway's own timeouts are 504.
-            ((error.kind() == ErrorKind::TimedOut).then_some(408), error)
-        })?;
-    if let Some(signature) = signature {
-        signature.check(head, &bytes).map_err(denied)?;
-        share = Share::of(&server.body_budget);
+    if let Proof::Key(key) = &proof {
+        record.saw_key(key.as_ref().and_then(|key| key.name.clone()));
     }
+    let (key, (bytes, mut share)) = match proof {
+        // A file goes to the disk as it comes, within limits of its own.
+        Proof::Key(key) if head.method == Method::POST && head.uri.path() == "/v1/files" => {
+            record.saw_length(&body);
+            return Ok(next.run(identified(head, body, key.as_ref(), record)).await);
+        }
+        Proof::Key(key) => (key, read(server, &head, body, &server.body_budget).await?),
+        Proof::Signature(signature) => {
+            // Until its signature is checked anybody may have sent it, and so it must not crowd out those with a key.
+            let (bytes, _unverified) = read(server, &head, body, &server.unverified_budget).await?;
+            let key = signature.check(&head, &bytes).map_err(denied)?;
+            record.saw_key(key.name.clone());
+            (Some(key), (bytes, Share::of(&server.body_budget)))
+        }
+    };
+    // The body counts against the budget for as long as the route may hold what it made of it.
     server.check_running().and_then(|()| share.hold_parsed(&bytes, &server.options)).map_err(|error| (None, error))?;
-    Ok((bytes, share))
+    record.saw_request(&bytes);
+    let is_large = bytes.len() > LARGE_BODY_BYTES;
+    let route = next.run(identified(head, bytes.into(), key.as_ref(), record));
+    if is_large { begin_apart(route).await.map_err(|error| (None, error)) } else { Ok(route.await) }
+}
+
+async fn read(server: &Server, head: &Parts, body: Body, budget: &Budget) -> Result<(Vec<u8>, Share), Denial> {
+    let mut share = Share::of(budget);
+    match body::read(head, body, server.max_body_bytes(), &server.options, &mut share).await {
+        Ok(bytes) => Ok((bytes, share)),
+        // A gateway's own timeouts are 504.
+        Err(error) => Err(((error.kind() == ErrorKind::TimedOut).then_some(408), error)),
+    }
+}
+
+fn identified(mut head: Parts, body: Body, key: Option<&Key>, record: &log::Open) -> Request {
+    let trace = spans::parent_in(&head.headers);
+    head.extensions.insert(Caller { request_id: record.id().to_owned(), trace, ..Caller::with_key(key) });
+    Request::from_parts(head, body)
 }
 
 /// A route parses its body before it first waits. For a large one that takes long enough to delay health checks, so
@@ -119,6 +158,9 @@ fn refuse(server: &Server, path: &str, status: Option<u16>, error: &Error) -> Re
         "generate" | "generate_stream" | "tokenize" | "info" => Dialect::Tgi,
         "embed" | "predict" | "rerank" => Dialect::Tei,
         "predictions" | "models" => Dialect::TorchServe,
+        "model" => Dialect::Converse,
+        _ if path.starts_with("/v1/messages") => Dialect::Messages,
+        _ if path.starts_with("/v1/responses") => Dialect::Responses,
         _ => Dialect::OpenAi,
     };
     let mut response =

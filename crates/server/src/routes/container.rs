@@ -1,18 +1,29 @@
 //! What SageMaker and a monitor ask of a container.
 
+use axum::Extension;
 use axum::extract::State;
+use axum::http::header::VARY;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderValue};
 use axum::response::Response;
 use bytes::Bytes;
 use serde_json::json;
 use tailrace_wire::{Dialect, Reply, Route};
 
 use super::{answer, describe, named_in, receive, refuse};
+use crate::caller::Caller;
 use crate::models::{Models, routed_to};
-use crate::{Server, body, prometheus};
+use crate::{Served, Server, body, metrics, page};
 
 pub(super) async fn ping(State(server): State<Server>) -> Response {
     describe(Dialect::Tgi, server.health().map(|_| json!({"status": "Healthy"})))
+}
+
+/// A browser gets the chat page, and anything else a health check.
+pub(super) async fn root(server: State<Server>, headers: HeaderMap) -> Response {
+    let mut response = if page::is_wanted(&headers) { page::index() } else { ping(server).await };
+    response.headers_mut().append(VARY, HeaderValue::from_static("accept"));
+    response
 }
 
 pub(super) async fn health(State(server): State<Server>) -> Response {
@@ -28,11 +39,16 @@ pub(super) async fn health(State(server): State<Server>) -> Response {
 }
 
 pub(super) async fn metrics(State(server): State<Server>) -> Response {
-    let text = prometheus::write(server.models().map_or(&[], Models::all));
-    body::whole(Reply::new(200, prometheus::CONTENT_TYPE, text))
+    let readings = server.models().map_or(&[][..], Models::all).iter().map(Served::reading).collect();
+    body::whole(Reply::new(200, metrics::CONTENT_TYPE, metrics::write(readings)))
 }
 
-pub(super) async fn invocations(State(server): State<Server>, head: Parts, bytes: Bytes) -> Response {
+pub(super) async fn invocations(
+    State(server): State<Server>,
+    Extension(caller): Extension<Caller>,
+    head: Parts,
+    bytes: Bytes,
+) -> Response {
     // SageMaker does not promise this header, so it is only ever a reason to stream.
     let api = head.headers.get("x-amzn-sagemaker-forwarded-api");
     let is_streaming_call = api.is_some_and(|api| api == "InvokeEndpointWithResponseStream");
@@ -44,7 +60,7 @@ pub(super) async fn invocations(State(server): State<Server>, head: Parts, bytes
         let routed = routed_to(&head.headers).filter(|name| models.all().len() > 1 || models.holder_of(name).is_some());
         let name = routed.or(named.as_deref()).or(body.model().filter(|_| models.has_several()));
         let choice = models.for_call(name, &head.headers, &body).map_err(unread)?;
-        answer(&server, choice, body, is_streaming_call).await
+        answer(&server, &caller, choice, body, is_streaming_call).await
     };
     respond.await.unwrap_or_else(refuse)
 }

@@ -1,34 +1,43 @@
 //! Every route, and what those that ask a model have in common.
 
 mod adapters;
+mod agents;
 mod container;
 mod openai;
 mod runtime;
+mod stored;
 mod tgi;
 mod tokenizer;
 mod torchserve;
+mod upload;
 
 use std::future::ready;
 
-use axum::Router;
 use axum::extract::State;
 use axum::http::request::Parts;
 use axum::http::{Method, Uri};
 use axum::response::Response;
-use axum::routing::{MethodRouter, delete, get, post};
+use axum::routing::{MethodRouter, any, delete, get, post};
+use axum::{Extension, Router};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use serde_json::Value;
 use tailrace_core::{Error, ErrorKind};
 use tailrace_wire::{Body, Dialect, Reply, Route};
 
+use crate::caller::Caller;
 use crate::exchange::{Exchange, Output, Refusal};
 use crate::models::{Choice, Models};
-use crate::{Server, body};
+use crate::{Server, body, page};
 
 pub(crate) fn all() -> Router<Server> {
     let predict = || post(torchserve::predict).put(torchserve::predict);
-    Router::new()
+    let with_asset = |router: Router<Server>, (path, content_type, text)| {
+        router.route(path, get(async move || page::file(content_type, text)))
+    };
+    page::ASSETS
+        .into_iter()
+        .fold(Router::new(), with_asset)
         .route("/ping", get(container::ping).post(container::ping))
         .route("/invocations", post(container::invocations))
         .route("/health", get(container::health))
@@ -39,6 +48,19 @@ pub(crate) fn all() -> Router<Server> {
         .route("/v1/models/{*name}", get(openai::model))
         .route("/v1/chat/completions", asking(Route::Chat, Dialect::OpenAi))
         .route("/v1/completions", asking(Route::Completions, Dialect::OpenAi))
+        .route("/v1/responses", asking(Route::Responses, Dialect::Responses))
+        .route("/v1/responses/input_tokens", post(agents::responses_input_tokens))
+        .route("/v1/responses/{*stored}", any(agents::stored_response))
+        .route("/v1/messages", asking(Route::Messages, Dialect::Messages))
+        .route("/v1/messages/count_tokens", post(agents::messages_count_tokens))
+        .route("/model/{name}/converse", agents::converse(Route::Converse))
+        .route("/model/{name}/converse-stream", agents::converse(Route::ConverseStream))
+        .route("/v1/files", get(stored::files).post(upload::create))
+        .route("/v1/files/{id}", get(stored::file).delete(stored::delete_file))
+        .route("/v1/files/{id}/content", get(stored::content))
+        .route("/v1/batches", get(stored::batches).post(stored::create_batch))
+        .route("/v1/batches/{id}", get(stored::batch))
+        .route("/v1/batches/{id}/cancel", post(stored::cancel_batch))
         .route("/v1/embeddings", asking(Route::Embeddings, Dialect::OpenAi))
         .route("/v1/rerank", asking(Route::Rerank, Dialect::OpenAi))
         .route("/v2/rerank", asking(Route::CohereRerank, Dialect::OpenAi))
@@ -50,7 +72,7 @@ pub(crate) fn all() -> Router<Server> {
         .route("/v1/unload_lora_adapter", post(adapters::unload))
         .route("/adapters", post(adapters::register))
         .route("/adapters/{*name}", delete(adapters::unregister))
-        .route("/", get(container::ping).post(container::invocations))
+        .route("/", get(container::root).post(container::invocations))
         .route("/generate", asking(Route::Generate, Dialect::Tgi))
         .route("/generate_stream", asking(Route::GenerateStream, Dialect::Tgi))
         .route("/info", get(tgi::info))
@@ -68,10 +90,10 @@ pub(crate) fn all() -> Router<Server> {
 
 /// A route whose body may name the model. Until that is chosen, errors are in `dialect`.
 fn asking(route: Route, dialect: Dialect) -> MethodRouter<Server> {
-    post(async move |State(server): State<Server>, head: Parts, bytes: Bytes| {
+    post(async move |State(server): State<Server>, Extension(caller), head: Parts, bytes: Bytes| {
         let respond = async {
             let (choice, body) = receive_for_model(&server, route, &head, bytes).map_err(|error| (dialect, error))?;
-            answer(&server, choice, body, false).await
+            answer(&server, &caller, choice, body, false).await
         };
         respond.await.unwrap_or_else(refuse)
     })
@@ -98,8 +120,14 @@ fn receive_for_model<'a>(
     Ok((choice, body))
 }
 
-async fn answer(server: &Server, choice: Choice<'_>, body: Body, always_stream: bool) -> Result<Response, Refusal> {
-    let exchange = Exchange::begin(server, choice, body, always_stream).await?;
+async fn answer(
+    server: &Server,
+    caller: &Caller,
+    choice: Choice<'_>,
+    body: Body,
+    always_stream: bool,
+) -> Result<Response, Refusal> {
+    let exchange = Exchange::begin(server, caller, choice, body, always_stream).await?;
     if !exchange.streams {
         return exchange.whole().await.map(body::whole);
     }
@@ -123,8 +151,13 @@ fn describe(dialect: Dialect, description: Result<Value, Error>) -> Response {
 
 async fn not_found(method: Method, uri: Uri) -> Response {
     let message = format!(
-        "there is no route {method} {}; try POST /v1/chat/completions, /v1/embeddings, /generate, /invocations or /endpoints/NAME/invocations",
+        "there is no route {method} {}; try POST /v1/chat/completions, /v1/responses, /v1/messages, /v1/embeddings, /generate, /invocations or /endpoints/NAME/invocations",
         uri.path()
     );
-    refuse((Dialect::OpenAi, Error::new(ErrorKind::NotFound, message)))
+    let dialect = match uri.path() {
+        path if path.starts_with("/v1/messages") => Dialect::Messages,
+        path if path.starts_with("/model/") => Dialect::Converse,
+        _ => Dialect::OpenAi,
+    };
+    refuse((dialect, Error::new(ErrorKind::NotFound, message)))
 }

@@ -1,7 +1,7 @@
 use axum::extract::{Path, State};
 use axum::response::Response;
 use serde_json::{Value, json};
-use tailrace_wire::{Dialect, openai};
+use tailrace_wire::{Dialect, Need, openai};
 
 use super::describe;
 use crate::models::Choice;
@@ -9,9 +9,23 @@ use crate::{Served, Server};
 
 /// The model's own card, and then those of its adapters.
 fn cards(server: &Server, served: &Served) -> Vec<Value> {
-    let base = openai::model_card(served.name(), served.model.model(), server.started);
+    let mut base = openai::model_card(served.name(), served.model.model(), server.started);
+    base["capabilities"] = capabilities(served).into();
     let adapters = served.adapters().into_iter().map(|(name, root)| openai::adapter_card(&name, &root, &base));
     std::iter::once(base.clone()).chain(adapters).collect()
+}
+
+/// The chat page offers only what can chat.
+fn capabilities(served: &Served) -> Vec<&'static str> {
+    let all = [
+        ("completion", served.can(Need::Generate)),
+        ("chat", served.can_chat()),
+        ("images", served.can(Need::ReadImages)),
+        ("embed", served.can(Need::Embed)),
+        ("rerank", served.can(Need::Rerank)),
+        ("classify", served.can(Need::Classify)),
+    ];
+    all.into_iter().filter_map(|(name, can)| can.then_some(name)).collect()
 }
 
 pub(super) fn list(server: &Server, models: &[Served]) -> Value {

@@ -1,5 +1,6 @@
 //! SageMaker Runtime, as AWS's own host serves it in front of a container.
 
+use axum::Extension;
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, HeaderValue};
 use axum::response::Response;
@@ -9,6 +10,7 @@ use tailrace_core::ErrorKind;
 use tailrace_wire::sagemaker::{self, RuntimeError};
 use tailrace_wire::{Reply, Route};
 
+use crate::caller::Caller;
 use crate::exchange::{Exchange, Output, Refusal};
 use crate::models::routed_to;
 use crate::{Server, body};
@@ -24,24 +26,27 @@ enum Operation {
 pub(super) async fn invoke(
     State(server): State<Server>,
     Path(name): Path<String>,
+    Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     bytes: Bytes,
 ) -> Response {
-    finish(run(Operation::Invoke, &server, &name, &headers, bytes).await, &headers)
+    finish(run(Operation::Invoke, &server, &caller, &name, &headers, bytes).await, &headers)
 }
 
 pub(super) async fn invoke_with_response_stream(
     State(server): State<Server>,
     Path(name): Path<String>,
+    Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     bytes: Bytes,
 ) -> Response {
-    finish(run(Operation::InvokeWithResponseStream, &server, &name, &headers, bytes).await, &headers)
+    finish(run(Operation::InvokeWithResponseStream, &server, &caller, &name, &headers, bytes).await, &headers)
 }
 
 async fn run(
     operation: Operation,
     server: &Server,
+    caller: &Caller,
     endpoint: &str,
     headers: &HeaderMap,
     bytes: Bytes,
@@ -60,7 +65,7 @@ async fn run(
     })?;
     let body = body.map_err(|error| model_error((choice.served.profile.dialect, error)))?;
     let always_stream = operation == Operation::InvokeWithResponseStream;
-    let exchange = Exchange::begin(server, choice, body, always_stream).await.map_err(model_error)?;
+    let exchange = Exchange::begin(server, caller, choice, body, always_stream).await.map_err(model_error)?;
     match operation {
         Operation::InvokeWithResponseStream => Ok(framed(exchange)),
         Operation::Invoke if exchange.streams => gathered(exchange).await.map(body::whole).map_err(model_error),

@@ -7,7 +7,7 @@ use axum::http::request::Parts;
 use axum::response::Response;
 use bytes::Bytes;
 use serde_json::json;
-use tailrace_core::{Error, TokenSpan};
+use tailrace_core::{Error, PromptToken, Request, TokenSpan};
 use tailrace_wire::{Body, Dialect, Reply, Route};
 use tokio::task::spawn_blocking;
 
@@ -34,12 +34,20 @@ pub(super) async fn detokenize(State(server): State<Server>, head: Parts, bytes:
     super::describe(Dialect::OpenAi, text.await.map(|text| json!({"prompt": text})))
 }
 
-async fn as_vllm(server: &Server, served: &Served, body: Body) -> Result<Reply, Error> {
-    let (mut request, writer) = body.read_tokenize()?;
-    drop(body);
+pub(super) async fn prompt_tokens(
+    server: &Server,
+    served: &Served,
+    mut request: Request,
+) -> Result<Vec<PromptToken>, Error> {
     let mut share = Share::of(&server.body_budget);
     server.images.fetch_all(std::slice::from_mut(&mut request), served, &mut share).await?;
-    let (tokens, context) = (served.model.prompt_tokens(request).await?, served.model.model().context);
+    served.model.prompt_tokens(request).await
+}
+
+async fn as_vllm(server: &Server, served: &Served, body: Body) -> Result<Reply, Error> {
+    let (request, writer) = body.read_tokenize()?;
+    drop(body);
+    let (tokens, context) = (prompt_tokens(server, served, request).await?, served.model.model().context);
     // There may be a million.
     spawn_blocking(move || writer.write(&tokens, context)).await.map_err(|_| Error::bug())
 }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 
+use axum::Extension;
 use axum::extract::{Path, State};
 use axum::http::HeaderMap;
 use axum::response::Response;
@@ -12,6 +13,7 @@ use tailrace_core::{Error, ErrorKind};
 use tailrace_wire::{Body, Dialect, Route};
 
 use super::{answer, describe as reply, openai, refuse};
+use crate::caller::Caller;
 use crate::{Served, Server, body};
 
 /// `name`, and perhaps `version` and `route`.
@@ -69,6 +71,7 @@ fn input<'a>(content_type: &str, bytes: &'a [u8]) -> Cow<'a, [u8]> {
 pub(super) async fn predict(
     State(server): State<Server>,
     Path(path): Path<Segments>,
+    Extension(caller): Extension<Caller>,
     headers: HeaderMap,
     bytes: Bytes,
 ) -> Response {
@@ -86,7 +89,7 @@ pub(super) async fn predict(
         Ok((server.models()?.for_call(path.get("name").map(String::as_str), &headers, &body)?, body))
     };
     let response = match understand() {
-        Ok((choice, body)) => answer(&server, choice, body, false).await,
+        Ok((choice, body)) => answer(&server, &caller, choice, body, false).await,
         Err(error) => Err((Dialect::TorchServe, error)),
     };
     response.unwrap_or_else(|(dialect, error)| {

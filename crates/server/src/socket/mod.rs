@@ -12,7 +12,7 @@ use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
 use axum::response::Response;
-use futures_util::future::select;
+use futures_util::future::{join, select};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -75,10 +75,10 @@ impl Server {
         Ok(())
     }
 
-    /// Ends the requests that are still open. Each is logged as it ends, so call this before the process exits.
+    /// Ends the requests that are still open, and the work on batches. Each is logged as it ends, so call this before the process exits.
     pub async fn cut_connections(&self) {
         self.cutting.cancel();
-        _ = timeout(CUT_TIME, self.connections.emptied()).await;
+        _ = timeout(CUT_TIME, join(self.connections.emptied(), self.workers.emptied())).await;
     }
 }
 
