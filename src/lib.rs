@@ -16,6 +16,8 @@
 mod calibration;
 #[doc(hidden)]
 pub mod flags;
+#[doc(hidden)]
+pub mod inspect;
 mod placement;
 mod speculate;
 
@@ -28,11 +30,12 @@ use tailrace_checkpoint::TextFiles;
 use tailrace_checkpoint::read_text;
 use tailrace_client::Client;
 pub use tailrace_client::{Dialect, Options as RemoteOptions};
+use tailrace_core::filled;
 pub use tailrace_core::{
     AdapterInfo, Adapters, Answer, BoxFuture, Candidate, ChatOptions, ClassifyOptions, Constraint, EmbedOptions, End,
-    Error, ErrorKind, Event, EventStream, FinishReason, Generate, Image, ImageSource, Implied, Label, Message,
-    ModelInfo, NewAdapter, NextTurn, Piece, Prompt, PromptToken, Request, Sampling, ScoreFunction, Side, Start, Stats,
-    StepTotals, Task, Token, TokenSpan, ToolCall, ToolChoice, Truncation, Usage,
+    Error, ErrorKind, Event, EventStream, FinishReason, Generate, Image, ImageSource, Implied, Label, MemoryUse,
+    Message, ModelInfo, NewAdapter, NextTurn, Piece, Prompt, PromptToken, Request, Sampling, ScoreFunction, Side,
+    Start, Stats, StepTotals, Task, Token, TokenSpan, ToolCall, ToolChoice, Truncation, Usage,
 };
 use tailrace_engine::{Engine, Parts, Speculation, StepLock, Templated, Text};
 use tailrace_fetch::HubSettings;
@@ -97,7 +100,7 @@ pub struct OpenError(AnyError);
 type AnyError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Loads a hub id, a folder, a `.gguf`, `.tar.gz` or `.mar` file or `s3://bucket/prefix`, downloading what the cache
-/// lacks. For `http(s)://...` and `sagemaker://name` it makes a client.
+/// lacks. For `http(s)://...`, `sagemaker://name` and `bedrock://model` it makes a client.
 ///
 /// This blocks, so call it outside async code. Requests to the model need a Tokio runtime.
 pub fn open(target: &str, options: &Options) -> Result<Arc<dyn Generate>, OpenError> {
@@ -158,11 +161,12 @@ fn start(id: &str, stored: &Model, files: TextFiles, options: &Options) -> Resul
     let (for_model, for_engine) = options.resolve()?;
     let device = Device::parse(options.device.as_deref())?;
     let own_adapter = stored.adapter_folder()?;
-    let parts = |Loaded { model, vision, adapter_loader, .. }| Parts {
+    let parts = |Loaded { model, vision, adapter_loader, memory, .. }| Parts {
         backend: model,
         vision: vision.map(|it| (it.vision, it.encoder)),
         adapter_loader,
         own_adapter,
+        memory: Some(filled!(MemoryUse { model_bytes: memory.model_bytes, cache_bytes: memory.cache_bytes })),
     };
     if let Some(pooler) = stored.pooler() {
         let loaded = device.load(stored, None, &for_model)?;

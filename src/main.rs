@@ -6,14 +6,30 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use clap_complete::Shell;
 
+/// Those that people bring another engine's flags to.
+const MODEL_COMMANDS: [&str; 6] = ["run", "serve", "batch", "show", "pull", "compile"];
+/// As clap has it.
+const USAGE_STATUS: i32 = 2;
+
 /// Runs an open language model and streams its tokens to any client.
 #[derive(Parser)]
 #[command(version)]
 enum Command {
     /// Stream an answer to the terminal, or chat
     Run(cli::run::Args),
-    /// Answer SageMaker, OpenAI, TGI, LMI and TorchServe clients
-    Serve(cli::serve::Args),
+    /// Answer OpenAI, Anthropic, Bedrock, SageMaker, TGI, LMI and TorchServe clients, and chat in a browser
+    Serve(Box<cli::serve::Args>),
+    /// Answer a file of requests, with no server
+    Batch(cli::batch::Args),
+    /// Fetch models into the cache
+    Pull(cli::cache::PullArgs),
+    /// List the models in the cache
+    #[command(alias = "ls")]
+    List(cli::cache::ListArgs),
+    /// Remove models from the cache, which other programs share
+    Rm(cli::cache::RemoveArgs),
+    /// Say what a model can do and how much memory it needs, without fetching its weights
+    Show(cli::show::Args),
     /// Pack weights ahead of time, so that a start takes moments
     Compile(cli::compile::Args),
     /// Measure latency, throughput and cost, and say which target to buy
@@ -41,9 +57,14 @@ enum Command {
 fn main() -> ExitCode {
     // A split checkpoint has a file for each tensor, and a server a socket for each client.
     _ = rlimit::increase_nofile_limit(u64::MAX);
-    let result = match Command::parse() {
+    let result = match parse() {
         Command::Run(args) => cli::run::main(args),
-        Command::Serve(args) => cli::serve::main(args),
+        Command::Serve(args) => cli::serve::main(*args),
+        Command::Batch(args) => cli::batch::main(args),
+        Command::Pull(args) => cli::cache::pull(args),
+        Command::List(args) => cli::cache::list(args),
+        Command::Rm(args) => cli::cache::remove(args),
+        Command::Show(args) => cli::show::main(args),
         Command::Bench(args) => cli::bench::main(*args),
         Command::Report(args) => cli::report::main(args),
         Command::Trace(args) => cli::trace::main(args),
@@ -69,6 +90,30 @@ fn main() -> ExitCode {
     };
     tailrace::flags::log::flush();
     code
+}
+
+/// Exits if the command line is wrong, or asks for help.
+fn parse() -> Command {
+    Command::try_parse().unwrap_or_else(|error| {
+        let arguments = Vec::from_iter(std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()));
+        let all = Command::command();
+        let command = arguments.first().and_then(|name| all.find_subcommand(name));
+        // To clap, llama.cpp's `-hf` asks for help.
+        let is_unknown =
+            error.kind() == clap::error::ErrorKind::UnknownArgument || arguments.iter().any(|it| it.starts_with("-hf"));
+        let Some(command) = command.filter(|it| is_unknown && MODEL_COMMANDS.contains(&it.get_name())) else {
+            error.exit()
+        };
+        let is_ours = |flag: &str| {
+            command.get_arguments().any(|it| it.get_long().is_some_and(|long| flag.strip_prefix("--") == Some(long)))
+        };
+        let lines = cli::other_flags::advice(&arguments, is_ours);
+        if lines.is_empty() {
+            error.exit();
+        }
+        lines.iter().for_each(|line| tailrace::flags::note(format_args!("error: {}", cli::printable(line))));
+        std::process::exit(USAGE_STATUS)
+    })
 }
 
 /// Through a buffer, since the generator panics on a closed pipe.

@@ -2,7 +2,7 @@
 
 use tailrace_fetch::HubSettings;
 use tailrace_gpu::{Gpus, Search};
-use tailrace_model::{Error, Loaded, Model, Options, Shards};
+use tailrace_model::{Error, Loaded, Model, Options, Shards, Survey};
 
 use crate::flags::note;
 
@@ -26,25 +26,38 @@ impl Device {
         }
     }
 
-    pub fn load(self, model: &Model, draft: Option<&Model>, options: &Options) -> Result<Loaded, Error> {
-        let on_cpu = || model.load_with_draft(draft, options);
-        let on_gpus = || {
+    /// Does some work on GPUs or on the CPU, as this says.
+    fn choose<T>(
+        self,
+        on_gpus: impl Fn(&Gpus) -> Result<T, Error>,
+        on_cpu: impl Fn() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let on_any_gpus = || {
             let gpus = Gpus::find(Search::from_env(), Some(HubSettings::from_env().own_cache.join("kernels")))?;
-            gpus.map(|gpus| model.load_on(&gpus, draft, options)).transpose()
+            gpus.as_ref().map(on_gpus).transpose()
         };
-        let loaded = match self {
-            Self::Cpu => on_cpu()?,
-            Self::Cuda => on_gpus()?.ok_or_else(|| {
+        match self {
+            Self::Cpu => on_cpu(),
+            Self::Cuda => on_any_gpus()?.ok_or_else(|| {
                 Error::Device("found no NVIDIA driver (libcuda.so.1), or no GPU; use --device cpu".to_owned())
-            })?,
-            Self::Auto => match on_gpus() {
+            }),
+            Self::Auto => match on_any_gpus() {
                 Err(Error::Device(cause)) => {
                     note(format_args!("WARNING: the GPU is NOT in use, and the CPU is far slower: {cause}"));
-                    on_cpu()?
+                    on_cpu()
                 }
-                loaded => loaded?.map_or_else(on_cpu, Ok)?,
+                done => done?.map_or_else(on_cpu, Ok),
             },
-        };
+        }
+    }
+
+    pub fn survey(self, model: &Model, options: &Options) -> Result<Survey, Error> {
+        self.choose(|gpus| model.survey_on(gpus, options), || model.survey(options))
+    }
+
+    pub fn load(self, model: &Model, draft: Option<&Model>, options: &Options) -> Result<Loaded, Error> {
+        let loaded =
+            self.choose(|gpus| model.load_on(gpus, draft, options), || model.load_with_draft(draft, options))?;
         let placement = loaded.model.placement();
         if let Shards::AtMost(asked) = options.shards
             && placement.shards < asked.get()

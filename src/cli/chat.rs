@@ -15,8 +15,20 @@ use super::note;
 /// Earlier turns are forgotten before an answer is left less than this share of the context.
 const ANSWER_SHARE: usize = 4;
 
+const HELP: &str = "\
+/clear   Start afresh
+/help    Show this
+/bye     End the chat, as Ctrl-D does
+Ctrl-C   End an answer";
+
 /// Each turn is `settings`, with the messages so far as its prompt. The `images` go with a chat's first question.
-pub fn main(model: &dyn Generate, mut settings: Request, images: Vec<Image>, runtime: &Runtime) -> Result<()> {
+pub fn main(
+    model: &dyn Generate,
+    mut settings: Request,
+    system: Option<Message>,
+    images: Vec<Image>,
+    runtime: &Runtime,
+) -> Result<()> {
     if model.model().embedding_size.is_some() {
         bail!("this model embeds; give a text as PROMPT, or `-` to read it from standard input");
     } else if model.model().is_reranker {
@@ -28,8 +40,9 @@ pub fn main(model: &dyn Generate, mut settings: Request, images: Vec<Image>, run
     }
     settings.required_room =
         (model.model().context.unwrap_or(0) / ANSWER_SHARE).min(settings.max_tokens.unwrap_or(usize::MAX));
+    settings.prompt = Prompt::Chat(Vec::from_iter(system));
     let (mut editor, mut messages) = (DefaultEditor::new()?, Vec::new());
-    note("Ctrl-C ends an answer, and Ctrl-D the chat. /clear starts afresh.");
+    note("Ctrl-C ends an answer, and /bye the chat. /help has more.");
     loop {
         let line = match editor.readline(">>> ") {
             Ok(line) => line,
@@ -41,6 +54,8 @@ pub fn main(model: &dyn Generate, mut settings: Request, images: Vec<Image>, run
         match line.trim_start_matches('\u{feff}').trim() {
             "" => {}
             "/clear" => messages.clear(),
+            "/help" | "/?" => note(HELP),
+            "/bye" | "/exit" | "/quit" => return Ok(()),
             text => {
                 let question = question(text, if messages.is_empty() { images.clone() } else { Vec::new() });
                 runtime.block_on(take_turn(model, &settings, &mut messages, question))?;
@@ -81,12 +96,14 @@ async fn take_turn(
     Ok(())
 }
 
-/// Forgets as few of the first turns as it takes to fit the context.
+/// Forgets as few of the first turns as it takes to fit the context. The prompt of `settings` is the system's, and stays.
 async fn ask(model: &dyn Generate, settings: &Request, messages: &mut Vec<Message>) -> Result<EventStream, Error> {
     let mut first = 0;
     loop {
         let (mut request, is_alone) = (settings.clone(), first + 1 == messages.len());
-        request.prompt = Prompt::Chat(messages[first..].to_vec());
+        if let Prompt::Chat(chat) = &mut request.prompt {
+            chat.extend_from_slice(&messages[first..]);
+        }
         request.required_room = if is_alone { 0 } else { request.required_room };
         match model.generate(request).await {
             Err(error) if error.kind() == ErrorKind::Invalid && !is_alone => first += 2,

@@ -1,7 +1,9 @@
 //! The commands. Answers go to standard output; everything else goes to standard error.
 
 mod answer;
+pub mod batch;
 pub mod bench;
+pub mod cache;
 mod chat;
 pub mod compile;
 mod container;
@@ -9,14 +11,16 @@ mod cuda;
 pub mod decode;
 pub mod deploy;
 pub mod endpoints;
-mod guard_args;
 pub mod image;
 mod json_flag;
+mod loading;
 pub mod local;
+pub mod other_flags;
 pub mod report;
 mod retrieval;
 pub mod run;
 pub mod serve;
+pub mod show;
 mod signals;
 mod table;
 pub mod trace;
@@ -28,7 +32,7 @@ use tailrace_fetch::progress_bar;
 const WATCHER: Watcher = Watcher { note: |line| note(line), bar: |work, bytes| progress_bar(work, bytes, true) };
 
 /// Without the control characters with which another's text could command the terminal.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', "")
 }
 

@@ -10,7 +10,7 @@ use clap::builder::BoolishValueParser;
 use tailrace::flags::adapter;
 use tailrace::flags::model_args::ModelArgs;
 use tailrace::flags::remote_args::RemoteArgs;
-use tailrace::{Image, ImageSource, Prompt, Request};
+use tailrace::{Image, ImageSource, Message, Prompt, Request};
 use tailrace_core::MAX_IMAGE_BYTES;
 
 use super::answer::Transcript;
@@ -23,7 +23,7 @@ const MAX_STDIN_BYTES: u64 = 64 << 20;
 #[derive(clap::Args)]
 pub struct Args {
     /// A hub id, such as HuggingFaceTB/SmolLM2-360M-Instruct, a folder, a .gguf, .tar.gz or .mar file,
-    /// s3://bucket/prefix, http(s)://... or sagemaker://endpoint
+    /// s3://bucket/prefix, http(s)://..., sagemaker://endpoint or bedrock://model
     target: String,
 
     /// The text to continue, embed or classify, or the query to rerank for; `-` reads it from standard input. Without one, this is a chat
@@ -33,25 +33,33 @@ pub struct Args {
     #[arg(long, env = "TAILRACE_CHAT", value_parser = BoolishValueParser::new())]
     chat: bool,
 
+    /// A system prompt, which makes the prompt a user's message
+    #[arg(long, env = "TAILRACE_SYSTEM", value_name = "TEXT")]
+    system: Option<String>,
+
     /// An image to ask about, which makes the prompt a user's message; may be repeated
     #[arg(long, env = "TAILRACE_IMAGE_FILE", value_name = "FILE")]
     image: Vec<PathBuf>,
 
     /// Print the prompt's vector [default: on for an embedder in this process]
-    #[arg(long, env = "TAILRACE_EMBED", requires = "prompt", conflicts_with_all = ["chat", "image"], value_parser = BoolishValueParser::new())]
+    #[arg(long, env = "TAILRACE_EMBED", requires = "prompt", conflicts_with_all = ["chat", "image", "system"], value_parser = BoolishValueParser::new())]
     embed: bool,
 
     /// A text for a reranker to score against the prompt; may be repeated
-    #[arg(long, env = "TAILRACE_DOCUMENT", value_name = "TEXT", requires = "prompt", conflicts_with_all = ["chat", "image", "embed"])]
+    #[arg(long, env = "TAILRACE_DOCUMENT", value_name = "TEXT", requires = "prompt", conflicts_with_all = ["chat", "image", "system", "embed"])]
     document: Vec<String>,
 
     /// Most tokens in an answer [default: 256, and no limit without a PROMPT]
     #[arg(long, env = "TAILRACE_MAX_TOKENS", value_name = "N")]
     max_tokens: Option<usize>,
 
-    /// 0 always takes the likeliest token [default: 0]
+    /// 0 always takes the likeliest token [default: 0, and with --top-p the model's own]
     #[arg(long, env = "TAILRACE_TEMPERATURE", allow_negative_numbers = true)]
     temperature: Option<f32>,
+
+    /// Sample from the likeliest tokens that together have this probability
+    #[arg(long, env = "TAILRACE_TOP_P", value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f32>,
 
     /// Makes a sampled answer repeatable
     #[arg(long, env = "TAILRACE_SEED")]
@@ -76,7 +84,9 @@ pub fn main(args: Args) -> Result<()> {
     };
     let mut request = Request::new(Prompt::Chat(Vec::new()));
     request.max_tokens = args.max_tokens;
-    request.sampling.temperature = args.temperature.or(Some(0.0));
+    // A greedy answer would take no notice of --top-p.
+    request.sampling.temperature = args.temperature.or(args.top_p.is_none().then_some(0.0));
+    request.sampling.top_p = args.top_p;
     (request.implied.max_tokens, request.implied.temperature) = (args.max_tokens.is_none(), args.temperature.is_none());
     request.sampling.seed = args.seed;
     request.validate()?;
@@ -87,14 +97,18 @@ pub fn main(args: Args) -> Result<()> {
 
     let model = tailrace::open(&args.target, &options)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let Some(text) = text else { return chat::main(&*model, request, images, &runtime) };
-    let (is_chat, adapter) = (args.chat || !images.is_empty(), request.adapter.as_deref());
+    let system = args.system.map(|text| Message::new("system", text));
+    let Some(text) = text else { return chat::main(&*model, request, system, images, &runtime) };
+    let (is_chat, adapter) = (args.chat || system.is_some() || !images.is_empty(), request.adapter.as_deref());
     if !args.document.is_empty() {
         return runtime.block_on(retrieval::rerank(&*model, &text, &args.document, adapter, args.json));
     } else if args.embed || model.model().embedding_size.is_some() && !is_chat {
         return runtime.block_on(retrieval::embed(&*model, text, adapter, args.json));
     }
-    request.prompt = if is_chat { Prompt::Chat(vec![chat::question(&text, images)]) } else { Prompt::Text(text) };
+    request.prompt = match is_chat {
+        true => Prompt::Chat(system.into_iter().chain([chat::question(&text, images)]).collect()),
+        false => Prompt::Text(text),
+    };
     request.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS);
     let (began, mut transcript) = (Instant::now(), Transcript::default());
     let events = runtime.block_on(model.generate(request))?;
@@ -107,6 +121,9 @@ pub fn main(args: Args) -> Result<()> {
     } else {
         writeln!(io::stdout())?;
         note(timed?.summary());
+    }
+    if !is_chat && model.model().has_chat_template && transcript.text.trim().is_empty() && args.max_tokens != Some(0) {
+        note("The model took the prompt for a finished text, and added nothing. To ask it as a question, add --chat.");
     }
     Ok(())
 }

@@ -108,7 +108,6 @@ impl Target {
         served.remote_adapters = remote_adapters;
         let id = served.model.model().id.clone();
 
-        served.note = note;
         served.is_named = self.name.is_some();
         let given = self.place.clone().filter(|_| !Client::is_remote(&id)).unwrap_or(id.clone());
         served.names = match self.name {

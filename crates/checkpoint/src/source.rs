@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tailrace_arch::{ModelSpec, Vision};
+use tailrace_arch::{Config, ModelSpec, Vision};
 
 use crate::Error;
 use crate::adapter::Adapter;
@@ -13,7 +13,7 @@ use crate::gguf::Gguf;
 use crate::pipeline::{PIPELINE_FILE, Pipeline};
 use crate::quantization::Quantization;
 use crate::store::{ADAPTER_FILE, Folder, only_gguf};
-use crate::tensors::Tensors;
+use crate::tensors::{Dtype, Tensors};
 use crate::text::{self, TextFiles};
 use crate::tokenizer::{TOKENIZER_FILE, TokenizerSettings};
 
@@ -151,6 +151,19 @@ impl Source {
 
     fn is_gguf(&self) -> bool {
         self.gguf.is_some()
+    }
+
+    /// The type that the config gives its weights. Checkpoints that give none are old, and in f32.
+    pub fn stated_dtype(&self) -> Result<Dtype, Error> {
+        let config = self.files.config()?;
+        let sections = [Some(config.clone()), config.section("text_config")?];
+        let stated =
+            |config: &Config| config.value("dtype").or(config.value("torch_dtype"))?.as_str().map(str::to_owned);
+        Ok(match sections.iter().flatten().find_map(stated).as_deref() {
+            None | Some("float32") => Dtype::F32,
+            Some("float16") => Dtype::F16,
+            Some(_) => Dtype::Bf16,
+        })
     }
 
     /// Whether the config alone cannot tell the size of the weights, since any of them may be quantised.

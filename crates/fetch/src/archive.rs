@@ -9,7 +9,7 @@ use tar::{Archive, EntryType};
 use zip::ZipArchive;
 
 use crate::HubSettings;
-use crate::shared::{lock, name_for, progress_bar};
+use crate::shared::{lock, name_for, note_source, progress_bar};
 use tailrace_checkpoint::Error;
 use tailrace_checkpoint::{holds_model, stays_inside};
 
@@ -26,16 +26,24 @@ const MAX_ENTRIES: usize = 100_000;
 /// Weights hardly compress, so an archive may unpack to this many times its size, and a GiB more.
 const MAX_GROWTH: u64 = 20;
 
+pub(crate) const FOLDER: &str = "archives";
+
+/// Where the archive with this canonical path is unpacked.
+pub(crate) fn home_of(archive: &Path, settings: &HubSettings) -> PathBuf {
+    settings.own_cache.join(FOLDER).join(name_for(&archive.to_string_lossy()))
+}
+
 /// Returns the folder that has the model.
 pub(crate) fn unpack(path: &Path, settings: &HubSettings) -> Result<PathBuf, Error> {
     let file = File::open(path).map_err(Error::io(path))?;
     let about = file.metadata().map_err(Error::io(path))?;
     let whole_path = path.canonicalize().map_err(Error::io(path))?;
-    let home = settings.own_cache.join("archives").join(name_for(&whole_path.to_string_lossy()));
+    let home = home_of(&whole_path, settings);
     let versions = home.join("unpacked");
     let partial = home.join("partial");
     let folder = versions.join(name_for(&format!("{} {:?}", about.len(), about.modified().ok())));
     let _lock = lock(&home)?;
+    note_source(&home, &whole_path.to_string_lossy());
     if !folder.exists() {
         let bar = progress_bar("Unpacking", about.len(), settings.show_progress);
         let input = BufReader::with_capacity(1 << 20, bar.wrap_read(file));

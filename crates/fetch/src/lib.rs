@@ -2,6 +2,7 @@
 
 mod archive;
 mod hub;
+pub mod inventory;
 mod mirror;
 mod shared;
 
@@ -9,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 pub use archive::{SETTINGS_FILES, extract_tar_gz};
 pub use hub::{HubSettings, is_hub_id};
-pub use shared::progress_bar;
+pub use shared::{name_for, progress_bar};
 use tailrace_aws::split_s3_uri;
 use tailrace_checkpoint::{ADAPTER_FILE, Adapter, Error, Files, Folder, Source, Store, has_ending, stays_inside};
 

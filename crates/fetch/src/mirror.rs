@@ -15,7 +15,7 @@ use tailrace_aws::{Aws, Bucket, Head, Object};
 use tokio::runtime::Runtime;
 
 use crate::HubSettings;
-use crate::shared::{lock, name_for, progress_bar};
+use crate::shared::{lock, name_for, note_source, progress_bar, refuse_weights};
 use tailrace_checkpoint::{Error, Store};
 
 const PART_BYTES: u64 = 8 << 20;
@@ -31,6 +31,7 @@ pub(crate) struct Mirror {
     home: PathBuf,
     files: PathBuf,
     shows_progress: bool,
+    skips_weights: bool,
     /// Whether S3 has each file that was asked for. `None` if it would not say.
     known: Mutex<HashMap<String, Option<bool>>>,
 }
@@ -63,17 +64,37 @@ impl Store for Mirror {
     }
 }
 
+pub(crate) const FOLDER: &str = "s3";
+
+fn location(bucket: &str, prefix: &str) -> String {
+    format!("{}/", format!("{bucket}/{prefix}").trim_end_matches('/'))
+}
+
+/// Where a prefix is copied to.
+pub(crate) fn home_of(bucket: &str, prefix: &str, settings: &HubSettings) -> PathBuf {
+    settings.own_cache.join(FOLDER).join(name_for(&location(bucket, prefix)))
+}
+
 impl Mirror {
     pub fn open(bucket: &str, prefix: &str, settings: &HubSettings) -> Result<Self, Error> {
-        let location = format!("{}/", format!("{bucket}/{prefix}").trim_end_matches('/'));
+        let location = location(bucket, prefix);
+        let home = home_of(bucket, prefix, settings);
         let (_, prefix) = location.split_once('/').unwrap_or_default();
-        let home = settings.own_cache.join("s3").join(name_for(&location));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::io(&home))?;
         let aws = runtime.block_on(Aws::from_env()).map_err(from_aws)?;
         let bucket = Bucket::new(aws.into(), bucket).map_err(from_aws)?;
         let files = home.join("files");
-        let shows_progress = settings.show_progress;
-        Ok(Self { runtime, bucket, prefix: prefix.to_owned(), home, files, shows_progress, known: Mutex::default() })
+        let (shows_progress, skips_weights) = (settings.show_progress, settings.skips_weights);
+        Ok(Self {
+            runtime,
+            bucket,
+            prefix: prefix.to_owned(),
+            home,
+            files,
+            shows_progress,
+            skips_weights,
+            known: Mutex::default(),
+        })
     }
 
     /// Whether S3 has refused to say anything of any file.
@@ -86,6 +107,7 @@ impl Mirror {
         let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
         let names = Vec::from_iter(names.iter().copied().filter(|name| !known.contains_key(*name)));
         let _lock = lock(&self.home)?;
+        note_source(&self.home, &format!("s3://{}/{}", self.bucket.name(), self.prefix));
         let head = async |name: &&str| self.bucket.head(&format!("{}{name}", self.prefix)).await.map_err(from_aws);
         let heads: Vec<_> =
             self.runtime.block_on(stream::iter(&names).map(head).buffered(PARALLEL_REQUESTS).try_collect())?;
@@ -93,6 +115,9 @@ impl Mirror {
         for (name, head) in names.iter().zip(&heads) {
             match head {
                 Head::Found(object) => {
+                    if self.skips_weights && !self.files.join(name).exists() {
+                        refuse_weights(name, object.size)?;
+                    }
                     downloads.extend(self.plan(name, object.clone()).map_err(Error::io(&self.home))?)
                 }
                 Head::Absent | Head::Denied => _ = fs::remove_file(self.files.join(name)),

@@ -29,7 +29,7 @@ pub(crate) fn hex(digest: Digest) -> String {
 }
 
 /// A file name that stands for any text.
-pub(crate) fn name_for(text: &str) -> String {
+pub fn name_for(text: &str) -> String {
     hex(digest(&SHA256, text.as_bytes()))[..32].to_owned()
 }
 
@@ -37,4 +37,26 @@ pub(crate) fn name_for(text: &str) -> String {
 pub(crate) fn lock(folder: &Path) -> Result<File, Error> {
     let file = fs::create_dir_all(folder).and_then(|()| File::create(folder.join("lock")));
     file.and_then(|file| file.lock().map(|()| file)).map_err(Error::io(folder))
+}
+
+/// For when weights are skipped, and a file has no header that could stand in for it.
+pub(crate) fn refuse_weights(name: &str, size: u64) -> Result<(), Error> {
+    /// The largest tokenizers are about half of this.
+    const MAX_SMALL_BYTES: u64 = 64 << 20;
+    match size <= MAX_SMALL_BYTES {
+        true => Ok(()),
+        false => {
+            Err(Error::Fetch(format!("{name} ({}) must be here for that; run `tailrace pull` first", HumanBytes(size))))
+        }
+    }
+}
+
+/// The file in a folder of our own cache that says what it is a copy of.
+pub(crate) const SOURCE_FILE: &str = "source";
+
+/// For `tailrace list`. A cache that cannot be written to is no reason to fail.
+pub(crate) fn note_source(home: &Path, source: &str) {
+    if !home.join(SOURCE_FILE).exists() {
+        _ = fs::write(home.join(SOURCE_FILE), source);
+    }
 }

@@ -26,7 +26,7 @@ use std::path::{Path, PathBuf};
 
 pub use agreement::check_against_cpu;
 pub use compiled::MANIFEST_FILE;
-pub use load::{Loaded, LoadedVision, Model, NoVision};
+pub use load::{Footprint, Loaded, LoadedVision, MemorySplit, Model, NoVision, Survey};
 pub use precision::Precision;
 pub use tailrace_backend::KvType;
 pub use tailrace_kernels::{Isa, Topology, TracedJob, keep_heap_lean};

@@ -10,7 +10,7 @@ use tailrace_bench::fmbench::{Config, Experiment, Settings};
 use tailrace_bench::{Plan, Subject};
 use tokio::runtime::Handle;
 
-use super::price_args::PriceArgs;
+use super::price_args::{Position, PriceArgs};
 use super::sagemaker::{check_endpoint, hardware_of, watched};
 use super::secrets::without_secrets;
 use super::subjects::{open_tokenizer, opener};
@@ -66,10 +66,12 @@ impl ConfigArgs {
         };
         let Config { name, title, region, experiments, counter, length, budgets, pricing, exports } =
             Config::read(path, settings)?;
-        let (region, count) = (options.remote.region.clone().or(region), experiments.len());
+        let region = options.remote.region.clone().or(region);
+        let targets = Vec::from_iter(experiments.iter().map(|experiment| experiment.about.target.as_str()));
+        let positions = Vec::from_iter((0..targets.len()).map(|index| Position::of(index, &targets)));
         let aws = connect(region.as_deref())?;
         (plan.title, plan.budgets, plan.exports) = (title, budgets, Some(exports));
-        for (index, experiment) in experiments.into_iter().enumerate() {
+        for (experiment, position) in experiments.into_iter().zip(positions) {
             runtime.block_on(check_endpoint(&experiment, options.remote.role_arn.as_deref(), &aws))?;
             let Experiment { mut about, variant, headers, secrets, envelope, workloads, loads, .. } = experiment;
             // Only the flag routes requests.
@@ -82,7 +84,7 @@ impl ConfigArgs {
             let shown = without_secrets(plan, &about.target, &options)?;
             let hardware = runtime.block_on(hardware_of(&shown, &options.remote, &aws));
             let open = opener(std::mem::replace(&mut about.target, shown), options);
-            prices.apply(&mut about, [index, count], &hardware, &pricing, None)?;
+            prices.apply(&mut about, position, &hardware, &pricing, None)?;
             let watched = watched(&about.target, routed.or(variant), &aws);
             plan.subjects.push(Subject {
                 about,

@@ -10,6 +10,30 @@ use crate::cli::{note, printable};
 
 const GIVEN: &str = "as given";
 
+/// Where a target stands among those that its price flags are for.
+#[derive(Clone, Copy)]
+pub struct Position {
+    index: usize,
+    count: usize,
+    /// It is `None` unless some targets are Bedrock's. Those are then priced by the token, and the others by the hour.
+    is_rented: Option<bool>,
+}
+
+impl Position {
+    pub fn of(index: usize, targets: &[&str]) -> Self {
+        // Provisioned throughput is paid for by the hour.
+        let is_rented = |target: &str| bedrock_model(target).is_some_and(|id| !id.contains(":provisioned-model/"));
+        let own = is_rented(targets[index]);
+        let alike = |targets: &[&str]| targets.iter().filter(|target| is_rented(target) == own).count();
+        let has_rented = targets.iter().any(|target| is_rented(target));
+        Self { index: alike(&targets[..index]), count: alike(targets), is_rented: has_rented.then_some(own) }
+    }
+}
+
+fn bedrock_model(target: &str) -> Option<&str> {
+    target.split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bedrock")).map(|(_, model)| model)
+}
+
 /// Each of the lists has one value for all targets, or one for each.
 #[derive(clap::Args)]
 #[command(next_help_heading = "Price")]
@@ -26,8 +50,9 @@ pub struct PriceArgs {
     #[arg(long, env = "TAILRACE_HOURLY_PRICE", value_name = "DOLLARS", value_delimiter = ',', value_parser = dollars)]
     hourly_price: Vec<f64>,
 
-    /// For a million prompt tokens and a million output tokens, such as 3/15
-    #[arg(long, env = "TAILRACE_TOKEN_PRICE", value_name = "IN/OUT", value_delimiter = ',', value_parser = token_price, conflicts_with = "hourly_price")]
+    /// For a million prompt tokens and a million output tokens, such as 3/15. Among bedrock:// targets and
+    /// others, it is for the former, and the other flags are for the latter
+    #[arg(long, env = "TAILRACE_TOKEN_PRICE", value_name = "IN/OUT", value_delimiter = ',', value_parser = token_price)]
     token_price: Vec<Price>,
 
     /// FMBench's pricing.yml [default: a small built-in table]
@@ -70,14 +95,24 @@ impl PriceArgs {
     pub fn apply(
         &self,
         about: &mut About,
-        [index, targets]: [usize; 2],
+        Position { index, count: targets, is_rented }: Position,
         hardware: &Hardware,
         pricing: &Pricing,
         model: Option<&String>,
     ) -> Result<()> {
-        let hourly = for_target("--hourly-price", &self.hourly_price, index, targets)?;
-        let given = hourly.map(|hourly| Price::Hourly { hourly, source: GIVEN.into() });
-        about.price = given.or(for_target("--token-price", &self.token_price, index, targets)?);
+        let by_token = || for_target("--token-price", &self.token_price, index, targets);
+        let by_hour = || {
+            let hourly = for_target("--hourly-price", &self.hourly_price, index, targets);
+            hourly.map(|hourly| hourly.map(|hourly| Price::Hourly { hourly, source: GIVEN.into() }))
+        };
+        about.price = match is_rented {
+            Some(true) => return by_token().map(|given| price_rented(about, given, pricing)),
+            Some(false) => by_hour()?,
+            None if !self.hourly_price.is_empty() && !self.token_price.is_empty() => {
+                bail!("--hourly-price and --token-price go together only where some targets are bedrock://; give one")
+            }
+            None => by_hour()?.or(by_token()?),
+        };
 
         let instance_type = for_target("--instance-type", &self.instance_type, index, targets)?;
         let claims = Claims {
@@ -106,5 +141,16 @@ impl PriceArgs {
             }
         }
         Ok(())
+    }
+}
+
+/// FMBench's configs give a Bedrock model's key in the price list as its instance type.
+fn price_rented(about: &mut About, given: Option<Price>, pricing: &Pricing) {
+    let key = about.instance_type.take();
+    about.price = given
+        .or_else(|| key.as_deref().into_iter().chain(bedrock_model(&about.target)).find_map(|key| pricing.find(key)));
+    about.instances = 1;
+    if about.price.is_none() {
+        note(format_args!("warning: no price is known for {}; give --token-price", printable(&about.name)));
     }
 }

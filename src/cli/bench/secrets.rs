@@ -13,7 +13,7 @@ pub fn without_secrets(plan: &mut Plan, target: &str, options: &Options) -> Resu
         return Ok(target.to_owned());
     }
     let mut remote = options.remote.clone();
-    if target.to_lowercase().starts_with("sagemaker://") {
+    if !target.to_lowercase().starts_with("http") {
         remote.secrets.extend(std::env::var("AWS_SESSION_TOKEN"));
     }
     let client = Client::new(target, remote)?;

@@ -13,7 +13,7 @@ use tailrace_package::Package;
 use tokio::runtime::Handle;
 
 use super::hardware::Hardware;
-use super::price_args::PriceArgs;
+use super::price_args::{Position, PriceArgs};
 use super::prompt_args::PromptArgs;
 use super::sagemaker::{hardware_of, watched};
 use super::secrets::without_secrets;
@@ -54,6 +54,7 @@ pub fn add_to(
     )?;
     let (remote, pricing, mut aws) = (&options.remote, prices.pricing()?.unwrap_or_default(), None);
 
+    let places = Vec::from_iter(targets.iter().map(|&(_, target)| target));
     for (index, (&(name, target), counter)) in targets.iter().zip(counters).enumerate() {
         let shown = without_secrets(plan, target, options)?;
         let name = name.unwrap_or(&shown).to_owned();
@@ -81,7 +82,7 @@ pub fn add_to(
             is_stand_in: None,
             parameters: Default::default(),
         };
-        prices.apply(&mut about, [index, targets.len()], &hardware, &pricing, remote.model.as_ref())?;
+        prices.apply(&mut about, Position::of(index, &places), &hardware, &pricing, remote.model.as_ref())?;
         let mut own_options = options.clone();
         let adapters = adapter::request_names(target, &mut own_options);
         let with_adapters = |workload: &Workload| Workload { adapters: adapters.clone(), ..workload.clone() };

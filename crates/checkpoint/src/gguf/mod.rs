@@ -8,6 +8,7 @@ mod tensors;
 mod tokenizer;
 
 use std::io::Read;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
@@ -35,6 +36,17 @@ pub fn refuse_unsupported_gguf(name: &str, mut start: impl Read) -> Result<(), E
         tokenizer::refuse_unsupported(&metadata)?;
     }
     entries.iter().try_for_each(|entry| tensors::element(entry, Path::new(name)).map(drop))
+}
+
+/// Where the tensors lie that hold RoPE's settings. It is `None` unless `start` has the whole header.
+pub(crate) fn rope_ranges(name: &str, mut start: &[u8]) -> Option<Vec<Range<u64>>> {
+    /// There are three such tensors, with an f32 for each pair of a head's dimensions.
+    const MAX_TENSORS: usize = 3;
+    const MAX_VALUES: usize = 1 << 16;
+    let (_, entries) = header::parse(Path::new(name), &mut start).ok()?;
+    let of_rope = entries.iter().filter(|entry| entry.name.starts_with("rope_")).take(MAX_TENSORS);
+    let bytes = |entry: &header::Entry| (entry.shape[0].min(MAX_VALUES) * size_of::<f32>()) as u64;
+    Some(of_rope.map(|entry| entry.start..entry.start.saturating_add(bytes(entry))).collect())
 }
 
 impl Gguf {

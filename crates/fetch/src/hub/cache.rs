@@ -11,15 +11,20 @@ use tailrace_checkpoint::Error;
 
 const PARTIAL: &str = ".partial";
 
-pub(super) struct Cache {
-    folder: PathBuf,
-    locks: PathBuf,
+pub(crate) struct Cache {
+    pub folder: PathBuf,
+    pub locks: PathBuf,
 }
 
 impl Cache {
     pub fn new(root: &Path, id: &str) -> Self {
         let name = format!("models--{}", id.replace('/', "--"));
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+    }
+
+    /// The id of the model that has a folder of this name.
+    pub fn id_of(folder: &str) -> Option<String> {
+        Some(folder.strip_prefix("models--")?.replacen("--", "/", 1))
     }
 
     pub fn commit_of(&self, revision: &str) -> Option<String> {

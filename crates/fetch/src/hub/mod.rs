@@ -3,18 +3,21 @@
 mod cache;
 mod client;
 mod download;
+mod header;
 mod settings;
 mod tag;
 
 use std::path::{Path, PathBuf};
 
 pub use settings::HubSettings;
-pub(crate) use tag::split_tag;
+pub(crate) use tag::{parts_with_tag, split_tag};
+use tempfile::TempDir;
 
-use self::cache::Cache;
+pub(crate) use self::cache::Cache;
 use self::client::{Hub, Lookup};
+use crate::shared::refuse_weights;
 use tailrace_checkpoint::Error;
-use tailrace_checkpoint::{ADAPTER_FILE, Store, has_ending, refuse_unsupported_gguf, stays_inside};
+use tailrace_checkpoint::{ADAPTER_FILE, Store, has_ending, has_header, refuse_unsupported_gguf, stays_inside};
 
 /// One commit of a repository. All files come from it, even if its branch moves meanwhile.
 pub(crate) struct Repo {
@@ -23,6 +26,8 @@ pub(crate) struct Repo {
     commit: String,
     /// Or why only the cache may be used.
     hub: Result<Hub, Error>,
+    /// It holds the headers that stand in for weights, if those are skipped.
+    headers: Option<TempDir>,
 }
 
 pub fn is_hub_id(id: &str) -> bool {
@@ -78,6 +83,7 @@ impl Repo {
         let has = |commit: &str, name| cache.snapshot(commit, name).exists();
         let cached = cache.known_commit(revision);
         let cached = cached.filter(|commit| has(commit, first_file) || may_be_adapter && has(commit, ADAPTER_FILE));
+        let headers = settings.skips_weights.then(TempDir::new).transpose().map_err(Error::io(std::env::temp_dir()))?;
         let resolve = || {
             let hub = connect(id, settings)?;
             match hub.look_up(revision, first_file)? {
@@ -99,7 +105,7 @@ impl Repo {
             (Err(error), Some(commit)) => (commit, Err(error)),
             (Err(error), None) => return Err(error),
         };
-        Ok(Self { cache, revision: revision.to_owned(), commit, hub })
+        Ok(Self { cache, revision: revision.to_owned(), commit, hub, headers })
     }
 }
 
@@ -114,7 +120,10 @@ impl Store for Repo {
 
     /// Points the revision at this commit. Until all its files are there, the last whole one stays the fallback.
     fn mark_whole(&self) {
-        if self.revision != self.commit && self.cache.commit_of(&self.revision).as_ref() != Some(&self.commit) {
+        if self.headers.is_none()
+            && self.revision != self.commit
+            && self.cache.commit_of(&self.revision).as_ref() != Some(&self.commit)
+        {
             // A read-only cache is no reason to fail.
             _ = self.cache.set_commit(&self.revision, &self.commit);
         }
@@ -124,6 +133,10 @@ impl Store for Repo {
         let path = self.cache.snapshot(&self.commit, name);
         if path.exists() {
             return Ok(Some(path));
+        }
+        let header = self.headers.as_ref().filter(|_| has_header(name)).map(|folder| folder.path().join(name));
+        if header.as_ref().is_some_and(|header| header.exists()) {
+            return Ok(header);
         }
         let Some(hub) = self.hub.as_ref().ok().filter(|_| !self.cache.is_known_absent(&self.commit, name)) else {
             return Ok(None);
@@ -137,6 +150,11 @@ impl Store for Repo {
                 return Ok(None);
             }
         };
+        if let Some(header) = header {
+            return header::fetch(|| hub.get(&self.commit, name), name, remote.size, &header).map(|()| Some(header));
+        } else if self.headers.is_some() {
+            refuse_weights(name, remote.size)?;
+        }
         let (blob, _lock) = self.cache.lock_blob(&remote.etag)?;
         if !blob.metadata().is_ok_and(|blob| blob.len() == remote.size) {
             // A GGUF file has its settings in its first megabytes. A failure to get them is the download's to report.

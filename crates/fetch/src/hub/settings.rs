@@ -12,6 +12,8 @@ pub struct HubSettings {
     pub own_cache: PathBuf,
     pub token: Option<String>,
     pub offline: bool,
+    /// A file of weights that is not in the cache yet is stood in for by its header, and cannot be loaded.
+    pub skips_weights: bool,
     pub show_progress: bool,
     /// For an answer about a file.
     pub metadata_timeout: Duration,
@@ -48,6 +50,7 @@ impl HubSettings {
                 .map(|token| token.trim_start_matches('\u{feff}').trim().to_owned())
                 .filter(|token| !token.is_empty()),
             offline: flag("HF_HUB_OFFLINE") || flag("TRANSFORMERS_OFFLINE"),
+            skips_weights: false,
             show_progress: !flag("HF_HUB_DISABLE_PROGRESS_BARS"),
             metadata_timeout: seconds("HF_HUB_ETAG_TIMEOUT"),
             download_timeout: seconds("HF_HUB_DOWNLOAD_TIMEOUT"),

@@ -24,6 +24,17 @@ pub(super) fn models(files: &[String]) -> Vec<&str> {
     models
 }
 
+/// All parts of the model that the tag picks.
+pub(crate) fn parts_with_tag(files: &[String], tag: &str) -> Vec<String> {
+    let Some(first) = models(files).into_iter().find(|path| has_tag(path, tag)) else { return Vec::new() };
+    let stem = first.rsplit_once("00001-of-").map(|(stem, _)| stem);
+    let is_part = |path: &&String| {
+        let number = stem.and_then(|stem| path.strip_prefix(stem)?.split_once("-of-"));
+        *path == first || number.is_some_and(|(number, _)| number.parse::<u32>().is_ok())
+    };
+    files.iter().filter(is_part).cloned().collect()
+}
+
 /// The tag must be a whole word of the path, so that `F16` does not pick `BF16`, nor `Q4_K` pick `Q4_K_M`.
 pub(super) fn has_tag(path: &str, tag: &str) -> bool {
     let (path, tag) = (path.to_ascii_lowercase(), tag.to_ascii_lowercase());

@@ -50,6 +50,12 @@ impl Budget {
             + self.block_bytes.iter().sum::<usize>()
     }
 
+    /// All that it takes to run one sequence of so many tokens.
+    pub fn needed_for(&self, tokens: usize) -> usize {
+        let ([main, window], blocks) = (self.block_bytes, tokens.div_ceil(BLOCK_TOKENS));
+        self.needed() - main - window + blocks * main + blocks.min(self.window_span) * window
+    }
+
     pub fn fits(&self) -> bool {
         self.available.is_none_or(|available| available >= self.needed())
     }

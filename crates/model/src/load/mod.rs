@@ -13,6 +13,7 @@ pub(crate) mod matrix;
 pub(crate) mod pack;
 mod plan;
 mod stored;
+mod survey;
 mod tower;
 pub(crate) mod vector;
 
@@ -30,8 +31,10 @@ use self::capacity::StepLimits;
 use self::find::Found;
 use self::gptq::Calibrator;
 use self::pack::Packer;
+pub use self::plan::MemorySplit;
 use self::plan::{Outline, Planner, Remedies};
 use self::stored::{Located, Stored};
+pub use self::survey::{Footprint, Survey};
 pub use self::tower::{LoadedVision, NoVision};
 use crate::compiled::{self, Compiled, Staging, Writer};
 use crate::cpu::Processor;
@@ -57,6 +60,7 @@ pub struct Loaded {
     pub vision: Result<LoadedVision, NoVision>,
     /// `None` if the device lacks adapters.
     pub adapter_loader: Option<Arc<dyn AdapterLoader>>,
+    pub memory: MemorySplit,
 }
 
 impl Model {
@@ -88,6 +92,12 @@ impl Model {
         Ok(self.source.adapter().map(Adapter::folder).transpose()?)
     }
 
+    /// Brings all of its files to this machine, and checks that they hold its weights.
+    pub fn fetch(&self) -> Result<(), Error> {
+        self.adapter_folder()?;
+        self.locate(None).map(drop)
+    }
+
     /// Loads the model on the CPU.
     pub fn load(&self, options: &Options) -> Result<Box<dyn Backend>, Error> {
         Ok(self.load_with_draft(None, options)?.model)
@@ -105,11 +115,7 @@ impl Model {
         draft_model: Option<&Self>,
         options: &Options,
     ) -> Result<Loaded, Error> {
-        let context = options.context.unwrap_or(self.spec.default_context());
-        if context > self.spec.context {
-            let message = format!("--context {context} is more than the model's {} tokens", self.spec.context);
-            return Err(Error::Settings(message));
-        }
+        let context = self.context(options)?;
         let has_adapters = options.has_adapters || self.source.adapter().is_some();
         let needed_ops = [Some(self), draft_model].into_iter().flatten().flat_map(|model| model.spec.optional_ops());
         let mut needed_ops = needed_ops.chain(has_adapters.then_some(OptionalOp::Adapters));
@@ -122,17 +128,7 @@ impl Model {
         let draft =
             draft_model.map(|draft| draft.locate(draft.compiled.is_none().then_some(Precision::Int8))).transpose()?;
         let tower = self.locate_tower::<H>(own.precision(), options);
-        let indivisible_rows = match &tower {
-            _ if self.spec.runs_whole_texts() => context,
-            Ok(tower) if self.spec.paged_caches().any(|cache| cache.images_see_ahead) => tower.vision.max_tile_tokens(),
-            _ => 0,
-        };
-        let step_tokens = H::STEP_TOKENS.max(2 * options.max_batch) + indivisible_rows;
-        let kv_type =
-            options.kv_type.unwrap_or(if H::Device::IS_GPU { KvType::F16 } else { own.precision().kv_type() });
-        let workers = options.threads.max(1);
-        let limits =
-            StepLimits { context, max_batch: options.max_batch, step_tokens, indivisible_rows, workers, kv_type };
+        let limits = self.step_limits::<H>(context, own.precision(), tower.as_ref().ok().map(|it| it.vision), options);
         let planner = Planner {
             model: own.outline()?,
             draft: draft.as_ref().map(Located::outline).transpose()?,
@@ -172,6 +168,7 @@ impl Model {
                 Err(cause) => Err(cause),
             },
             adapter_loader: H::Device::supports(OptionalOp::Adapters).then(loader),
+            memory: plan.memory,
         })
     }
 
@@ -222,6 +219,33 @@ impl Model {
             writer.add_weights(found, Packer::new(spec, found, precision, &mut cpu)?)?;
         }
         writer.finish(&files)
+    }
+
+    fn context(&self, options: &Options) -> Result<usize, Error> {
+        let context = options.context.unwrap_or(self.spec.default_context());
+        if context > self.spec.context {
+            let message = format!("--context {context} is more than the model's {} tokens", self.spec.context);
+            return Err(Error::Settings(message));
+        }
+        Ok(context)
+    }
+
+    fn step_limits<H: Hardware>(
+        &self,
+        context: usize,
+        precision: Precision,
+        vision: Option<&Vision>,
+        options: &Options,
+    ) -> StepLimits {
+        let indivisible_rows = match vision {
+            _ if self.spec.runs_whole_texts() => context,
+            Some(vision) if self.spec.paged_caches().any(|cache| cache.images_see_ahead) => vision.max_tile_tokens(),
+            _ => 0,
+        };
+        let step_tokens = H::STEP_TOKENS.max(2 * options.max_batch) + indivisible_rows;
+        let kv_type = options.kv_type.unwrap_or(if H::Device::IS_GPU { KvType::F16 } else { precision.kv_type() });
+        let workers = options.threads.max(1);
+        StepLimits { context, max_batch: options.max_batch, step_tokens, indivisible_rows, workers, kv_type }
     }
 
     fn smaller_forms(&self) -> Remedies<'_> {

@@ -17,6 +17,28 @@ use crate::{Error, Options, Precision, Shards, shard};
 pub(super) struct MemoryPlan {
     pub shards: usize,
     pub blocks: BlockCounts,
+    pub memory: MemorySplit,
+}
+
+/// What a model takes, over all of its devices.
+#[derive(Clone, Copy)]
+pub struct MemorySplit {
+    /// With the buffers of a step.
+    pub model_bytes: usize,
+    pub cache_bytes: usize,
+}
+
+impl MemoryPlan {
+    fn new(shards: usize, blocks: BlockCounts, budgets: &[Budget]) -> Self {
+        let caches = |Budget { block_bytes: [full, window], state_bytes, .. }: &Budget| {
+            full * blocks.full + window * blocks.window + state_bytes * blocks.states
+        };
+        let memory = MemorySplit {
+            model_bytes: budgets.iter().map(|budget| budget.weight_bytes + budget.working_bytes).sum(),
+            cache_bytes: budgets.iter().map(caches).sum(),
+        };
+        Self { shards, blocks, memory }
+    }
 }
 
 /// A model, as far as its size goes.
@@ -45,7 +67,12 @@ pub(super) struct Planner<'a> {
 impl<'a> Outline<'a> {
     /// The outline without a look at the checkpoint, which is taken to be in bf16.
     pub fn assumed(spec: &'a ModelSpec, precision: Precision) -> Self {
-        let shape = |matrix| packed_shape(matrix, precision.format(Dtype::Bf16, matrix));
+        Self::of_dtype(spec, Dtype::Bf16, precision)
+    }
+
+    /// The outline of a checkpoint whose weights all have one type.
+    pub fn of_dtype(spec: &'a ModelSpec, dtype: Dtype, precision: Precision) -> Self {
+        let shape = |matrix| packed_shape(matrix, precision.format(dtype, matrix));
         Self { spec, shapes: spec.matrices().map(shape).collect() }
     }
 
@@ -147,7 +174,7 @@ impl Planner<'_> {
         let of_step = (step_tokens + context).div_ceil(BLOCK_TOKENS) + options.max_batch;
         if self.model.spec.runs_whole_texts() {
             let blocks = BlockCounts { full: of_step, window: of_step, states: options.max_batch };
-            return Ok(MemoryPlan { shards, blocks });
+            return Ok(MemoryPlan::new(shards, blocks, &budgets));
         }
         // A block has the same number on every device.
         let states = budgets.iter().map(|budget| budget.state_slots(options.max_batch)).min().unwrap_or(0);
@@ -158,7 +185,12 @@ impl Planner<'_> {
             let [full, window] = budget.with_states(states).kv_blocks(options.kv_cache_bytes, self.limits.context)?;
             blocks = BlockCounts { full: blocks.full.min(full), window: blocks.window.min(window), states };
         }
-        Ok(MemoryPlan { shards, blocks })
+        Ok(MemoryPlan::new(shards, blocks, &budgets))
+    }
+
+    /// The model's budget on one device, however much memory that has.
+    pub fn unsplit_budget<H: Hardware>(&self) -> Result<Budget, Error> {
+        Ok(self.budgets::<H>(&self.model, 1, &Memory::Shared(None))?.remove(0))
     }
 
     /// Returns a budget for each memory that the model would be in.
