@@ -1,12 +1,14 @@
 import os
+import shutil
 import subprocess
 
 import loopback  # noqa: F401
 import pytest
 from fake_hub import write_tiny
 from harness import MODEL, ROOT, Server
+from playwright.sync_api import sync_playwright
 
-for name in [name for name in os.environ if name.startswith(("TAILRACE_", "AWS_"))]:
+for name in [name for name in os.environ if name.startswith(("TAILRACE_", "AWS_", "OTEL_", "OPENAI_", "ANTHROPIC_"))]:
     del os.environ[name]
 os.environ.update(
     AWS_ACCESS_KEY_ID="test",
@@ -22,6 +24,20 @@ os.environ.update(
     NO_PROXY="127.0.0.1",
     no_proxy="127.0.0.1",
 )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_state(tmp_path_factory):
+    """No server of the tests finds the user's batches."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    offline = ["--disable-background-networking", "--disable-quic"]
+    offline += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
 
 
 @pytest.fixture(scope="session")

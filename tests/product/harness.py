@@ -128,9 +128,22 @@ class Server:
     def threads(self):
         return int(re.search(r"(\d+) (?:pinned )?thread", self.log)[1])
 
-    def openai(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+    def openai(self, key="unused"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
 
-    def runtime(self):
+    def anthropic(self, key="unused"):
+        # It takes seconds to import, and few tests need it.
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0)
+
+    def runtime(self, service="sagemaker-runtime", **options):
         config = Config(retries={"total_max_attempts": 1}, read_timeout=300)
-        return boto3.client("sagemaker-runtime", endpoint_url=self.url, config=config)
+        return boto3.client(service, endpoint_url=self.url, config=config, **options)
+
+    def bedrock(self, **options):
+        return self.runtime("bedrock-runtime", **options)
+
+    def records(self):
+        """Those of requests, in a log of JSON."""
+        return [json.loads(line) for line in self.log.splitlines() if '"request_id"' in line]

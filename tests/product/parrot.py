@@ -47,7 +47,7 @@ def write_parrot(folder, template, scripts, special=(), ends=()):
             "intermediate_size": width,
             "num_hidden_layers": 1,
             "num_attention_heads": width // 16,
-            "max_position_embeddings": 2048,
+            "max_position_embeddings": 4096,
             "tie_word_embeddings": False,
             "eos_token_id": [tokens.index(it) for it in [END, *ends]],
         },

@@ -483,3 +483,12 @@ def test_results_of_format_version_1_open_whole(tmp_path):
     )
     (folder / "runs.json").write_text('{"version": 2}')
     assert_fails(tailrace("report", folder), "upgrade")
+
+
+def test_host_it_or_rent_it(server, tmp_path):
+    """Rented, a request costs $0.004. So $3.60 an hour pays from a quarter of a request a second on."""
+    targets = [f"host={server.url}", "rent=bedrock://vendor.model-v1:0", "--prompt-tokens", 40, "--output-tokens", 4]
+    prices = ["--hourly-price", 3.6, "--token-price", "0/1000", "--requests", 3]
+    bench(tmp_path, *targets, *prices, env={"AWS_ENDPOINT_URL": server.url})
+    for traffic, choice in [("0.2", "rent"), ("0.3", "host")]:
+        assert f"Choose {choice} " in tailrace("report", tmp_path, "--traffic", traffic).stdout

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from cloud import Local
-from harness import MODEL, assert_fails, folder_of, tailrace
+from harness import MODEL, Server, assert_fails, folder_of, tailrace
 from scripted_server import Script, ScriptedServer
 from test_bench import bench, rows
 
@@ -285,7 +285,6 @@ def test_a_mistake_is_named_with_its_line_before_any_request(data, tmp_path):
     with ScriptedServer() as server:
         for old, new, cause in [
             ("{region}", "{place}", "-A place=VALUE"),
-            ("{script}", "bedrock_predictor.py", "`first` a Bedrock experiment"),
             ("{endpoint}", '"<your-endpoint-name>"', "`experiments[0].ep_name`"),
             ("    - 2\n", "    - many\n", "`experiments[0].concurrency_levels[1]`"),
             ("parameter_set: common", "parameter_set: other", "`experiments[0].inference_spec.parameter_set`"),
@@ -305,3 +304,18 @@ def test_a_mistake_is_named_with_its_line_before_any_request(data, tmp_path):
         result = tailrace("bench", *flags(data, server.url), "--tokenizer", MODEL, "-o", tmp_path / "out")
         assert_fails(result, "absent.jsonl:2: the row has no `context`")
         assert server.seen == []
+
+
+def test_a_bedrock_experiment_calls_converse_and_is_priced_by_the_token(data, tmp_path):
+    config = with_spec("parameters: {{max_tokens: 3, caching: no}}", "stream: True")
+    with Server(MODEL, "--log-requests", "bodies", "--log-format", "json") as server:
+        command = flags(data, "vendor.model-v1:0", config, "bedrock_predictor.py", "vendor.model-v1:0")
+        bench(tmp_path / "out", *command, env={"AWS_ENDPOINT_URL": server.url})
+    sent = server.records()[-1]
+    assert sent["path"] == "/model/vendor.model-v1%3A0/converse-stream"
+    assert json.loads(sent["request"])["inferenceConfig"] == {"maxTokens": 3, "temperature": 0.1, "topP": 0.9}
+    run = rows(tmp_path / "out/summary.csv")[0]
+    tokens = [float(run[f"{kind}_tokens_mean"]) for kind in ("prompt", "output")]
+    assert float(run["cost_per_10k_transactions"]) == pytest.approx(
+        10 * (0.003 * tokens[0] + 0.015 * tokens[1]), rel=1e-3
+    )

@@ -1,9 +1,6 @@
 """The report, in a real browser."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 from scripted_server import Script, ScriptedServer
 from test_bench import bench, rows
 
@@ -24,13 +21,6 @@ def results(tmp_path_factory):
             folder, *targets, "--concurrency", "1,4", "--requests", 8, "--hourly-price", "50,1", "--slo", "latency=5s"
         )
     return folder
-
-
-@pytest.fixture(scope="module")
-def browser():
-    offline = ["--disable-background-networking", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)
 
 
 @pytest.mark.parametrize("width", [1280, 360])

@@ -1,0 +1,124 @@
+"""Times live streams with and without a batch beside them, and `tailrace batch` against the server's best throughput.
+
+It fails if a target is missed.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from openai import OpenAI
+from servers import TAILRACE, THREADS, WORK, checkpoint, serving, tailrace_command
+from workloads import Workload, complete, measure, random_prompt
+
+MAX_SLOWDOWN, LEAST_SHARE = 0.10, 0.95
+PROMPT_TOKENS, NEW_TOKENS = 128, 64
+LIVE_PROMPT_TOKENS, LIVE_NEW_TOKENS = 32, 192
+# So many lines keep a batch busy for longer than the live streams last.
+LINES_BESIDE_STREAMS = 2000
+
+
+def lines(count: int, ids: random.Random) -> str:
+    def line(index: int) -> str:
+        body = {"prompt": random_prompt(ids, PROMPT_TOKENS), "max_tokens": NEW_TOKENS}
+        body |= {"temperature": 0, "ignore_eos": True}
+        return json.dumps({"custom_id": str(index), "url": "/v1/completions", "body": body})
+
+    return "\n".join(map(line, range(count)))
+
+
+@contextmanager
+def running_batch(url: str, ids: random.Random) -> Iterator[None]:
+    """Yields once a batch has filled the engine and answered its first lines."""
+    client = OpenAI(base_url=f"{url}/v1", api_key="none")
+    file = client.files.create(file=lines(LINES_BESIDE_STREAMS, ids).encode(), purpose="batch")
+    batch = client.batches.create(input_file_id=file.id, endpoint="/v1/completions", completion_window="24h")
+    while not (counts := client.batches.retrieve(batch.id).request_counts) or not counts.completed:
+        time.sleep(0.2)
+    yield
+    if client.batches.cancel(batch.id).status != "cancelling":
+        raise SystemExit("the batch ended before the live streams did")
+    while client.batches.retrieve(batch.id).status != "cancelled":
+        time.sleep(0.2)
+
+
+def live_seconds(url: str, clients: int, ids: random.Random) -> tuple[float, float]:
+    """The mean times to a first token and to a whole answer, with each client asking three times in a row."""
+    prompts = [random_prompt(ids, LIVE_PROMPT_TOKENS) for _ in range(3 * clients)]
+    with ThreadPoolExecutor(clients) as pool:
+        answers = list(pool.map(lambda prompt: complete(url, prompt, LIVE_NEW_TOKENS), prompts))
+    return statistics.mean(it.first for it in answers), statistics.mean(it.last for it in answers)
+
+
+def slowdowns(url: str, clients: list[int], rounds: int, ids: random.Random) -> Iterator[tuple[int, float]]:
+    alone, beside = [], []
+    for _ in range(rounds):
+        alone.append([live_seconds(url, count, ids) for count in clients])
+        with running_batch(url, ids):
+            beside.append([live_seconds(url, count, ids) for count in clients])
+    for index, count in enumerate(clients):
+        (first, whole), (later_first, later_whole) = (
+            map(statistics.median, zip(*(times[index] for times in side), strict=True)) for side in (alone, beside)
+        )
+        print(
+            f"  {count} live: {whole:.2f} s an answer alone, {later_whole:.2f} s beside a batch "
+            f"({later_whole / whole - 1:+.1%}); first token {first * 1e3:.0f} ms, then {later_first * 1e3:.0f}"
+        )
+        yield count, later_whole / whole - 1
+
+
+def command_rate(model: Path, flags: list[str], count: int, ids: random.Random) -> float:
+    """The new tokens a second of `tailrace batch`, from its first line's start to its output's being in order."""
+    with tempfile.TemporaryDirectory(dir=WORK) as folder:
+        source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
+        source.write_text(lines(count, ids))
+        command = [TAILRACE, "batch", model, source, "-o", output, "--threads", THREADS, "--json", *flags]
+        summary = json.loads(subprocess.run([*map(str, command)], check=True, capture_output=True).stdout)
+    return float(summary["completion_tokens"] / summary["seconds"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="360M")
+    parser.add_argument("--weights", nargs="+", default=["exact", "int8"])
+    parser.add_argument("--live", type=int, nargs="+", default=[1, 4], help="numbers of live streams")
+    parser.add_argument("--lines", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    WORK.mkdir(parents=True, exist_ok=True)
+    model, ids, missed = checkpoint(args.model), random.Random(0), []
+    for weights in args.weights:
+        print(weights)
+        flags = ["--weights", weights]
+        with (
+            tempfile.TemporaryDirectory(dir=WORK) as folder,
+            serving(tailrace_command(model, *flags, "--batch-dir", folder)) as server,
+        ):
+            complete(server.url, random_prompt(ids, 16), 8)
+            for count, slowdown in slowdowns(server.url, args.live, args.rounds, ids):
+                missed += [f"{count} live at {weights}"] * (slowdown > MAX_SLOWDOWN)
+            served, offline = [], []
+            for _ in range(args.rounds):
+                for clients in [16, 64, 128]:
+                    work = Workload(clients, args.lines, PROMPT_TOKENS, NEW_TOKENS)
+                    served.append((measure(server.url, work, ids).output, clients))
+                offline.append(command_rate(model, flags, args.lines, ids))
+        (best, clients), rate = max(served), max(offline)
+        print(
+            f"  tailrace batch: {rate:.0f} tokens/s, {rate / best:.0%} of the server's {best:.0f} at {clients} clients"
+        )
+        missed += [f"throughput at {weights}"] * (rate / best < LEAST_SHARE)
+    if missed:
+        raise SystemExit(f"missed: {', '.join(missed)}")
+
+
+if __name__ == "__main__":
+    main()
