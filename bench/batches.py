@@ -17,10 +17,11 @@ from pathlib import Path
 
 from openai import OpenAI
 from servers import TAILRACE, THREADS, WORK, checkpoint, serving, tailrace_command
-from workloads import Workload, complete, measure, random_prompt
+from workloads import Workload, complete, measure, random_prompt, stream
 
 MAX_SLOWDOWN, LEAST_SHARE = 0.10, 0.95
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
+CLIENTS = [16, 64, 128]
 LIVE_PROMPT_TOKENS, LIVE_NEW_TOKENS = 32, 192
 # So many lines keep a batch busy for longer than the live streams last.
 LINES_BESIDE_STREAMS = 2000
@@ -50,20 +51,23 @@ def running_batch(url: str, ids: random.Random) -> Iterator[None]:
         time.sleep(0.2)
 
 
-def live_seconds(url: str, clients: int, ids: random.Random) -> tuple[float, float]:
+def live_seconds(url: str, clients: int) -> tuple[float, float]:
     """The mean times to a first token and to a whole answer, with each client asking three times in a row."""
+    # What speculation gains depends on the prompt, so the prompts are always the same. The salt keeps them uncached.
+    ids = random.Random(clients)
     prompts = [random_prompt(ids, LIVE_PROMPT_TOKENS) for _ in range(3 * clients)]
+    fields = {"max_tokens": LIVE_NEW_TOKENS, "ignore_eos": True, "cache_salt": str(time.time_ns())}
     with ThreadPoolExecutor(clients) as pool:
-        answers = list(pool.map(lambda prompt: complete(url, prompt, LIVE_NEW_TOKENS), prompts))
+        answers = list(pool.map(lambda prompt: stream(url, fields | {"prompt": prompt}), prompts))
     return statistics.mean(it.first for it in answers), statistics.mean(it.last for it in answers)
 
 
 def slowdowns(url: str, clients: list[int], rounds: int, ids: random.Random) -> Iterator[tuple[int, float]]:
     alone, beside = [], []
     for _ in range(rounds):
-        alone.append([live_seconds(url, count, ids) for count in clients])
+        alone.append([live_seconds(url, count) for count in clients])
         with running_batch(url, ids):
-            beside.append([live_seconds(url, count, ids) for count in clients])
+            beside.append([live_seconds(url, count) for count in clients])
     for index, count in enumerate(clients):
         (first, whole), (later_first, later_whole) = (
             map(statistics.median, zip(*(times[index] for times in side), strict=True)) for side in (alone, beside)
@@ -75,6 +79,12 @@ def slowdowns(url: str, clients: list[int], rounds: int, ids: random.Random) -> 
         yield count, later_whole / whole - 1
 
 
+def served_rate(model: Path, flags: list[str], clients: int, count: int, ids: random.Random) -> float:
+    with serving(tailrace_command(model, *flags)) as server:
+        complete(server.url, [1] * 16, 8)
+        return measure(server.url, Workload(clients, count, PROMPT_TOKENS, NEW_TOKENS), ids).output
+
+
 def command_rate(model: Path, flags: list[str], count: int, ids: random.Random) -> float:
     """The new tokens a second of `tailrace batch`, from its first line's start to its output's being in order."""
     with tempfile.TemporaryDirectory(dir=WORK) as folder:
@@ -83,6 +93,21 @@ def command_rate(model: Path, flags: list[str], count: int, ids: random.Random) 
         command = [TAILRACE, "batch", model, source, "-o", output, "--threads", THREADS, "--json", *flags]
         summary = json.loads(subprocess.run([*map(str, command)], check=True, capture_output=True).stdout)
     return float(summary["completion_tokens"] / summary["seconds"])
+
+
+def share_of_best(model: Path, flags: list[str], count: int, rounds: int) -> float:
+    """The command's mean rate, over a server's at its best number of clients. A round gives all the same prompts."""
+    served: dict[int, list[float]] = {clients: [] for clients in CLIENTS}
+    offline = []
+    for seed in range(rounds):
+        for clients, rates in served.items():
+            rates.append(served_rate(model, flags, clients, count, random.Random(seed)))
+        offline.append(command_rate(model, flags, count, random.Random(seed)))
+    for clients, rates in served.items():
+        print(f"  serve, {clients} clients: {' '.join(f'{rate:.0f}' for rate in rates)} tokens/s")
+    share = statistics.mean(offline) / max(map(statistics.mean, served.values()))
+    print(f"  tailrace batch: {' '.join(f'{rate:.0f}' for rate in offline)} tokens/s, or {share:.0%} of the best")
+    return share
 
 
 def main() -> None:
@@ -105,17 +130,8 @@ def main() -> None:
             complete(server.url, random_prompt(ids, 16), 8)
             for count, slowdown in slowdowns(server.url, args.live, args.rounds, ids):
                 missed += [f"{count} live at {weights}"] * (slowdown > MAX_SLOWDOWN)
-            served, offline = [], []
-            for _ in range(args.rounds):
-                for clients in [16, 64, 128]:
-                    work = Workload(clients, args.lines, PROMPT_TOKENS, NEW_TOKENS)
-                    served.append((measure(server.url, work, ids).output, clients))
-                offline.append(command_rate(model, flags, args.lines, ids))
-        (best, clients), rate = max(served), max(offline)
-        print(
-            f"  tailrace batch: {rate:.0f} tokens/s, {rate / best:.0%} of the server's {best:.0f} at {clients} clients"
-        )
-        missed += [f"throughput at {weights}"] * (rate / best < LEAST_SHARE)
+        share = share_of_best(model, flags, args.lines, args.rounds)
+        missed += [f"throughput at {weights}"] * (share < LEAST_SHARE)
     if missed:
         raise SystemExit(f"missed: {', '.join(missed)}")
 

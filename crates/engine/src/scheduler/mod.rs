@@ -137,14 +137,15 @@ impl Scheduler {
             return usize::MAX;
         }
         self.class = Class::Background;
-        let is_alert = self.last_live.is_some_and(|last| now - last < ALERT_TIME);
-        if is_alert { self.pacer.unnoticed_rows() } else { usize::MAX }
+        let quiet = self.last_live.map(|last| now - last).filter(|&quiet| quiet < ALERT_TIME);
+        quiet.map_or(usize::MAX, |quiet| self.pacer.unnoticed_rows(quiet))
     }
 
-    /// The scheduled sequences, if all of their class decode and none of it waits. Then there may be time to spare for
-    /// speculation.
+    /// The scheduled sequences, if all of their class decode, and none of it waits for anything but a place in the batch.
+    /// Then there may be time to spare for speculation.
     pub fn only_decoding(&mut self) -> Option<(Vec<&mut Running>, &mut CacheManager)> {
-        let is_calm = self.waiting.iter().all(|waiting| waiting.standing.class() != self.class);
+        let is_full = self.running().count() == self.capacity.max_batch;
+        let is_calm = is_full || self.waiting.iter().all(|waiting| waiting.standing.class() != self.class);
         let own = Vec::from_iter(self.running.iter_mut().filter(|running| running.standing.class() == self.class));
         let all_decode = !own.is_empty() && own.iter().all(|running| running.sequence.is_decoding());
         (is_calm && all_decode).then_some((own, &mut self.caches))
@@ -153,7 +154,8 @@ impl Scheduler {
     /// Adds background rows to a step in which live streams decode without draft tokens. Says whether it added any.
     pub fn fill_spare_time(&mut self) -> bool {
         self.sharing = None;
-        if self.class != Class::Live || self.stats().background == 0 {
+        let Stats { waiting, background, .. } = self.stats();
+        if self.class != Class::Live || waiting > 0 || background == 0 {
             return false;
         }
         let Some((streams, _)) = self.only_decoding() else { return false };

@@ -12,6 +12,8 @@ use tailrace_backend::Capacity;
 const MAX_SLOWDOWN: f32 = 4.0;
 /// A step may always take this many seconds, since nobody reads faster.
 const UNNOTICED_SECONDS: f32 = 0.08;
+/// A background step may take this share of the time since the last live request.
+const SHARE_OF_QUIET: f32 = 0.05;
 /// Smaller chunks would mostly wait for the weights to be read, and so say nothing of a row's cost either.
 const MIN_CHUNK_ROWS: usize = 16;
 /// How far each step moves the estimate of a row's time.
@@ -72,9 +74,11 @@ impl Pacer {
         (rows as usize).max(MIN_CHUNK_ROWS).min(free_rows)
     }
 
-    /// The rows of a step that no live request would mind waiting for.
-    pub fn unnoticed_rows(&self) -> usize {
-        let rows = self.seconds_per_work.map_or(0.0, |seconds| UNNOTICED_SECONDS / seconds);
+    /// The rows of a step that no live request would mind waiting for, when the last one ended so long ago. An agent
+    /// sends its next request at once, so the first steps are the shortest.
+    pub fn unnoticed_rows(&self, quiet: Duration) -> usize {
+        let seconds = UNNOTICED_SECONDS.min(SHARE_OF_QUIET * quiet.as_secs_f32());
+        let rows = self.seconds_per_work.map_or(0.0, |seconds_per_work| seconds / seconds_per_work);
         (rows as usize).max(MIN_CHUNK_ROWS)
     }
 
