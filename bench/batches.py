@@ -5,15 +5,18 @@ It fails if a target is missed.
 
 import argparse
 import json
+import os
 import random
+import signal
 import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 from openai import OpenAI
 from servers import TAILRACE, THREADS, WORK, checkpoint, serving, tailrace_command
@@ -25,6 +28,14 @@ CLIENTS = [16, 64, 128]
 LIVE_PROMPT_TOKENS, LIVE_NEW_TOKENS = 32, 192
 # So many lines keep a batch busy for longer than the live streams last.
 LINES_BESIDE_STREAMS = 2000
+TURN_SECONDS = 1.0
+
+
+class Contender(NamedTuple):
+    """A paused process, and the work that it has been given."""
+
+    pid: int
+    work: Future[Any]
 
 
 def lines(count: int, ids: random.Random) -> str:
@@ -79,34 +90,63 @@ def slowdowns(url: str, clients: list[int], rounds: int, ids: random.Random) -> 
         yield count, later_whole / whole - 1
 
 
-def served_rate(model: Path, flags: list[str], clients: int, count: int, ids: random.Random) -> float:
-    with serving(tailrace_command(model, *flags)) as server:
-        complete(server.url, [1] * 16, 8)
-        return measure(server.url, Workload(clients, count, PROMPT_TOKENS, NEW_TOKENS), ids).output
+@contextmanager
+def server_at_work(model: Path, flags: list[str], clients: int, count: int) -> Iterator[Contender]:
+    with ThreadPoolExecutor(1) as pool, serving(tailrace_command(model, *flags)) as server:
+        os.kill(server.pid, signal.SIGSTOP)
+        work = Workload(clients, count, PROMPT_TOKENS, NEW_TOKENS)
+        yield Contender(server.pid, pool.submit(measure, server.url, work, random.Random(0)))
 
 
-def command_rate(model: Path, flags: list[str], count: int, ids: random.Random) -> float:
-    """The new tokens a second of `tailrace batch`, from its first line's start to its output's being in order."""
-    with tempfile.TemporaryDirectory(dir=WORK) as folder:
+@contextmanager
+def command_at_work(model: Path, flags: list[str], count: int) -> Iterator[Contender]:
+    with ThreadPoolExecutor(1) as pool, tempfile.TemporaryDirectory(dir=WORK) as folder:
         source, output = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
-        source.write_text(lines(count, ids))
+        source.write_text(lines(count, random.Random(0)))
         command = [TAILRACE, "batch", model, source, "-o", output, "--threads", THREADS, "--json", *flags]
-        summary = json.loads(subprocess.run([*map(str, command)], check=True, capture_output=True).stdout)
-    return float(summary["completion_tokens"] / summary["seconds"])
+        with subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+            assert process.stdout and process.stderr
+            # Like a server, it is timed once its model is loaded, until it has reported its last answer.
+            next(line for line in process.stderr if line.startswith(b"Loaded"))
+            process.send_signal(signal.SIGSTOP)
+            try:
+                yield Contender(process.pid, pool.submit(check_report, process.stdout, count))
+            finally:
+                process.kill()
 
 
-def share_of_best(model: Path, flags: list[str], count: int, rounds: int) -> float:
-    """The command's mean rate, over a server's at its best number of clients. A round gives all the same prompts."""
-    served: dict[int, list[float]] = {clients: [] for clients in CLIENTS}
-    offline = []
-    for seed in range(rounds):
-        for clients, rates in served.items():
-            rates.append(served_rate(model, flags, clients, count, random.Random(seed)))
-        offline.append(command_rate(model, flags, count, random.Random(seed)))
-    for clients, rates in served.items():
-        print(f"  serve, {clients} clients: {' '.join(f'{rate:.0f}' for rate in rates)} tokens/s")
-    share = statistics.mean(offline) / max(map(statistics.mean, served.values()))
-    print(f"  tailrace batch: {' '.join(f'{rate:.0f}' for rate in offline)} tokens/s, or {share:.0%} of the best")
+def check_report(report: IO[bytes], count: int) -> None:
+    if json.loads(report.readline())["completion_tokens"] != count * NEW_TOKENS:
+        raise SystemExit("tailrace batch has not answered every line in full")
+
+
+def seconds_in_turns(contenders: dict[str, Contender]) -> dict[str, float]:
+    """Each has the cores for a moment in turn, so that the drift of a shared machine's speed is the same for all."""
+    seconds = dict.fromkeys(contenders, 0.0)
+    while unfinished := [name for name, contender in contenders.items() if not contender.work.done()]:
+        for name in unfinished:
+            pid, work = contenders[name]
+            began = time.perf_counter()
+            os.kill(pid, signal.SIGCONT)
+            wait([work], timeout=TURN_SECONDS)
+            os.kill(pid, signal.SIGSTOP)
+            seconds[name] += time.perf_counter() - began
+    for contender in contenders.values():
+        contender.work.result()
+    return seconds
+
+
+def share_of_best(model: Path, flags: list[str], count: int) -> float:
+    """The command's rate, over a server's at its best number of clients. All get the same prompts."""
+    with ExitStack() as stack:
+        at_work = {f"serve, {clients} clients": server_at_work(model, flags, clients, count) for clients in CLIENTS}
+        at_work["batch"] = command_at_work(model, flags, count)
+        seconds = seconds_in_turns({name: stack.enter_context(it) for name, it in at_work.items()})
+    for name, taken in seconds.items():
+        print(f"  {name}: {count * NEW_TOKENS / taken:.0f} tokens/s")
+    command_seconds = seconds.pop("batch")
+    share = min(seconds.values()) / command_seconds
+    print(f"  batch has {share:.0%} of the best")
     return share
 
 
@@ -116,7 +156,7 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", default=["exact", "int8"])
     parser.add_argument("--live", type=int, nargs="+", default=[1, 4], help="numbers of live streams")
     parser.add_argument("--lines", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5, help="of the live streams")
     args = parser.parse_args()
     WORK.mkdir(parents=True, exist_ok=True)
     model, ids, missed = checkpoint(args.model), random.Random(0), []
@@ -130,7 +170,7 @@ def main() -> None:
             complete(server.url, random_prompt(ids, 16), 8)
             for count, slowdown in slowdowns(server.url, args.live, args.rounds, ids):
                 missed += [f"{count} live at {weights}"] * (slowdown > MAX_SLOWDOWN)
-        share = share_of_best(model, flags, args.lines, args.rounds)
+        share = share_of_best(model, flags, args.lines)
         missed += [f"throughput at {weights}"] * (share < LEAST_SHARE)
     if missed:
         raise SystemExit(f"missed: {', '.join(missed)}")

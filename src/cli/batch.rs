@@ -9,7 +9,7 @@ use serde_json::json;
 use tailrace::flags::log;
 use tailrace::flags::model_args::ModelArgs;
 use tailrace::flags::remote_args::RemoteArgs;
-use tailrace::flags::targets::Target;
+use tailrace::flags::targets::{Target, deciding_settings};
 use tailrace::{Generate, Options};
 use tailrace_batch::{LineLimits, Offline, Tally};
 use tailrace_client::Client;
@@ -113,9 +113,7 @@ fn identity(target: &str, options: &Options) -> Result<String> {
         true => Client::new(target, options.remote.clone())?.model().id.clone(),
         false => Path::new(target).canonicalize().map_or_else(|_| target.to_owned(), |path| path.display().to_string()),
     };
-    let remote = &options.remote;
-    let routing = [&remote.model, &remote.variant, &remote.inference_component];
-    Ok(json!([place, options.revision, options.weights, options.adapters, routing]).to_string())
+    Ok(json!([place, deciding_settings(options), options.adapters]).to_string())
 }
 
 impl Progress {

@@ -106,6 +106,7 @@ impl Target {
         let remote_adapters = if is_remote { std::mem::take(&mut options.adapters) } else { Vec::new() };
         let mut served = Served::new(crate::open_package(&package, &options)?);
         served.remote_adapters = remote_adapters;
+        served.settings = deciding_settings(&options);
         let id = served.model.model().id.clone();
 
         served.is_named = self.name.is_some();
@@ -133,6 +134,18 @@ impl Target {
         });
         Ok(served)
     }
+}
+
+/// The flags that make a target another model.
+pub fn deciding_settings(Options { revision, weights, remote, .. }: &Options) -> Vec<String> {
+    let flags = [
+        ("--revision", revision),
+        ("--weights", weights),
+        ("--remote-model", &remote.model),
+        ("--variant", &remote.variant),
+        ("--inference-component", &remote.inference_component),
+    ];
+    flags.into_iter().filter_map(|(flag, value)| Some(format!("{flag} {}", value.as_ref()?))).collect()
 }
 
 /// An endpoint's name and a path have no room for a slash.

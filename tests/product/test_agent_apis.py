@@ -13,6 +13,7 @@ import pytest
 from agent_model import CITY, REPORT, TEMPLATE, THOUGHT, write_agent_model
 from botocore.exceptions import ClientError
 from harness import Server, wait_for
+from scripted_server import ScriptedServer
 from test_clients import call
 from test_pictures import CASES, PICTURES, SEEING
 
@@ -71,6 +72,9 @@ def test_an_endpoint_that_only_continues_prompts_gains_tools(model, folder, dial
         assert ask(input=[*QUESTION, thought, asked, result]).output_text == REPORT
         with pytest.raises(openai.BadRequestError, match="`tool_choice`.*--dialect openai"):
             ask(input=QUESTION, tool_choice="required")
+        with pytest.raises(openai.BadRequestError, match="could call no tool"):
+            ask(input=QUESTION, text={"format": {"type": "json_object"}})
+        assert ask(input=QUESTION, tools=[]).output[0].content[0].text == THOUGHT
 
 
 def test_answers_that_special_tokens_mark_are_refused_where_only_text_comes_back(model, tmp_path):
@@ -218,6 +222,8 @@ def test_a_loop_of_20_turns_reads_only_each_turns_new_tokens(model, gateways, tm
     assert_reads_only_new_tokens(gateways["sagemaker"], take_turn, f"{take_turn.__name__} to the gateway")
     with Server(write_agent_model(tmp_path, HOISTING)) as hoisting:
         assert_reads_only_new_tokens(hoisting, take_turn, "Q")
+        with Server(hoisting.url, "--tokenizer", tmp_path) as gateway:
+            assert_reads_only_new_tokens(gateway, take_turn, "To the gateway")
 
 
 def test_custom_and_namespace_tools_are_called_as_they_were_declared(model):
@@ -358,6 +364,44 @@ def test_a_chat_that_is_too_long_is_refused_as_agents_expect_or_truncated(anywhe
     kept = anywhere.openai().responses.create(model="m", instructions="S", input=history, truncation="auto")
     assert kept.usage.input_tokens == len("(system S)(user Q)") + 1
 
+    def step(output):
+        called = {"type": "function_call", "call_id": output[0], "name": "weather", "arguments": "{}"}
+        return [called, {"type": "function_call_output", "call_id": output[0], "output": output}]
+
+    ask = partial(anywhere.openai().responses.create, model="m", tools=[FUNCTION], truncation="auto")
+    loop, its_end = ask(input=QUESTION + step("a" * 9000) + step("b")), ask(input=QUESTION + step("b"))
+    assert loop.usage.input_tokens == its_end.usage.input_tokens
+
+
+def test_a_limit_counts_in_every_spelling_and_place(model):
+    for path, chat in [("/v1/responses", {"input": "Q"}), ("/v1/messages", {"messages": QUESTION})]:
+        for limit in [{"max_completion_tokens": 2}, {"n_predict": 2}, {"parameters": {"max_new_tokens": 2}}]:
+            assert model.post(path, chat | limit)["usage"]["output_tokens"] == 2
+
+
+def test_a_system_message_may_expire_or_set_the_effort_of_its_turn(model):
+    def count(*messages):
+        return model.post("/v1/messages/count_tokens", {"messages": messages})["input_tokens"]
+
+    note, answer = {"role": "system", "content": "Note."}, {"role": "assistant", "content": "A"}
+    passing = note | {"clear_at": "next_user_message"}
+    assert count(*QUESTION, passing) == count(*QUESTION, note) > count(*QUESTION)
+    assert count(*QUESTION, passing, answer, *QUESTION) == count(*QUESTION, answer, *QUESTION)
+    effort = {"role": "system", "output_config": {"effort": "high"}}
+    reply = model.post("/v1/messages", {"messages": [*QUESTION, effort], "max_tokens": 9})
+    assert reply["content"][0]["thinking"] == THOUGHT
+
+
+def test_bedrock_is_sent_no_call_without_tools_and_no_wish_that_it_would_drop():
+    called = {"type": "function_call", "call_id": "c", "name": "weather", "arguments": "{}"}
+    history = [*QUESTION, called, {"type": "function_call_output", "call_id": "c", "output": "sunny"}]
+    with ScriptedServer() as far, Server("bedrock://m", env={"AWS_ENDPOINT_URL": far.url}) as gateway:
+        gateway.call("POST", "/v1/responses", {"input": history, "tools": [FUNCTION], "tool_choice": "none"})
+        blocks = [block for message in far.seen[0]["body"]["messages"] for block in message["content"]]
+        assert all(list(block) == ["text"] for block in blocks) and blocks[-1] == {"text": "sunny"}
+        thinking = {"messages": QUESTION, "max_tokens": 9, "thinking": {"type": "enabled", "budget_tokens": 1024}}
+        assert gateway.refusal("/v1/messages", thinking)[0] == 400 and len(far.seen) == 1
+
 
 @pytest.mark.parametrize(
     ("path", "body", "cause"),
@@ -370,6 +414,9 @@ def test_a_chat_that_is_too_long_is_refused_as_agents_expect_or_truncated(anywhe
         ("/v1/responses", {"input": [*QUESTION, {"type": "function_call", "name": "f"}]}, "`input[1]`"),
         ("/v1/responses", {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "`input_file`"),
         ("/v1/responses", {"input": []}, "empty"),
+        ("/v1/responses", {"input": "Q", "tools": [{"type": "apply_patch"}]}, "`apply_patch`"),
+        ("/v1/responses", {"input": "Q", "tools": [{"type": "namespace", "name": "a" * 999, "tools": []}]}, "256"),
+        ("/v1/messages", {"messages": [{"role": "user"}], "max_tokens": 1}, "`content`"),
         ("/v1/responses", {"input": "Q", "tool_choice": {"type": "web_search"}}, "`tool_choice`"),
         ("/v1/responses", "{", "not valid JSON"),
         ("/v1/messages", {"messages": QUESTION}, "`max_tokens` is required"),

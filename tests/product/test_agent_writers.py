@@ -228,12 +228,19 @@ def test_a_stream_that_fails_raises_in_each_client(far, gateway):
         )
 
 
-def test_a_silent_stream_is_kept_alive_by_events(far, gateway):
-    far.script = lambda _: Script(chunks_at=(0, 11))
-    asked = {"input": "Q"}, {"messages": QUESTION, "max_tokens": 9}
-    sent = [
-        gateway.send("POST", path, it | {"stream": True})
-        for path, it in zip(["/v1/responses", "/v1/messages"], asked, strict=True)
-    ]
-    responses, messages = (connection.getresponse().read().decode() for connection in sent)
+def test_a_stream_is_kept_alive_while_a_call_is_held_back(far, gateway):
+    def part(function):
+        return {"choices": [{"index": 0, "delta": {"tool_calls": [{"index": 0, "function": function}]}}]}
+
+    parts = [part({"name": "shell", "arguments": '{"input": "'}), *[part({"arguments": "a"})] * 2]
+    end = [part({"arguments": '"}'}), {"choices": [{"index": 0, "delta": {}, "finish_reason": "tool_calls"}]}]
+    far.script = lambda _: Script(records=list(zip([0, 4, 8, 11, 11], parts + end, strict=True)))
+    asked = {
+        "/v1/responses": {"input": "Q", "tools": TOOLS, "stream": True},
+        "/v1/messages": {"messages": QUESTION, "max_tokens": 9, "stream": True},
+        "/model/m/converse-stream": {"messages": [{"role": "user", "content": [{"text": "Q"}]}]},
+    }
+    sent = [gateway.send("POST", path, body) for path, body in asked.items()]
+    responses, messages, converse = (connection.getresponse().read().decode("latin-1") for connection in sent)
     assert responses.count("event: response.in_progress") == 2 and messages.count("event: ping") == 1
+    assert converse.count('{"input":""}') == 1

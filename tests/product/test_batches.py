@@ -12,6 +12,7 @@ import pytest
 from harness import BINARY, Server, assert_fails, tailrace, wait_for
 from openai.types import Batch, FileObject
 from scripted_server import Script, ScriptedServer
+from tuned import ADAPTER
 
 URL = "/v1/completions"
 ALICE, BOB = "sk-alice-key", "sk-bob-key"
@@ -124,11 +125,45 @@ def test_a_batch_outlives_kills_with_no_line_lost_or_answered_twice(tiny, tmp_pa
     # Another model must not finish it.
     with Server(shutil.copytree(tiny, tmp_path.with_name("other-model")), "--batch-dir", tmp_path) as other:
         wait_for(lambda: "waits, since it was made for other models" in other.log)
+    with Server(tiny, "--batch-dir", tmp_path, "--weights", "int8") as other:
+        wait_for(lambda: "waits, since it was made for other models" in other.log)
     with Server(tiny, "--batch-dir", tmp_path) as server:
         batch = ended(server.openai(), batch)
         records = read(server.openai(), batch.output_file_id)
         assert (batch.status, batch.error_file_id, len(records)) == ("completed", None, 400)
         assert texts(records) == live_texts(server, content)
+
+
+def test_the_base_never_answers_for_an_adapter_that_a_restart_has_lost(tiny, tmp_path):
+    content = "\n".join(
+        line(index, body={"model": "tuned", "prompt": "1", "max_tokens": 9000, "ignore_eos": True})
+        for index in range(9)
+    )
+    with Server(tiny, "--batch-dir", tmp_path, "--adapter", f"tuned={ADAPTER}", "--max-batch", 1) as server:
+        batch = submit(server.openai(), content.encode())
+        server.process.kill()
+    with Server(tiny, "--batch-dir", tmp_path) as server:
+        wait_for(lambda: "needs the adapter `tuned`" in server.log)
+        assert server.openai().batches.retrieve(batch.id).request_counts.failed == 0
+
+
+def test_a_gateway_sends_one_line_at_a_time_beside_a_live_request_and_none_of_a_revoked_key(tmp_path):
+    (keys := tmp_path / "keys").write_text(f"alice={ALICE}\nbob={BOB}\n")
+    with (
+        ScriptedServer(lambda _: Script(chunks_at=(0, 600))) as far,
+        Server(far.url, "--batch-dir", tmp_path / "batches", "--api-keys", keys) as gateway,
+    ):
+
+        def running():
+            return json.loads(gateway.call("GET", "/health")[1])["running"]
+
+        with gateway.openai(BOB).completions.create(model="m", prompt="live", stream=True):
+            submit(gateway.openai(ALICE), lines(50))
+            wait_for(lambda: running() > 1)
+            keys.write_text(f"bob={BOB}\n")
+            gateway.process.send_signal(signal.SIGHUP)
+            wait_for(lambda: running() == 1)
+        assert far.prompts() == ["live", "0000"]
 
 
 def test_a_batch_is_its_keys_alone_and_can_be_cancelled(tiny, tmp_path):
@@ -166,7 +201,7 @@ def test_a_batch_is_its_keys_alone_and_can_be_cancelled(tiny, tmp_path):
 
 def test_the_folder_has_a_size_an_expiry_and_a_format(tiny, tmp_path):
     folder = tmp_path / "batches"
-    with Server(tiny, "--batch-dir", folder, "--batch-dir-size", "100KiB") as server:
+    with Server(tiny, "--batch-dir", folder, "--batch-dir-size", "140KiB") as server:
         client = server.openai()
         with pytest.raises(openai.APIStatusError, match="413.*--batch-dir-size"):
             client.files.create(file=b"a" * 200_000, purpose="batch")

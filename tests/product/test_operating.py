@@ -14,6 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from harness import ROOT, Server, assert_fails, free_port, tailrace, wait_for
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
+from scripted_server import Script, ScriptedServer
 
 ALICE, BOB, CAROL = "sk-alice-key", "sk-bob-key==", "sk-carol-key"
 PROMPT = "0123456789" * 4
@@ -44,6 +45,18 @@ def test_each_key_has_its_own_prefix_cache_and_its_name_in_the_log(tiny, tmp_pat
         assert "sk-" not in server.log
 
 
+def test_an_endpoint_that_refuses_a_names_salt_is_asked_without_it(tmp_path):
+    (tmp_path / "keys").write_text(f"alice={ALICE}")
+    refusal = Script(status=400, text="Unrecognized request argument supplied: cache_salt")
+    with (
+        ScriptedServer(lambda number: Script() if number == 1 else refusal) as far,
+        Server(far.url, "--api-keys", tmp_path / "keys") as gateway,
+    ):
+        for own, status in [({}, 200), ({"cache_salt": "s"}, 400)]:
+            assert gateway.call("POST", "/v1/completions", {"prompt": "1"} | own, bearer(ALICE))[0] == status
+        assert ["cache_salt" in seen["body"] for seen in far.seen] == [True, False, True]
+
+
 def test_sighup_reads_the_keys_again_and_a_bad_file_changes_nothing(tiny, tmp_path):
     file = tmp_path / "keys"
     file.write_text(f"alice={ALICE}\nbob={BOB}\n")
@@ -57,6 +70,7 @@ def test_sighup_reads_the_keys_again_and_a_bad_file_changes_nothing(tiny, tmp_pa
 
         assert after(f"alice={ALICE}\ncarol={CAROL}", "again: 2 in all") == [200, 401, 200]
         assert after(f"alice={ALICE}\n{BOB}", "line 2 needs") == [200, 401, 200]
+        assert after(f"User name,api_token\r\ncarol,{CAROL}", "again: 1 in all") == [401, 401, 200]
         assert after("# nobody", "again: 0 in all") == [401] * 3
         assert "sk-" not in server.log
     assert_fails(tailrace("serve", tiny, "--api-keys", file), "has no key")

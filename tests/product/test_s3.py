@@ -1,6 +1,7 @@
 """Models in S3 and in archives."""
 
 import io
+import json
 import tarfile
 import time
 
@@ -66,6 +67,13 @@ def test_a_compiled_model_and_an_archive(s3, tmp_path):
     assert_runs("s3://bucket/output/model.tar.gz")
     assert_runs(tmp_path / "model.tar.gz")
     assert "Unpacking" not in run(tmp_path / "model.tar.gz").stderr
+
+    # It frees the archive and what was unpacked from it, and not the archive's neighbour.
+    s3.put("output/other.tar.gz", (tmp_path / "model.tar.gz").read_bytes())
+    assert tailrace("pull", "s3://bucket/output/other.tar.gz").returncode == 0
+    [removed] = json.loads(tailrace("rm", "s3://bucket/output/model.tar.gz", "--json").stdout)
+    assert removed["bytes"] == pytest.approx(2 * (tmp_path / "model.tar.gz").stat().st_size, rel=0.01)
+    assert [path.name for path in tmp_path.rglob("files/*.tar.gz")] == ["other.tar.gz"]
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,8 @@ pub struct LineRequest {
 #[derive(Deserialize)]
 #[serde(expecting = "an object with `custom_id`, `url` and `body`")]
 struct Fields {
-    #[serde(default)]
-    custom_id: Value,
+    /// Parsed, a long list would take forty times its size.
+    custom_id: Option<Box<RawValue>>,
     method: Option<String>,
     url: Option<String>,
     body: Option<Box<RawValue>>,
@@ -141,17 +141,17 @@ impl Lines<'_> {
             true => Err(format!("it is over the limit of {} bytes; shorten it", self.input.limits.max_line_bytes)),
             false => serde_json::from_slice::<Fields>(text).map_err(|error| not_json(&error)),
         };
-        let custom_id = fields.as_ref().ok().map(|fields| &fields.custom_id).filter(|id| is_fit(id));
-        let custom_id = custom_id.cloned().unwrap_or_default();
-        let request = fields.and_then(|fields| self.request(fields));
+        let custom_id =
+            fields.as_ref().ok().and_then(|fields| custom_id(fields.custom_id.as_ref()?)).unwrap_or_default();
+        let request = fields.and_then(|fields| self.request(&custom_id, fields));
         // A good line has a `custom_id` of its own. Bad ones may be alike, so their numbers tell them apart.
         let number = if request.is_ok() { 0 } else { self.number as u64 };
         let id = LineId(hash(&[self.input.scope.as_bytes(), &number.to_le_bytes(), text]));
         Line { number: self.number, id, custom_id, request }
     }
 
-    fn request(&mut self, Fields { custom_id, method, url, body }: Fields) -> Result<LineRequest, String> {
-        if !is_fit(&custom_id) {
+    fn request(&mut self, custom_id: &Value, Fields { method, url, body, .. }: Fields) -> Result<LineRequest, String> {
+        if custom_id.is_null() {
             return Err(format!("it needs a `custom_id`, a string of 1 to {MAX_CUSTOM_ID_BYTES} bytes"));
         }
         let first = *self.custom_ids.entry(hash(&[custom_id.to_string().as_bytes()])).or_insert(self.number);
@@ -174,8 +174,10 @@ impl Lines<'_> {
 }
 
 /// A data frame's index comes as a number, and goes back as one.
-fn is_fit(custom_id: &Value) -> bool {
-    custom_id.is_number() || custom_id.as_str().is_some_and(|id| (1..=MAX_CUSTOM_ID_BYTES).contains(&id.len()))
+fn custom_id(given: &RawValue) -> Option<Value> {
+    let text =
+        serde_json::from_str::<String>(given.get()).ok().filter(|id| (1..=MAX_CUSTOM_ID_BYTES).contains(&id.len()));
+    text.map(Value::String).or_else(|| serde_json::from_str(given.get()).ok().map(Value::Number))
 }
 
 fn not_json(error: &serde_json::Error) -> String {

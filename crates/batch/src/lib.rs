@@ -19,7 +19,7 @@ pub use input::{LineLimits, LineRequest};
 pub use offline::Offline;
 pub use record::{Response, Tally};
 pub use runner::Answerer;
-pub use store::{Batch, FileObject, NewBatch, Store, StoreLimits, Unfinished, Upload};
+pub use store::{Batch, FileObject, Lineup, NewBatch, Store, StoreLimits, Unfinished, Upload};
 use tailrace_core::{Error, ErrorKind};
 
 /// The cause alone. A server's caller is not to learn its paths, and the command line adds them.

@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, pending};
 use serde_json::value::to_raw_value;
 use serde_json::{Value, json};
-use tailrace_batch::{Answerer, LineLimits, LineRequest, Offline, Response, Store, StoreLimits, Upload};
+use tailrace_batch::{Answerer, LineLimits, LineRequest, Lineup, Offline, Response, Store, StoreLimits, Upload};
 use tailrace_core::Error;
 use tempfile::tempdir;
 
@@ -100,7 +100,7 @@ async fn a_batch_whose_window_ends_keeps_its_answers_until_they_expire() {
     upload.write(lines(&["a", "wait", "c"]).as_bytes()).unwrap();
     let file = upload.finish("me", "in.jsonl", None, 0).unwrap();
     let new = serde_json::from_value(json!({"input_file_id": file.id, "endpoint": "/v1/completions"})).unwrap();
-    let id = store.create_batch("me", Vec::new(), new, 0).unwrap().id;
+    let id = store.create_batch("me", Lineup::default(), new, 0).unwrap().id;
 
     let (echo, now) = (Echo::default(), Cell::new(0));
     let a_day_passes = async { now.set(DAY) };
@@ -127,7 +127,7 @@ async fn a_folder_of_format_1_opens_whole() {
     let store = Store::open(folder.path(), LIMITS).unwrap();
     let [unfinished] = &store.unfinished(0)[..] else { panic!("one batch is unfinished") };
     assert_eq!(
-        (&*unfinished.owner, &unfinished.models[..]),
+        (&*unfinished.owner, &unfinished.lineup.models[..]),
         ("name:alice", &["HuggingFaceTB/SmolLM2-135M-Instruct".to_owned()][..])
     );
 

@@ -165,8 +165,7 @@ impl Client {
         let in_use = Arc::clone(&self.in_use);
         let purpose = if is_chat { Purpose::Chat } else { Purpose::Prompt };
         let mut reply = self.send(dialect, purpose, &outgoing).await;
-        if dialect == Dialect::OpenAi && self.options.retries > 0 && is_limit_beyond_context(&request, &reply) {
-            request.max_tokens = None;
+        while dialect == Dialect::OpenAi && self.options.retries > 0 && leave_out_refused(&mut request, &reply) {
             outgoing = Outgoing::new(dialect, &request, self.options.model.as_deref(), self.options.stream)?;
             reply = self.send(dialect, purpose, &outgoing).await;
         }
@@ -205,11 +204,17 @@ impl Client {
     }
 }
 
-/// Agents ask for far more tokens than they need, and let the context end the answer. An OpenAI server refuses such a
-/// limit. Asked again without one, it gives the rest of its context, which the refusal has shown to be less.
-fn is_limit_beyond_context(request: &Request, reply: &Result<Reply, Error>) -> bool {
-    let needs_no_room = request.max_tokens.is_some() && request.required_room == 0;
-    needs_no_room && matches!(request.prompt, Prompt::Chat(_)) && reply.as_ref().is_err_and(is_context_overflow)
+/// Takes out of a request what an OpenAI server has refused and the answer does not need. Says whether there was any.
+fn leave_out_refused(request: &mut Request, reply: &Result<Reply, Error>) -> bool {
+    let Err(error) = reply else { return false };
+    // A named key's salt is unknown to some servers.
+    if error.kind() == ErrorKind::Invalid && request.implied.cache_salt && error.message().contains("cache_salt") {
+        return request.cache_salt.take().is_some();
+    }
+    // Agents ask for far more tokens than they need, and let the context end the answer. Asked without a limit, the
+    // server gives the rest of its context, which the refusal has shown to be less.
+    let needs_no_room = request.required_room == 0 && matches!(request.prompt, Prompt::Chat(_));
+    needs_no_room && is_context_overflow(error) && request.max_tokens.take().is_some()
 }
 
 /// Both take `inputs`, and each passes over the parameters that only the other has.

@@ -55,12 +55,13 @@ impl Stepper {
     /// tile before it starts another, and serves the oldest sequence first.
     pub fn encode(&mut self) -> bool {
         let Some(encoder) = &mut self.encoder else { return false };
+        // A background tile keeps its progress while live steps run.
+        if !self.scheduler.all_running().filter_map(|it| it.unencoded_tile()).any(|tile| encoder.is_encoding(tile)) {
+            encoder.abandon();
+        }
         let waiting =
             self.scheduler.running().filter_map(|sequence| Some((sequence.unencoded_tile()?.clone(), sequence)));
-        let Some((tile, sequence)) = waiting.min_by_key(|(tile, _)| !encoder.is_encoding(tile)) else {
-            encoder.abandon();
-            return false;
-        };
+        let Some((tile, sequence)) = waiting.min_by_key(|(tile, _)| !encoder.is_encoding(tile)) else { return false };
         sequence.isolated(|sequence| {
             if let Err(cause) = encoder.advance(&tile, sequence.adapter_weights()) {
                 sequence.fail(tailrace_core::Error::new(

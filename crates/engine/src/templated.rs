@@ -10,7 +10,7 @@ use tailrace_core::{
 
 use crate::input::lanes::Work;
 use crate::input::{MAX_COUNTED_TOKENS, refuse_images};
-use crate::output::with_calls_read;
+use crate::output::parsed;
 use crate::reply::ReplyParser;
 use crate::syntax::Layout;
 use crate::text::{Text, detokenize, spelled};
@@ -28,43 +28,57 @@ impl Templated {
     }
 
     async fn lay_out(&self, request: Request) -> Result<(Request, Option<ReplyParser>), Error> {
-        if !self.lays_out_chats || !matches!(request.prompt, Prompt::Chat(_)) {
+        let (text, lays_out_chats) = (Arc::clone(&self.text), self.lays_out_chats);
+        if !matches!(request.prompt, Prompt::Chat(_)) || !(lays_out_chats || request.chat.keeps_order) {
             return Ok((request, None));
         }
-        let text = Arc::clone(&self.text);
-        Work::on_prompt(&request).run(move |_| as_prompt(&text, request)).await
+        let prepare = if lays_out_chats { as_prompt } else { in_order };
+        Work::on_prompt(&request).run(move |_| prepare(&text, request)).await
     }
 }
 
-/// With the parser that finds the calls in its answer, if it may make any.
+/// The endpoint lays the chat out itself, and knows nothing of keeping its order.
+fn in_order(text: &Text, mut request: Request) -> Result<(Request, Option<ReplyParser>), Error> {
+    if let Prompt::Chat(messages) = &mut request.prompt {
+        text.keep_order(messages, &request.chat);
+    }
+    Ok((request, None))
+}
+
+/// With the parser that finds the reasoning and the calls in its answer, if that is possible.
 fn as_prompt(text: &Text, mut request: Request) -> Result<(Request, Option<ReplyParser>), Error> {
     let Prompt::Chat(messages) = &request.prompt else { return Ok((request, None)) };
     let (prompt, layout) = text.chat_as_text(messages, &request.chat)?;
-    let mut parser = None;
-    if layout.call_syntax().is_some() {
-        check_calls_can_be_read(text, &request, &layout)?;
-        parser = Some(ReplyParser::new(layout, &request));
-    }
+    let (may_call, may_reason) = (layout.call_syntax().is_some(), layout.reasoning_syntax().is_some());
+    let parser = match obstacle_to_parsing(text, &request, &layout)? {
+        Some(obstacle) if may_call => {
+            let message = format!("an endpoint that is sent chats as plain text {obstacle}, or give --dialect openai");
+            return Err(Error::invalid(message));
+        }
+        Some(_) => None,
+        None => (may_call || may_reason).then(|| ReplyParser::new(layout, &request)),
+    };
     request.prompt = Prompt::Text(prompt);
     // The template has honoured all of these.
     request.chat = ChatOptions::default();
     Ok((request, parser))
 }
 
-fn check_calls_can_be_read(text: &Text, request: &Request, layout: &Layout) -> Result<(), Error> {
-    let obstacle = if request.chat.tool_choice != ToolChoice::Auto {
-        "cannot be made to call a tool; leave out `tool_choice`"
+fn obstacle_to_parsing(text: &Text, request: &Request, layout: &Layout) -> Result<Option<&'static str>, Error> {
+    Ok(if matches!(request.chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_)) {
+        Some("cannot be made to call a tool; leave out `tool_choice`")
+    } else if request.constraint.is_some() {
+        Some("holds its whole answer to a schema, so it could call no tool; leave out `tools` or the schema")
     } else if text.token_ids(&layout.markup(), false)?.into_iter().any(|id| text.is_special(id)) {
-        "drops the special tokens that mark this model's calls or reasoning; leave out `tools`"
+        Some("drops the special tokens that mark this model's calls or reasoning; leave out `tools`")
     } else {
-        return Ok(());
-    };
-    Err(Error::invalid(format!("an endpoint that is sent chats as plain text {obstacle}, or give --dialect openai")))
+        None
+    })
 }
 
 fn read(events: EventStream, parser: Option<ReplyParser>) -> EventStream {
     match parser {
-        Some(parser) => with_calls_read(events, parser),
+        Some(parser) => parsed(events, parser),
         None => events,
     }
 }

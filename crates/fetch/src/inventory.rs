@@ -122,6 +122,14 @@ impl Cached {
         Self::new(name, &home, &home, &files, &walk(&home))
     }
 
+    /// One file of a copy from S3, with what was unpacked from it.
+    fn part_of_copy(name: &str, home: PathBuf, file: &str, settings: &HubSettings) -> Self {
+        let files = Vec::from_iter(home.join("files").join(file).canonicalize().map(|path| (file.to_owned(), path)));
+        let only = Vec::from_iter(files.iter().flat_map(|(_, path)| [path.clone(), archive::home_of(path, settings)]));
+        let paths = Vec::from_iter(only.iter().flat_map(|path| walk(path).into_iter().chain([path.clone()])));
+        Self { only: Some(only), ..Self::new(name.to_owned(), &home, &home, &files, &paths) }
+    }
+
     /// It is refused while something is being fetched into it. A server that has loaded the model is not disturbed.
     pub fn remove(self) -> Result<(), Error> {
         let locks = entries(&self.locks).filter(|path| path.to_string_lossy().ends_with("lock"));
@@ -136,7 +144,9 @@ impl Cached {
             None => fs::remove_dir_all(&self.folder).map_err(Error::io(&self.folder)),
             Some(paths) => {
                 let mut present = paths.iter().filter(|path| path.symlink_metadata().is_ok());
-                present.try_for_each(|path| fs::remove_file(path).map_err(Error::io(path)))
+                let remove =
+                    |path: &PathBuf| if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+                present.try_for_each(|path| remove(path).map_err(Error::io(path)))
             }
         }
     }
@@ -162,8 +172,12 @@ pub fn find(model: &str, settings: &HubSettings) -> Result<Cached, Error> {
     let found = if let Some(copy) = copies(settings).find(|copy| copy.name == model) {
         copy
     } else if let Some((bucket, key)) = split_s3_uri(model) {
-        let prefix = if is_file { key.rsplit_once('/').map_or("", |(prefix, _)| prefix) } else { key };
-        Cached::copy(mirror::home_of(bucket, prefix, settings))
+        match key.rsplit_once('/').unwrap_or(("", key)) {
+            (prefix, file) if is_file => {
+                Cached::part_of_copy(model, mirror::home_of(bucket, prefix, settings), file, settings)
+            }
+            _ => Cached::copy(mirror::home_of(bucket, key, settings)),
+        }
     } else if let Ok(path) = Path::new(model).canonicalize() {
         let home = archive::home_of(&path, settings);
         if !home.exists() {

@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use tailrace_batch::{Store, StoreLimits, Unfinished};
+use tailrace_batch::{Lineup, Store, StoreLimits, Unfinished};
 use tailrace_core::{Error, ErrorKind};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::task::{JoinHandle, spawn_blocking};
+use tokio_util::sync::CancellationToken;
 
 use crate::caller::Caller;
 use crate::lines::LineAnswerer;
@@ -32,6 +33,7 @@ pub struct Batches {
 struct Running {
     owner: String,
     task: JoinHandle<()>,
+    stop: CancellationToken,
 }
 
 /// Decides which batches run.
@@ -92,8 +94,13 @@ impl Server {
         self.batches.get().ok_or_else(|| Error::new(ErrorKind::NotFound, off))
     }
 
-    pub(crate) fn model_identities(&self) -> Result<Vec<String>, Error> {
-        Ok(self.models()?.all().iter().map(Served::identity).collect())
+    pub(crate) fn lineup(&self) -> Result<Lineup, Error> {
+        let models = self.models()?.all();
+        let describe = |served: &Served| [vec![served.identity()], served.settings.clone()].concat().join(" ");
+        Ok(Lineup {
+            models: models.iter().map(describe).collect(),
+            adapters: models.iter().flat_map(Served::adapters).collect(),
+        })
     }
 }
 
@@ -118,12 +125,19 @@ impl Dispatcher {
     }
 
     fn consider(&mut self, batch: Unfinished, store: &Arc<Store>) {
+        if let Some(running) = self.running.get(&batch.id) {
+            // Its key has been revoked.
+            if !batch.is_ending && self.caller_of(&batch).is_err() {
+                running.stop.cancel();
+            }
+            return;
+        }
         // Ending a batch takes moments, so it does not wait for its owner's turn, and has places of its own.
         let has_room = match batch.is_ending {
             true => self.running.len() < 2 * MAX_RUNNING,
             false => self.running.len() < MAX_RUNNING && self.running.values().all(|it| it.owner != batch.owner),
         };
-        if !has_room || self.running.contains_key(&batch.id) || self.server.health().is_err() {
+        if !has_room || self.server.health().is_err() {
             return;
         }
         let caller = match self.caller_of(&batch) {
@@ -136,13 +150,14 @@ impl Dispatcher {
                 return;
             }
         };
-        let task = work_on(&self.server, Arc::clone(store), batch.id.clone(), caller);
-        self.running.insert(batch.id, Running { owner: batch.owner, task });
+        let (id, owner, stop) = (batch.id.clone(), batch.owner.clone(), self.server.cutting.child_token());
+        let task = work_on(&self.server, Arc::clone(store), batch, caller, stop.clone());
+        self.running.insert(id, Running { owner, task, stop });
     }
 
     /// Or why the batch may not run on this server as it is now.
     fn caller_of(&self, batch: &Unfinished) -> Result<Caller, &'static str> {
-        if !self.server.model_identities().is_ok_and(|served| served.starts_with(&batch.models)) {
+        if !self.server.lineup().is_ok_and(|now| now.models.starts_with(&batch.lineup.models)) {
             return Err("it was made for other models than this server has");
         }
         let caller = match &self.server.options.api_keys {
@@ -157,13 +172,20 @@ impl Dispatcher {
 }
 
 /// A batch reads and writes its files without yielding, so it gets a thread of its own.
-fn work_on(server: &Server, store: Arc<Store>, id: String, caller: Caller) -> JoinHandle<()> {
+fn work_on(
+    server: &Server,
+    store: Arc<Store>,
+    batch: Unfinished,
+    caller: Caller,
+    stop: CancellationToken,
+) -> JoinHandle<()> {
+    let Unfinished { id, lineup, .. } = batch;
     let (server, runtime) = (server.clone(), Handle::current());
     // Like a connection, it must have ended before the runtime does. Otherwise lines would fail for that, and count as done.
     let entered = server.workers.enter();
     spawn_blocking(move || {
         let (key, began) = (caller.name.clone(), Instant::now());
-        let answerer = LineAnswerer::new(server.clone(), caller);
+        let answerer = LineAnswerer::new(server.clone(), caller, lineup.adapters);
         let work = async {
             match store.work_on(&id, &answerer, &unix_time).await {
                 Ok(()) => {
@@ -175,7 +197,7 @@ fn work_on(server: &Server, store: Arc<Store>, id: String, caller: Caller) -> Jo
                 }
             }
         };
-        runtime.block_on(server.cutting.run_until_cancelled(work));
+        runtime.block_on(stop.run_until_cancelled(work));
         drop(entered);
         server.batches.get().inspect(|batches| batches.notify());
     })

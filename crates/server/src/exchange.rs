@@ -118,9 +118,11 @@ impl Exchange {
             let next = within(timeout, events.next()).await.transpose()?;
             Some((next.and_then(|(index, event)| Ok((index, event?))), events))
         });
-        let batches = stream::unfold(Some((events.boxed(), self.writer)), async |state| {
-            let (mut events, mut writer) = state?;
-            let (records, failure, rest) = match tokio::time::timeout(KEEP_ALIVE_INTERVAL, events.next()).await {
+        let batches = stream::unfold(Some((events.boxed(), self.writer, Instant::now())), async |state| {
+            // A writer may hold many events back, so silence counts from the last record.
+            let (mut events, mut writer, silent_since) = state?;
+            let deadline = silent_since + KEEP_ALIVE_INTERVAL;
+            let (records, failure, rest) = match tokio::time::timeout_at(deadline.into(), events.next()).await {
                 Ok(Some(Ok((index, event)))) => (writer.event(index, event), None, Some((events, writer))),
                 Ok(Some(Err(error))) => {
                     let told = writer.failure(&error);
@@ -130,6 +132,9 @@ impl Exchange {
                 Ok(None) => (writer.end(), None, None),
                 Err(_) => (writer.keep_alive(), None, Some((events, writer))),
             };
+            let now = Instant::now();
+            let silent_since = if records.is_empty() && now < deadline { silent_since } else { now };
+            let rest = rest.map(|(events, writer)| (events, writer, silent_since));
             Some((stream::iter(records.into_iter().map(Output::Record).chain(failure)), rest))
         });
         batches.flatten()

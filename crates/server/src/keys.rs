@@ -12,8 +12,9 @@ const MAX_NAME_BYTES: usize = 64;
 /// What is shorter is more likely the end of a key that was cut at its `=` than a key.
 const MIN_NAMED_KEY_BYTES: usize = 8;
 const SEPARATORS: [char; 6] = ['=', ':', ',', ';', ' ', '\t'];
-/// A spreadsheet's first row must not make one of these a key.
-const HEADINGS: [&str; 5] = ["key", "apikey", "secret", "token", "password"];
+/// A spreadsheet's first row must not become a key. Its headings are words like these, as in `user,api_token`.
+const NAME_HEADINGS: [&str; 7] = ["user", "owner", "id", "client", "team", "tenant", "email"];
+const KEY_HEADINGS: [&str; 5] = ["key", "apikey", "secret", "token", "password"];
 
 #[derive(Clone)]
 pub struct ApiKeys(Arc<RwLock<Arc<[Key]>>>);
@@ -98,9 +99,8 @@ impl Key {
         }
         let (name, rest) = line.split_once(SEPARATORS).ok_or("needs a name and a key, as in: alice=KEY")?;
         let [name, secret] = [name, rest.trim_start_matches(SEPARATORS)].map(unquoted);
-        let letters = secret.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
         let is_name = |c: char| c.is_alphanumeric() || "-_.@".contains(c);
-        if may_be_heading && HEADINGS.contains(&letters.as_str()) {
+        if may_be_heading && is_heading(name, secret) {
             Ok(None)
         } else if !(1..=MAX_NAME_BYTES).contains(&name.len()) || !name.chars().all(is_name) {
             Err(format!("needs a name of up to {MAX_NAME_BYTES} letters, digits and `-_.@` before its key"))
@@ -120,6 +120,13 @@ impl Key {
             None => format!("sha256:{}", hex(self.digest)),
         }
     }
+}
+
+fn is_heading(name: &str, secret: &str) -> bool {
+    let [name, secret] = [name, secret].map(|text| text.to_lowercase().replace(|c: char| !c.is_alphanumeric(), ""));
+    KEY_HEADINGS.contains(&secret.as_str())
+        || (NAME_HEADINGS.contains(&name.as_str()) || name.ends_with("name"))
+            && KEY_HEADINGS.iter().any(|word| secret.ends_with(word))
 }
 
 pub(crate) fn hex(digest: Digest) -> String {

@@ -1,5 +1,6 @@
 //! Answers the lines of a batch, as the routes that they name would.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -32,6 +33,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 pub struct LineAnswerer {
     server: Server,
     caller: Caller,
+    /// Those that the server had when the batch was made: each one's name, and where it came from.
+    adapters: Vec<(String, String)>,
+    /// Each line that has begun holds a clone.
+    under_way: Rc<()>,
 }
 
 pub(crate) fn route_of(url: &str) -> Result<(Route, Dialect), Error> {
@@ -45,11 +50,23 @@ pub(crate) fn route_of(url: &str) -> Result<(Route, Dialect), Error> {
 impl LineAnswerer {
     /// For a server that has no other callers, and so no reason to hold back.
     pub fn alone(server: Server) -> Self {
-        Self::new(server, Caller::default())
+        Self::new(server, Caller::default(), Vec::new())
     }
 
-    pub(crate) fn new(server: Server, caller: Caller) -> Self {
-        Self { server, caller }
+    pub(crate) fn new(server: Server, caller: Caller, adapters: Vec<(String, String)>) -> Self {
+        Self { server, caller, adapters, under_way: Rc::default() }
+    }
+
+    /// After a restart, an adapter that was loaded by a call is gone, and a lone model would answer to its name.
+    fn check_adapter(&self, body: &Body) -> Result<(), Error> {
+        let is_named = |(name, _): &&(String, String)| [body.model(), body.adapter()].contains(&Some(name.as_str()));
+        match self.adapters.iter().find(is_named) {
+            Some(wanted @ (name, place)) if !self.server.lineup()?.adapters.contains(wanted) => {
+                let message = format!("it needs the adapter `{name}`; load that again from {place}");
+                Err(Error::new(ErrorKind::Unavailable, message))
+            }
+            _ => Ok(()),
+        }
     }
 
     async fn try_once(&self, LineRequest { url, body }: &LineRequest, caller: &Caller) -> Result<Reply, Refusal> {
@@ -60,6 +77,7 @@ impl LineAnswerer {
                 .hold_parsed(body.get().as_bytes(), &self.server.options)
                 .map_err(too_large)?;
             let body = Body::parse(route, None, body.get().as_bytes())?.unstreamed();
+            self.check_adapter(&body)?;
             Ok((self.server.models()?.for_call(body.model(), &Default::default(), &body)?, body))
         };
         let (choice, body) = understand().map_err(|error| (dialect, error))?;
@@ -67,6 +85,7 @@ impl LineAnswerer {
     }
 
     async fn answer_in_time(&self, request: LineRequest, request_id: String) -> Result<Response, Error> {
+        let _under_way = Rc::clone(&self.under_way);
         let (caller, mut pause) = (Caller { request_id, ..self.caller.clone() }, FIRST_PAUSE);
         let reply = loop {
             match self.try_once(&request, &caller).await {
@@ -92,11 +111,14 @@ impl Answerer for LineAnswerer {
     /// endpoint cannot tell lines from live requests, so beside those it gets one line at a time.
     fn has_room(&self, num_open: usize) -> bool {
         let Ok(models) = self.server.models() else { return false };
+        let num_begun = Rc::strong_count(&self.under_way) - 1;
         models.all().iter().all(|served| {
             let model = served.model.model();
             match model.max_batch.zip(model.max_requests) {
                 Some((max_batch, max_requests)) => num_open < max_requests.min(2 * max_batch),
-                None => num_open < REMOTE_LINES_AT_ONCE && served.model.health().is_ok_and(|it| it.running <= num_open),
+                None => {
+                    num_open < REMOTE_LINES_AT_ONCE && served.model.health().is_ok_and(|it| it.running <= num_begun)
+                }
             }
         })
     }

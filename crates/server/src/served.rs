@@ -24,6 +24,8 @@ pub struct Served {
     pub archive: Option<Archive>,
     /// A remote endpoint's adapters: each one's name here, and its name there.
     pub remote_adapters: Vec<(String, String)>,
+    /// Any settings beside its place that decide its answers, such as its revision.
+    pub settings: Vec<String>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) unknown_fields: UnknownFields,
     has_registered_an_adapter: AtomicBool,
@@ -45,6 +47,7 @@ impl Served {
             response_timeout: None,
             archive: None,
             remote_adapters: Vec::new(),
+            settings: Vec::new(),
             metrics: Arc::default(),
             unknown_fields: UnknownFields::default(),
         }

@@ -8,14 +8,16 @@ pub(crate) async fn generate(model: &dyn Generate, mut request: Request) -> Resu
     loop {
         let outcome = model.generate(request.clone()).await;
         let Prompt::Chat(messages) = &mut request.prompt else { return outcome };
-        if !(outcome.as_ref().is_err_and(is_context_overflow) && drop_older_half(messages)) {
+        // An agent's loop has one task and many calls. The task stays, and the older calls go with their results.
+        let mut shorten = || drop_older_half(messages, "user") || drop_older_half(messages, "assistant");
+        if !(outcome.as_ref().is_err_and(is_context_overflow) && shorten()) {
             return outcome;
         }
     }
 }
 
-/// A turn runs from one message of the user's to the next. The system prompt and the last turn always stay.
-fn drop_older_half(messages: &mut Vec<Message>) -> bool {
-    let turns = Vec::from_iter((0..messages.len()).filter(|&index| messages[index].role == "user"));
+/// A turn runs from one message of the `role` to the next. What is before the first turn stays, and so does the last turn.
+fn drop_older_half(messages: &mut Vec<Message>, role: &str) -> bool {
+    let turns = Vec::from_iter((0..messages.len()).filter(|&index| messages[index].role == role));
     turns.len() > 1 && messages.drain(turns[0]..turns[turns.len() / 2]).count() > 0
 }

@@ -43,18 +43,20 @@ pub(crate) fn read(given: Fields<'_>, prompt: Prompt, limit_names: &[&'static st
     Ok(request)
 }
 
-/// For Responses, Messages and Converse. `own` are the fields that the dialect reads itself.
+/// For Responses, Messages and Converse. `limit_name` is the dialect's word for `max_tokens`, and `own` are the fields
+/// that it reads itself.
 pub(crate) fn read_for_agent(
     given: Fields<'_>,
     messages: Vec<Message>,
-    limit_names: &[&'static str],
+    limit_name: &'static str,
     own: &[&str],
 ) -> Result<Request, Error> {
     known::refuse_others(given, &[own, &TEMPLATE_VARIABLES, &["chat_template_kwargs"]])?;
     if messages.is_empty() {
         return Err(Error::invalid("the chat is empty; send at least one message"));
     }
-    let mut request = read(given, Prompt::Chat(messages), limit_names)?;
+    let limit_names = [limit_name, "max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict"];
+    let mut request = read(given, Prompt::Chat(messages), &limit_names)?;
     if given.value("do_sample").is_some() {
         heed_do_sample(&mut request, given, true)?;
     }

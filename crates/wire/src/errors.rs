@@ -21,12 +21,13 @@ pub(crate) fn no_threads() -> Error {
 }
 
 /// Whether a prompt, or a prompt and its limit, were refused as too long. Agents then shorten their history. Only the
-/// words tell, since the refusal may be a remote endpoint's: these are ours, vLLM's, llama.cpp's and Bedrock's.
+/// words tell, since the refusal may be a remote endpoint's: these are ours, vLLM's, llama.cpp's, Bedrock's and TGI's.
 pub fn is_context_overflow(error: &Error) -> bool {
     #[rustfmt::skip]
-    const WORDS: [&str; 6] = [
+    const WORDS: [&str; 8] = [
         "the context holds", "the KV cache holds", "more than the context of",
         "maximum context length", "exceeds the available context size", "is too long for requested model",
+        "`inputs` must have less than", "`inputs` tokens + `max_new_tokens` must be",
     ];
     error.kind() == ErrorKind::Invalid && WORDS.iter().any(|words| error.message().contains(words))
 }

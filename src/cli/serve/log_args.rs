@@ -9,7 +9,7 @@ use tailrace_server::RequestLog;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Log")]
 pub struct LogArgs {
-    /// `warn` leaves out the requests that did not fail, and `debug` adds each answer's tokens and times
+    /// `warn` keeps only the requests with a status of 500 or more, and `debug` adds each answer's tokens and times
     #[arg(long, env = "TAILRACE_LOG_LEVEL", default_value = "info", ignore_case = true)]
     log_level: Level,
 

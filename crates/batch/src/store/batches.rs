@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tailrace_core::Error;
 
 use super::folder::{BATCHES, OBJECT_BYTES};
@@ -30,11 +30,19 @@ struct Expiry {
     seconds: u64,
 }
 
+/// What a server had when a batch was made. No other models may finish it.
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub struct Lineup {
+    pub models: Vec<String>,
+    /// Each one's name, and where it came from.
+    pub adapters: Vec<(String, String)>,
+}
+
 /// A batch for [`Store::work_on`].
 pub struct Unfinished {
     pub id: String,
     pub owner: String,
-    pub models: Vec<String>,
+    pub lineup: Lineup,
     /// It has been cancelled or has expired, so ending it needs no model.
     pub is_ending: bool,
 }
@@ -61,7 +69,7 @@ fn window_seconds(window: &str) -> Option<u64> {
 }
 
 impl Store {
-    pub fn create_batch(&self, owner: &str, models: Vec<String>, new: NewBatch, now: u64) -> Result<Batch, Error> {
+    pub fn create_batch(&self, owner: &str, lineup: Lineup, new: NewBatch, now: u64) -> Result<Batch, Error> {
         new.check_metadata()?;
         let completion_window = new.completion_window.unwrap_or_else(|| "24h".to_owned());
         let longest = self.limits.expiry_seconds.max(86_400);
@@ -84,7 +92,7 @@ impl Store {
         let stored = StoredBatch {
             owner: owner.to_owned(),
             serial: index.next_serial(),
-            models,
+            lineup,
             result_seconds: self.lifetime(new.output_expires_after.map(|expiry| expiry.seconds)),
             kept_until: None,
             batch,
@@ -128,10 +136,10 @@ impl Store {
         let index = self.index();
         let mut all = Vec::from_iter(index.batches.values().filter(|stored| !stored.batch.is_over()));
         all.sort_by_key(|stored| stored.serial);
-        let describe = |StoredBatch { owner, models, batch, .. }: &StoredBatch| Unfinished {
+        let describe = |StoredBatch { owner, lineup, batch, .. }: &StoredBatch| Unfinished {
             id: batch.id.clone(),
             owner: owner.clone(),
-            models: models.clone(),
+            lineup: lineup.clone(),
             is_ending: batch.forced_end(now).is_some(),
         };
         all.into_iter().map(describe).collect()

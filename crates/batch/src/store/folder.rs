@@ -114,11 +114,20 @@ impl Folder {
         Ok(())
     }
 
-    /// Counts bytes that are about to be written. Past the limit, the error is [`ErrorKind::TooLarge`].
+    /// Counts bytes that a caller sends. They leave a quarter of the folder free, so that no upload can make another
+    /// caller's batch fail at once.
     pub fn take(&self, bytes: u64) -> Result<(), Error> {
-        let within_limit = |used: u64| used.checked_add(bytes).filter(|&total| total <= self.max_bytes);
+        self.take_up_to(self.max_bytes - self.max_bytes / 4, bytes)
+    }
+
+    pub fn take_for_results(&self, bytes: u64) -> Result<(), Error> {
+        self.take_up_to(self.max_bytes, bytes)
+    }
+
+    /// Past the `limit`, the error is [`ErrorKind::TooLarge`].
+    fn take_up_to(&self, limit: u64, bytes: u64) -> Result<(), Error> {
+        let within_limit = |used: u64| used.checked_add(bytes).filter(|&total| total <= limit);
         self.used_bytes.fetch_update(Ordering::Relaxed, Ordering::Relaxed, within_limit).map(drop).map_err(|_| {
-            let limit = self.max_bytes;
             let message =
                 format!("files and batches may take {limit} bytes; delete some files, or raise --batch-dir-size");
             Error::new(ErrorKind::TooLarge, message)

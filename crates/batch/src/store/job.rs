@@ -127,7 +127,7 @@ impl<'a> Job<'a> {
 
     fn keep(&mut self, record: &Record) -> Result<LineId, Error> {
         let (line, folder) = (record.to_line(), &self.store.folder);
-        folder.take(line.len() as u64)?;
+        folder.take_for_results(line.len() as u64)?;
         let journal = &mut self.journals[usize::from(record.failure().is_some())];
         let entry = journal.append(&line).inspect_err(|_| folder.give_back(line.len() as u64))?;
         self.tally.add(entry.tally);

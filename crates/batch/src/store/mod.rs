@@ -12,7 +12,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use batches::{NewBatch, Unfinished};
+pub use batches::{Lineup, NewBatch, Unfinished};
 pub use files::Upload;
 pub use objects::{Batch, FileObject};
 use serde::{Deserialize, Serialize};
@@ -55,8 +55,7 @@ struct StoredFile {
 struct StoredBatch {
     owner: String,
     serial: u64,
-    /// What the server had when the batch was made. No other models may finish it.
-    models: Vec<String>,
+    lineup: Lineup,
     /// For how long its results are kept.
     result_seconds: u64,
     /// It is set when the batch is over.

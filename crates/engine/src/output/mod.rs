@@ -6,4 +6,4 @@ mod remote;
 
 pub(crate) use generate::{OutputProcessor, SharedPrompt};
 pub(crate) use pool::pooled_events;
-pub(crate) use remote::with_calls_read;
+pub(crate) use remote::parsed;

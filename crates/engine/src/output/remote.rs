@@ -6,7 +6,7 @@ use tailrace_core::{Event, EventStream, Piece};
 use crate::reply::ReplyParser;
 use crate::syntax::Symbol;
 
-pub(crate) fn with_calls_read(events: EventStream, mut parser: ReplyParser) -> EventStream {
+pub(crate) fn parsed(events: EventStream, mut parser: ReplyParser) -> EventStream {
     let mut has_ended = false;
     let read = move |event| match event {
         Ok(Event::Piece(mut piece)) => {

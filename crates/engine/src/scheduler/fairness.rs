@@ -100,6 +100,10 @@ impl Standing {
         self.ticket.request == other.ticket.request
     }
 
+    pub fn is_of_same_tenant(&self, other: &Self) -> bool {
+        self.ticket.tenant == other.ticket.tenant
+    }
+
     pub fn count_preemption(&mut self) {
         self.num_preemptions += 1;
     }

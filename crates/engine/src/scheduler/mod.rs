@@ -10,6 +10,7 @@ mod entries;
 mod fairness;
 mod pacing;
 
+use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
@@ -90,6 +91,11 @@ impl Scheduler {
     pub fn running(&mut self) -> impl Iterator<Item = &mut Sequence> {
         let class = self.class;
         self.running.iter_mut().filter(move |it| it.standing.class() == class).map(|running| &mut running.sequence)
+    }
+
+    /// The running sequences of both classes.
+    pub fn all_running(&self) -> impl Iterator<Item = &Sequence> {
+        self.running.iter().map(|running| &running.sequence)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -284,7 +290,7 @@ impl Scheduler {
     fn shortest_prompt(&mut self) -> Option<usize> {
         let to_beat = self.shortest_running().map(|(key, _)| key);
         let is_shorter = |waiting: &Waiting| {
-            let key = (waiting.standing.priority(), waiting.num_uncached);
+            let key = (self.urgency(&waiting.standing), waiting.num_uncached);
             self.shares.is_overdue(&waiting.standing) || to_beat.is_none_or(|to_beat| key < to_beat)
         };
         if let Some(index) = self.next_waiting(is_shorter, |waiting| waiting.num_uncached) {
@@ -293,9 +299,15 @@ impl Scheduler {
         self.shortest_running().map(|(_, index)| index)
     }
 
-    /// The priority and the pending tokens of that prompt, and its index.
-    fn shortest_running(&self) -> Option<((i64, usize), usize)> {
-        let key = |running: &Running| (running.standing.priority(), running.sequence.num_pending());
+    /// How a priority compares with the best of its tenant's running prompts. Between tenants it means nothing.
+    fn urgency(&self, standing: &Standing) -> Ordering {
+        let own = self.prefilling().map(|(_, running)| &running.standing).filter(|it| it.is_of_same_tenant(standing));
+        own.map(Standing::priority).min().map_or(Ordering::Equal, |best| standing.priority().cmp(&best))
+    }
+
+    /// The urgency and the pending tokens of that prompt, and its index.
+    fn shortest_running(&self) -> Option<((Ordering, usize), usize)> {
+        let key = |running: &Running| (self.urgency(&running.standing), running.sequence.num_pending());
         self.prefilling().map(|(index, running)| (key(running), index)).min()
     }
 

@@ -199,6 +199,15 @@ fn a_tenant_has_its_turn_whatever_another_has_queued() {
 }
 
 #[test]
+fn a_priority_does_not_put_a_long_prompt_before_another_tenants_short_one() {
+    let mut world = World::new(capacity(200, 4), &Options::default());
+    let _long = world.send(vec![1; 900], 901, |it| (it.tenant, it.priority) = (Some("long".to_owned()), -5));
+    world.step();
+    let mut short = world.send(vec![2], 2, |it| it.tenant = Some("short".to_owned()));
+    assert_eq!(world.finish(&mut short), 1);
+}
+
+#[test]
 fn a_tenant_gets_its_share_of_a_queue_that_another_has_filled() {
     let [crowd, other] = ["crowd", "other"].map(|name| {
         let mut request = Request::new(Prompt::Tokens(Vec::new()));

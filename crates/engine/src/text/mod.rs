@@ -186,6 +186,13 @@ impl Text {
         Ok((text.strip_prefix(&added.unwrap_or_default()).unwrap_or(&text).to_owned(), layout))
     }
 
+    /// Rewrites a chat whose later system messages the template would move to its start, so that they stay in place.
+    pub(crate) fn keep_order(&self, messages: &mut Vec<Message>, chat: &ChatOptions) {
+        if let Ok(format) = &self.template {
+            format.keep_order(messages, chat);
+        }
+    }
+
     pub(crate) fn encode(&self, request: &Request, max_tokens: usize) -> Result<Encoded, Error> {
         self.encode_with_images(request, &ImageTexts::default(), max_tokens)
     }

@@ -97,11 +97,11 @@ pub(super) async fn content(
 }
 
 pub(super) async fn create_batch(State(server): State<Server>, Extension(caller): Owner, bytes: Bytes) -> Response {
-    let models = server.model_identities();
+    let lineup = server.lineup();
     let response = reply(&server, move |store| {
         let new: NewBatch = tailrace_wire::parse_json(&bytes)?;
         route_of(&new.endpoint)?;
-        store.create_batch(&caller.owner, models?, new, unix_time())
+        store.create_batch(&caller.owner, lineup?, new, unix_time())
     });
     and_notify(&server, response.await)
 }

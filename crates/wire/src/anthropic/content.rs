@@ -12,10 +12,25 @@ use crate::typed::TextOrList;
 #[derive(Deserialize)]
 pub(super) struct InputMessage {
     role: Role,
-    content: TextOrList<Block>,
+    content: Option<TextOrList<Block>>,
+    /// Of a system message, as is the next.
+    clear_at: Option<ClearAt>,
+    output_config: Option<TurnConfig>,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "snake_case")]
+enum ClearAt {
+    Never,
+    NextUserMessage,
+}
+
+#[derive(Deserialize)]
+struct TurnConfig {
+    effort: Option<String>,
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
 enum Role {
     System,
@@ -62,16 +77,30 @@ pub(super) fn transcript(system: TextOrList<Block>, messages: Vec<InputMessage>)
     if messages.is_empty() {
         return Err(Error::invalid("`messages` must have at least one message"));
     }
-    let mut chat = Transcript::default();
-    for InputMessage { role, content } in
-        [InputMessage { role: Role::System, content: system }].into_iter().chain(messages)
-    {
-        for block in content.0 {
+    let (mut chat, last_turn) = (Transcript::default(), last_turn(&messages));
+    system.0.into_iter().try_for_each(|block| add(&mut chat, Role::System, block))?;
+    chat.end_message();
+    for (index, InputMessage { role, content, clear_at, .. }) in messages.into_iter().enumerate() {
+        if role == Role::System && clear_at == Some(ClearAt::NextUserMessage) && index < last_turn {
+            continue;
+        }
+        let content = content.or((role == Role::System).then(TextOrList::default));
+        for block in content.ok_or_else(|| Error::invalid(format!("`messages[{index}]` needs a `content`")))?.0 {
             add(&mut chat, role, block)?;
         }
         chat.end_message();
     }
     Ok(chat)
+}
+
+/// The index of the user's last message.
+fn last_turn(messages: &[InputMessage]) -> usize {
+    messages.iter().rposition(|message| message.role == Role::User).unwrap_or(0)
+}
+
+/// A system message may set the effort for the turn that it follows.
+pub(super) fn effort_of_last_turn(messages: &[InputMessage]) -> Option<String> {
+    messages[last_turn(messages)..].iter().rev().find_map(|message| message.output_config.as_ref()?.effort.clone())
 }
 
 fn add(chat: &mut Transcript, role: Role, block: Block) -> Result<(), Error> {

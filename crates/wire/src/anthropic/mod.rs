@@ -118,9 +118,10 @@ impl Body {
         if fields.value("thread").is_some() {
             return Err(no_threads());
         }
+        let turn_effort = content::effort_of_last_turn(&self.messages);
         let transcript = content::transcript(self.system.unwrap_or_default(), self.messages)?;
-        let next_turn = transcript.next_turn();
-        let mut request = controls::read_for_agent(fields, transcript.into_messages(), &["max_tokens"], FIELDS)?;
+        let (next_turn, settings) = (transcript.next_turn(), fields.or(fields.object("parameters")?));
+        let mut request = controls::read_for_agent(settings, transcript.into_messages(), "max_tokens", FIELDS)?;
         request.chat.next_turn = next_turn;
         request.chat.tools = self.tools.into_iter().flatten().map(Tool::into_function).collect::<Result<_, _>>()?;
         if let Some(choice) = self.tool_choice {
@@ -130,15 +131,15 @@ impl Body {
         if let Some(Format::JsonSchema { schema }) = format.or(self.output_format) {
             request.constraint = Some(Constraint::JsonSchema(schema.into()));
         }
-        set_thinking(&mut request, self.thinking.map(|thinking| thinking.mode), effort);
+        set_thinking(&mut request, self.thinking.map(|thinking| thinking.mode), turn_effort.or(effort));
         Ok(request)
     }
 }
 
 fn set_thinking(request: &mut Request, mode: Option<ThinkingMode>, effort: Option<String>) {
     let variables = &mut request.chat.variables;
-    // Unless the caller has set some itself, an endpoint that takes no variables is left to think as it likes.
-    request.implied.chat_variables = variables.is_empty();
+    // Unless the caller has set some itself, or demands thinking, an endpoint that takes no variables is left to think as it likes.
+    request.implied.chat_variables = variables.is_empty() && !matches!(mode, Some(ThinkingMode::Enabled));
     variables.extend(effort.map(|effort| ("reasoning_effort".to_owned(), effort.into())));
     let is_on = match mode {
         Some(ThinkingMode::Enabled) => true,

@@ -31,14 +31,18 @@ pub(crate) fn write_request(request: &Request, settings: &mut Settings) -> Resul
         settings.take("continue_final_message");
         settings.take("add_generation_prompt");
     }
-    let (system, messages) = write_messages(chat)?;
+    let (system, mut messages) = write_messages(chat)?;
+    let tool_config = tool_config(&request.chat, settings)?;
+    if tool_config.is_none() {
+        messages.iter_mut().for_each(calls_as_text);
+    }
     let inference_config =
         SPELLINGS.into_iter().filter_map(|(own, common)| Some((own.to_owned(), settings.take(common)?)));
     Ok(json!(Body {
         messages,
         system,
         inference_config: inference_config.collect(),
-        tool_config: tool_config(&request.chat, settings)?,
+        tool_config,
         output_config: output_config(request, settings),
     }))
 }
@@ -73,6 +77,18 @@ fn write_messages(chat: &[tailrace_core::Message]) -> Result<(Vec<Block>, Vec<Me
         }
     }
     Ok((system, messages))
+}
+
+/// Bedrock refuses earlier calls and results in a request that offers no tools.
+fn calls_as_text(message: &mut Message) {
+    let rewrite = |block| match block {
+        Block::ToolUse { name, input, .. } => vec![Block::Text(format!("I call the tool {name} with {input}"))],
+        Block::ToolResult { content, .. } => {
+            [Block::Text("The tool's result:".to_owned())].into_iter().chain(content).collect()
+        }
+        other => vec![other],
+    };
+    message.content = std::mem::take(&mut message.content).into_iter().flat_map(rewrite).collect();
 }
 
 /// Bedrock refuses a blank text.

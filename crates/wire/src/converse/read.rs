@@ -36,7 +36,7 @@ pub(crate) fn read(value: &Value, stream: bool) -> Result<Call, Error> {
     let respelled = respelled(inference_config);
     let additional = fields.object("additionalModelRequestFields")?;
     let settings = Fields::of("inferenceConfig", &respelled)?.or(additional);
-    let mut request = controls::read_for_agent(settings, transcript.into_messages(), &["max_tokens"], &[])?;
+    let mut request = controls::read_for_agent(settings, transcript.into_messages(), "max_tokens", &[])?;
     request.chat.next_turn = next_turn;
     if let Some(config) = tool_config {
         offer_tools(config, &mut request.chat);

@@ -112,6 +112,15 @@ impl Writer for ConverseWriter {
         changes.into_iter().flat_map(|change| self.events(change)).chain(others).map(frame).collect()
     }
 
+    /// Converse has no event for this. But a call that is being held back can grow by nothing.
+    fn keep_alive(&mut self) -> Vec<Bytes> {
+        let index = self.blocks.closed().len();
+        let is_in_call = matches!(self.blocks.all().get(index), Some(Block { kind: Kind::Call { .. }, .. }));
+        let nothing =
+            Event::ContentBlockDelta { content_block_index: index, delta: Delta::ToolUse { input: String::new() } };
+        Vec::from_iter(is_in_call.then(|| frame(nothing)))
+    }
+
     fn failure(&mut self, error: &Error) -> Option<Vec<Bytes>> {
         let name = match error.kind() {
             ErrorKind::Invalid => "validationException",

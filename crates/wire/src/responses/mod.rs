@@ -24,7 +24,6 @@ pub(crate) const FIELDS: &[&str] = &[
     "background_options",
 ];
 const STATEFUL: [&str; 4] = ["previous_response_id", "conversation", "prompt", "background"];
-const LIMIT_NAMES: [&str; 2] = ["max_output_tokens", "max_tokens"];
 const INCLUDE_LOGPROBS: &str = "message.output_text.logprobs";
 
 /// Its sampling controls are read as in every dialect.
@@ -75,9 +74,10 @@ pub(crate) fn read(value: &Value, context: Context<'_>) -> Result<Call, Error> {
     let mut body: Body = typed::parse(value)?;
 
     let more_tools = body.input.0.iter_mut().flat_map(InputItem::take_tools);
-    let toolbox = Toolbox::new(body.tools.take().into_iter().flatten().chain(more_tools));
+    let toolbox = Toolbox::new(body.tools.take().into_iter().flatten().chain(more_tools))?;
     let messages = input::messages(body.instructions.take(), std::mem::take(&mut body.input.0), &toolbox)?;
-    let mut request = controls::read_for_agent(fields, messages, &LIMIT_NAMES, FIELDS)?;
+    let mut request =
+        controls::read_for_agent(fields.or(fields.object("parameters")?), messages, "max_output_tokens", FIELDS)?;
     let (stream, may_drop_turns) = (body.stream == Some(true), body.truncation == Some(Truncation::Auto));
     let toolbox = toolbox.offer(body.tool_choice.take(), &mut request.chat);
     body.apply_to(&mut request)?;

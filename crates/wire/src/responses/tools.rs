@@ -4,9 +4,12 @@ use std::collections::{HashMap, HashSet};
 
 use serde::Deserialize;
 use serde_json::Value;
-use tailrace_core::{ChatOptions, ToolChoice as Choice};
+use tailrace_core::{ChatOptions, Error, ToolChoice as Choice};
 
 use crate::tools::{custom_function, function};
+
+/// Each of its tools gets a copy of the name.
+const MAX_NAMESPACE_BYTES: usize = 256;
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -27,6 +30,15 @@ pub(super) enum Tool {
         description: Option<String>,
         tools: Vec<Tool>,
     },
+    /// The caller would run it, but only OpenAI's models know how to call it.
+    #[serde(
+        rename = "shell",
+        alias = "local_shell",
+        alias = "apply_patch",
+        alias = "computer",
+        alias = "computer_use_preview"
+    )]
+    Native,
     /// One that OpenAI would run itself, such as `web_search`. Codex lists some unasked, so they are passed over.
     #[serde(other)]
     Hosted,
@@ -88,9 +100,9 @@ pub(super) struct Toolbox {
 }
 
 impl Toolbox {
-    pub fn new(tools: impl Iterator<Item = Tool>) -> Self {
+    pub fn new(tools: impl Iterator<Item = Tool>) -> Result<Self, Error> {
         let mut flat = Vec::new();
-        flatten(tools.collect(), None, &mut flat);
+        flatten(tools.collect(), None, &mut flat)?;
         let (mut toolbox, mut seen) = (Self::default(), HashSet::new());
         let names = flat.iter().map(|(declared, _)| &declared.name);
         toolbox.ambiguous = names.filter(|&name| !seen.insert(name)).cloned().collect();
@@ -100,7 +112,7 @@ impl Toolbox {
             toolbox.functions.push(function);
             toolbox.declared.insert(shown, declared);
         }
-        toolbox
+        Ok(toolbox)
     }
 
     pub fn name_for_model(&self, namespace: Option<&str>, name: &str) -> String {
@@ -142,7 +154,7 @@ impl From<Mode> for Choice {
     }
 }
 
-fn flatten(tools: Vec<Tool>, namespace: Option<&str>, flat: &mut Vec<(Declared, Value)>) {
+fn flatten(tools: Vec<Tool>, namespace: Option<&str>, flat: &mut Vec<(Declared, Value)>) -> Result<(), Error> {
     for tool in tools {
         let (function, name, is_custom) = match tool {
             Tool::Function { name, description, parameters, strict } => {
@@ -151,9 +163,14 @@ fn flatten(tools: Vec<Tool>, namespace: Option<&str>, flat: &mut Vec<(Declared, 
             Tool::Custom { name, description, format } => {
                 (custom(&name, &description.unwrap_or_default(), format), name, true)
             }
+            Tool::Namespace { name, .. } if name.len() > MAX_NAMESPACE_BYTES => {
+                return Err(Error::invalid(format!(
+                    "a namespace's `name` may have {MAX_NAMESPACE_BYTES} bytes; shorten it"
+                )));
+            }
             Tool::Namespace { name, description, tools } => {
                 let first = flat.len();
-                flatten(tools, Some(&name), flat);
+                flatten(tools, Some(&name), flat)?;
                 // Said once, it costs its tokens once.
                 if let Some((about, (_, tool))) = description.zip(flat.get_mut(first)) {
                     let own = tool["function"]["description"].as_str().unwrap_or_default();
@@ -161,10 +178,17 @@ fn flatten(tools: Vec<Tool>, namespace: Option<&str>, flat: &mut Vec<(Declared, 
                 }
                 continue;
             }
+            Tool::Native => {
+                return Err(Error::invalid(
+                    "the tool types `shell`, `local_shell`, `apply_patch` and `computer` are OpenAI's own, and no open \
+                    model knows them; declare the tool as a `function`, or leave it out",
+                ));
+            }
             Tool::Hosted => continue,
         };
         flat.push((Declared { name, namespace: namespace.map(str::to_owned), is_custom }, function));
     }
+    Ok(())
 }
 
 /// Only a pattern can be enforced inside a call. Codex's patches have a Lark grammar, so that is shown to the model.

@@ -56,6 +56,14 @@ pub(super) fn fit(template: &ChatTemplate, chat: Chat) -> Result<Chat, Error> {
     }
 }
 
+/// The chat fitted to its template, but only if that would otherwise move a system message.
+pub(super) fn in_order(template: &ChatTemplate, chat: Chat) -> Option<Chat> {
+    let outline = Outline::of(&chat);
+    let is_reordered = matches!(outline.show(template, &[]), Err(Fault::Reordered));
+    let repairs = is_reordered.then(|| outline.fewest_repairs(template))??;
+    Some(repaired(chat, &repairs))
+}
+
 fn repaired(mut chat: Chat, repairs: &[Repair]) -> Chat {
     repairs.iter().for_each(|repair| repair(&mut chat));
     chat

@@ -99,6 +99,15 @@ impl ChatFormat {
         Ok((prompt, layout))
     }
 
+    pub fn keep_order(&self, messages: &mut Vec<Message>, options: &ChatOptions) {
+        let mut chat = Chat { messages: messages.clone(), options: options.clone() };
+        if self.settle_roles(&mut chat.messages).is_ok()
+            && let Some(repaired) = history::in_order(&self.template, chat)
+        {
+            *messages = repaired.messages;
+        }
+    }
+
     /// Refuses tools whose calls would come back as text.
     fn check_tools(&self, options: &ChatOptions) -> Result<(), Error> {
         for tool in options.callable() {
