@@ -145,7 +145,7 @@ def test_settings_pictures_and_the_chat_reach_the_model_and_outlive_a_reload(bro
             "System prompt": "Don't\nramble.",
             "Temperature": "0.3",
             "Top-k": "7",
-            "Most tokens": "50",
+            "Max tokens": "50",
         }.items():
             page.get_by_label(label).fill(value)
         page.locator("#files").set_input_files(PICTURES / "wide.png")

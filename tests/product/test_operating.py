@@ -70,7 +70,7 @@ def test_sighup_reads_the_keys_again_and_a_bad_file_changes_nothing(tiny, tmp_pa
 
         assert after(f"alice={ALICE}\ncarol={CAROL}", "again: 2 in all") == [200, 401, 200]
         assert after(f"alice={ALICE}\n{BOB}", "line 2 needs") == [200, 401, 200]
-        assert after(f"User name,api_token\r\ncarol,{CAROL}", "again: 1 in all") == [401, 401, 200]
+        assert after(f"User name,api_token\r\ncarol,{CAROL},", "again: 1 in all") == [401, 401, 200]
         assert after("# nobody", "again: 0 in all") == [401] * 3
         assert "sk-" not in server.log
     assert_fails(tailrace("serve", tiny, "--api-keys", file), "has no key")

@@ -94,6 +94,8 @@ impl Key {
     /// `None` for a blank line, a comment or a heading.
     fn in_line(line: &str, may_be_heading: bool) -> Result<Option<Self>, String> {
         let line = line.split(" #").next().unwrap_or_default().trim_start_matches('\u{feff}').trim();
+        // A spreadsheet ends each row with a separator for each empty cell.
+        let line = line.trim_end_matches([',', ';']);
         if line.starts_with('#') || line.trim_matches(SEPARATORS).is_empty() {
             return Ok(None);
         }
