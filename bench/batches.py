@@ -156,7 +156,7 @@ def main() -> None:
     parser.add_argument("--weights", nargs="+", default=["exact", "int8"])
     parser.add_argument("--live", type=int, nargs="+", default=[1, 4], help="numbers of live streams")
     parser.add_argument("--lines", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=5, help="of the live streams")
+    parser.add_argument("--rounds", type=int, default=7, help="of the live streams")
     args = parser.parse_args()
     WORK.mkdir(parents=True, exist_ok=True)
     model, ids, missed = checkpoint(args.model), random.Random(0), []

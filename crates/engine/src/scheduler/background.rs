@@ -5,10 +5,13 @@
 
 use std::time::Duration;
 
-/// The share by which background rows may lengthen the steps of live streams.
-const TIME_SHARE: f32 = 0.05;
+/// The share by which background rows may lengthen the steps of live streams. A stream may be slowed by a tenth in all, and it
+/// also waits for the background step that is under way when it arrives.
+const TIME_SHARE: f32 = 0.03;
 /// After so many steps with background rows, one goes without, so that the time to compare with stays fresh.
 const MAX_SHARED_STEPS: u32 = 7;
+/// How far a longer step moves the estimate of a step without background rows. A shorter one replaces it.
+const RISE_RATE: f32 = 0.1;
 /// Unspent time is saved up over at most so many steps.
 const MAX_SAVED_STEPS: f32 = 4.0;
 
@@ -45,8 +48,8 @@ impl SpareTime {
         let seconds = took.as_secs_f32();
         let alone = self.unshared_seconds(streams).unwrap_or(seconds);
         if background_rows == 0 {
-            // A step that was interrupted would make background rows look free, so a longer time counts only by half.
-            self.unshared = Some(Unshared { streams, seconds: seconds.min(alone.midpoint(seconds)) });
+            // A step that was interrupted would make background rows look free, so the estimate rises only slowly.
+            self.unshared = Some(Unshared { streams, seconds: seconds.min(alone + RISE_RATE * (seconds - alone)) });
             self.credit_seconds += TIME_SHARE * seconds;
             self.num_shared_steps = 0;
         } else {
