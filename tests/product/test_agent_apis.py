@@ -74,6 +74,10 @@ def test_an_endpoint_that_only_continues_prompts_gains_tools(model, folder, dial
             ask(input=QUESTION, tool_choice="required")
         with pytest.raises(openai.BadRequestError, match="could call no tool"):
             ask(input=QUESTION, text={"format": {"type": "json_object"}})
+        with pytest.raises(openai.BadRequestError, match="there are no `tools`"):
+            ask(input=QUESTION, tools=[], tool_choice="required")
+        with pytest.raises(openai.BadRequestError, match="at most 512 `tools`"):
+            ask(input=QUESTION, tools=[FUNCTION | {"name": f"f{index}"} for index in range(513)])
         assert ask(input=QUESTION, tools=[]).output[0].content[0].text == THOUGHT
 
 

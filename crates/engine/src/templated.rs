@@ -32,6 +32,8 @@ impl Templated {
         if !matches!(request.prompt, Prompt::Chat(_)) || !(lays_out_chats || request.chat.keeps_order) {
             return Ok((request, None));
         }
+        // The endpoint's client validates too, but a prompt no longer has the chat's options.
+        request.validate()?;
         let prepare = if lays_out_chats { as_prompt } else { in_order };
         Work::on_prompt(&request).run(move |_| prepare(&text, request)).await
     }
