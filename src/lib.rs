@@ -164,7 +164,7 @@ fn start(id: &str, stored: &Model, files: TextFiles, options: &Options) -> Resul
     let parts = |Loaded { model, vision, adapter_loader, memory, .. }| Parts {
         backend: model,
         vision: vision.map(|it| (it.vision, it.encoder)),
-        adapter_loader,
+        adapter_loader: Some(adapter_loader),
         own_adapter,
         memory: Some(filled!(MemoryUse { model_bytes: memory.model_bytes, cache_bytes: memory.cache_bytes })),
     };
@@ -275,7 +275,6 @@ impl Options {
         model.kv_cache_bytes = self.kv_cache;
         model.kv_type = self.kv.as_deref().map(str::parse).transpose().map_err(tailrace_model::Error::Settings)?;
         model.drafting = Speculate::parse(self.speculate.as_deref()).drafting();
-        model.has_adapters = !self.adapters.is_empty();
         model.no_vision = (self.max_images == Some(0)).then(|| "--max-images is 0".to_owned());
         engine.adapter_memory = self.adapter_memory.unwrap_or(engine.adapter_memory);
         engine.max_images = self.max_images.unwrap_or(engine.max_images);

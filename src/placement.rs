@@ -32,22 +32,23 @@ impl Device {
         on_gpus: impl Fn(&Gpus) -> Result<T, Error>,
         on_cpu: impl Fn() -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let on_any_gpus = || {
-            let gpus = Gpus::find(Search::from_env(), Some(HubSettings::from_env().own_cache.join("kernels")))?;
-            gpus.as_ref().map(on_gpus).transpose()
+        let on_any_gpus =
+            || on_gpus(&Gpus::find(Search::from_env(), Some(HubSettings::from_env().own_cache.join("kernels")))?);
+        let result = match self {
+            Self::Cpu => return on_cpu(),
+            Self::Auto | Self::Cuda => on_any_gpus(),
         };
-        match self {
-            Self::Cpu => on_cpu(),
-            Self::Cuda => on_any_gpus()?.ok_or_else(|| {
-                Error::Device("found no NVIDIA driver (libcuda.so.1), or no GPU; use --device cpu".to_owned())
-            }),
-            Self::Auto => match on_any_gpus() {
-                Err(Error::Device(cause)) => {
-                    note(format_args!("WARNING: the GPU is NOT in use, and the CPU is far slower: {cause}"));
-                    on_cpu()
-                }
-                done => done?.map_or_else(on_cpu, Ok),
-            },
+        match (self, result) {
+            (Self::Auto, Err(Error::NoDevice(_))) => on_cpu(),
+            (Self::Auto, Err(Error::UnfitDevice(cause))) => {
+                note(format_args!("WARNING: the GPU is NOT in use, and the CPU is far slower: {cause}"));
+                on_cpu()
+            }
+            // Whoever has a GPU that is broken would rather hear of it than be served by its host.
+            (_, Err(Error::NoDevice(cause) | Error::UnfitDevice(cause) | Error::Device(cause))) => {
+                Err(Error::Device(format!("{cause}; --device cpu runs without a GPU")))
+            }
+            (_, result) => result,
         }
     }
 

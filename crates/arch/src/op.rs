@@ -1,6 +1,6 @@
 //! The ops that a block's branches are made of. Each names its weights, and where it keeps its state.
 
-use tailrace_backend::{Activation, GateFunction, Mixture, OptionalOp, ScanSpec};
+use tailrace_backend::{Activation, GateFunction, Mixture, ScanSpec};
 
 use crate::weights::WeightId;
 
@@ -265,39 +265,5 @@ impl Op {
             | Self::NgramEmbedding(NgramEmbedding { conv, .. }) => Some(&mut conv.cache),
             Self::Mlp(_) | Self::Moe(_) | Self::PerLayerInput(_) | Self::ClippedMlp(_) => None,
         }
-    }
-
-    /// The operations that it needs, of those that a device may lack.
-    pub(crate) fn optional_ops(&self) -> Vec<OptionalOp> {
-        let needs = match self {
-            Self::Attention(op) => vec![
-                (op.indexer.is_some(), OptionalOp::SparseAttention),
-                (matches!(op.qk_norm, Some(QkNorm::AcrossHeads(_))), OptionalOp::QkNormAcrossHeads),
-                (op.value_norm.is_some(), OptionalOp::ValueNorm),
-                (op.reuses_kv, OptionalOp::SharedKv),
-                (op.sinks.is_some(), OptionalOp::Sinks),
-                (op.position_bias.is_some(), OptionalOp::PositionBias),
-                (op.output_gate.is_some(), OptionalOp::OutputGate),
-            ],
-            Self::Mlp(op) => op.needs(),
-            Self::Moe(op) => op.experts[0].needs(),
-            Self::LatentAttention(_) => vec![(true, OptionalOp::LatentAttention)],
-            Self::ShortConv(_) => vec![(true, OptionalOp::ShortConv)],
-            Self::GatedDeltaNet(_) => vec![(true, OptionalOp::GatedDeltaNet)],
-            Self::Mamba2(_) => vec![(true, OptionalOp::Mamba2)],
-            Self::PerLayerInput(_) | Self::NgramEmbedding(_) => vec![(true, OptionalOp::LookupTable)],
-            Self::ClippedAttention(_) | Self::ClippedMlp(_) => vec![(true, OptionalOp::Images)],
-        };
-        needs.into_iter().filter_map(|(is_needed, op)| is_needed.then_some(op)).collect()
-    }
-}
-
-impl Mlp {
-    fn needs(&self) -> Vec<(bool, OptionalOp)> {
-        vec![
-            (self.output_gate.is_some(), OptionalOp::OutputGate),
-            (self.activation == Activation::ReluSquared, OptionalOp::ReluSquared),
-            (matches!(self.activation, Activation::ClampedSwiglu { .. }), OptionalOp::ClampedSwiglu),
-        ]
     }
 }

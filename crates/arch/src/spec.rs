@@ -1,6 +1,6 @@
 //! All that the one forward pass needs to know about a model.
 
-use tailrace_backend::{AttentionMask, Heads, IndexerSpec, OptionalOp, RecurrentSpec};
+use tailrace_backend::{AttentionMask, Heads, IndexerSpec, RecurrentSpec};
 
 use crate::op::{CacheLayer, Norm, Op};
 use crate::pooler::{Pooler, Pooling};
@@ -218,22 +218,6 @@ impl ModelSpec {
 
     pub fn ops(&self) -> impl Iterator<Item = &Op> {
         self.blocks.iter().flat_map(|block| &block.branches).map(|branch| &branch.op)
-    }
-
-    /// The operations that it needs, of those that a device may lack.
-    pub fn optional_ops(&self) -> impl Iterator<Item = OptionalOp> {
-        let beside_ops = [
-            (self.streams.is_some(), OptionalOp::ResidualStreams),
-            (self.blocks.iter().any(|block| block.output_scale.is_some()), OptionalOp::LayerScale),
-            (self.paged_caches().any(|cache| cache.rope.query_scaling.is_some()), OptionalOp::QueryScaling),
-            (
-                self.paged_caches().any(|cache| matches!(cache.mask, AttentionMask::Nearby(_))),
-                OptionalOp::NearbyAttention,
-            ),
-            (self.pooler().is_some_and(|pooler| matches!(pooler.pooling, Pooling::All(_))), OptionalOp::Pooling),
-        ];
-        let beside_ops = beside_ops.into_iter().filter_map(|(is_needed, op)| is_needed.then_some(op));
-        self.ops().flat_map(Op::optional_ops).chain(beside_ops)
     }
 
     /// The length of a vector.

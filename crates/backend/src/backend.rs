@@ -1,9 +1,11 @@
 //! A loaded model, as the engine drives it.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::batch::Batch;
 use crate::capacity::Capacity;
+use crate::draw::Drawn;
 use crate::error::Error;
 
 /// Takes the index of the worker thread that calls it, a row of the batch, and that row's output.
@@ -46,9 +48,15 @@ pub struct Placement {
     pub description: String,
     pub shards: usize,
     pub is_on_gpu: bool,
+    /// The kinds of steps that a GPU could not record as a graph, and so launches kernel by kernel.
+    pub failed_graph_captures: Arc<AtomicUsize>,
 }
 
 impl Placement {
+    pub fn on_cpu(description: String, shards: usize) -> Self {
+        Self { description, shards, is_on_gpu: false, failed_graph_captures: Arc::default() }
+    }
+
     /// Adds a built-in drafter to the description.
     pub fn with(self, drafter: &str) -> Self {
         Self { description: format!("{}, with {drafter}", self.description), ..self }
@@ -59,6 +67,7 @@ impl Placement {
 pub enum Output<'a> {
     ArgMax(u32),
     Logits(Logits<'a>),
+    Drawn(Drawn<'a>),
     /// A logit was NaN or infinite.
     NotFinite,
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use crate::adapter::AdapterWeights;
 use crate::attention::Coordinates;
 use crate::capacity::{CacheCapacity, Capacity};
+use crate::draw::Draw;
 use crate::vision::{Encoding, ImageRows};
 
 /// What a row asks of the model's head.
@@ -13,6 +14,8 @@ pub enum Want {
     Nothing,
     ArgMax,
     Logits,
+    /// The row has a [`Draw`] in the batch. See [`Capacity::draws_tokens`].
+    Draw,
 }
 
 /// One sequence's share of a batch.
@@ -85,6 +88,9 @@ pub struct Batch {
     token_types: Vec<u32>,
     coordinates: Vec<Coordinates>,
     wants: Vec<Want>,
+    /// The first `num_draws` are in use. The others keep their memory for later steps.
+    draws: Vec<Draw>,
+    num_draws: usize,
     segments: Vec<Segment>,
     image_rows: Vec<ImageRows>,
     /// The positions that each of `image_rows` has in its sequence.
@@ -106,6 +112,8 @@ impl Batch {
             image_rows: Vec::with_capacity(capacity.step_tokens),
             image_positions: Vec::with_capacity(capacity.step_tokens),
             wants: Vec::with_capacity(capacity.step_tokens),
+            draws: Vec::new(),
+            num_draws: 0,
             segments: Vec::with_capacity(capacity.max_batch),
             caches: capacity.caches.clone(),
             tables: Vec::with_capacity(groups * capacity.max_batch),
@@ -122,6 +130,7 @@ impl Batch {
         self.image_rows.clear();
         self.image_positions.clear();
         self.wants.clear();
+        self.num_draws = 0;
         self.segments.clear();
         self.tables.clear();
         self.blocks.clear();
@@ -139,6 +148,17 @@ impl Batch {
         }
         let images = self.image_rows.len()..self.image_rows.len();
         self.segments.push(Segment { rows: first_row..self.tokens.len(), position, adapter: None, images });
+    }
+
+    /// Adds the draw of the next row that wants one. It takes the likeliest token, until the caller fills it in.
+    pub fn push_draw(&mut self) -> &mut Draw {
+        self.num_draws += 1;
+        self.draws.resize_with(self.draws.len().max(self.num_draws), Draw::default);
+        let draw = &mut self.draws[self.num_draws - 1];
+        let mut edits = std::mem::take(&mut draw.edits);
+        edits.clear();
+        *draw = Draw { edits, ..Draw::default() };
+        draw
     }
 
     /// Runs the last segment with an adapter.
@@ -229,6 +249,11 @@ impl Batch {
 
     pub fn wants(&self) -> &[Want] {
         &self.wants
+    }
+
+    /// There is one for each row that wants it, in their order.
+    pub fn draws(&self) -> &[Draw] {
+        &self.draws[..self.num_draws]
     }
 
     pub fn segments(&self) -> &[Segment] {

@@ -21,6 +21,8 @@ pub struct Capacity {
     pub indivisible_rows: usize,
     /// A text is run in one step, and no prefix of it can be cached.
     pub runs_whole_texts: bool,
+    /// Rows may want a [`Draw`](crate::Draw), so that their logits need not leave the device.
+    pub draws_tokens: bool,
     /// The threads that may call a sink at the same time.
     pub workers: usize,
     /// The bytes that a step reads, and so a first estimate of how long it takes.

@@ -14,6 +14,25 @@ impl Area {
     pub fn new(num_rows: usize, first: usize, len: usize) -> Self {
         Self { rows: 0..num_rows, columns: first..first + len }
     }
+
+    /// The same, so many times `[rows, columns]` further on.
+    pub fn moved(&self, times: usize, [rows, columns]: [usize; 2]) -> Self {
+        let moved = |range: &Range<usize>, step: usize| range.start + times * step..range.end + times * step;
+        Self { rows: moved(&self.rows, rows), columns: moved(&self.columns, columns) }
+    }
+}
+
+/// Repeats a move from one area to another, such as for each head. The steps are `[rows, columns]`, and no two of the
+/// areas that are written may overlap.
+#[derive(Clone, Copy, Debug)]
+pub struct Repeat {
+    pub count: usize,
+    pub from_step: [usize; 2],
+    pub to_step: [usize; 2],
+}
+
+impl Repeat {
+    pub const ONCE: Self = Self { count: 1, from_step: [0; 2], to_step: [0; 2] };
 }
 
 /// An RMSNorm of each group of `size` columns: `scale * weight * x / sqrt(mean(x²) + epsilon)`.

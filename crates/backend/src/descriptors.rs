@@ -11,6 +11,22 @@ pub enum Epilogue {
     Gate(Activation),
 }
 
+/// How a product's rows fall into groups that each have a matrix of their own. The groups follow each other.
+pub enum Grouping<'a, Routing> {
+    /// Each of so many groups has a row for each token.
+    Even(usize),
+    /// Each expert has its picks.
+    Experts(&'a Routing),
+}
+
+impl<Routing> Clone for Grouping<'_, Routing> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<Routing> Copy for Grouping<'_, Routing> {}
+
 /// All activations keep zero, and so leave padding as it is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {

@@ -11,10 +11,10 @@ mod capacity;
 mod columns;
 mod descriptors;
 mod device;
+mod draw;
 mod error;
 mod kv_type;
 mod mixture;
-mod optional;
 mod recurrent;
 pub mod scheme;
 mod vision;
@@ -29,12 +29,12 @@ pub use batch::{AttentionSegment, Batch, Segment, StateSave, StateSegment, Want}
 pub use capacity::{
     BLOCK_TOKENS, BuiltinDrafter, CacheCapacity, Capacity, DrafterKind, first_visible_block, window_span,
 };
-pub use columns::{Area, GateFunction, Gating, GroupNorm};
-pub use descriptors::{Activation, Epilogue, Norm, Reduction};
+pub use columns::{Area, GateFunction, Gating, GroupNorm, Repeat};
+pub use descriptors::{Activation, Epilogue, Grouping, Norm, Reduction};
 pub use device::Device;
+pub use draw::{Adjustment, Draw, Drawn, Filters, LogitEdits};
 pub use error::Error;
 pub use kv_type::KvType;
 pub use mixture::{ExpertScoring, Mixture, RouterLayer};
-pub use optional::OptionalOp;
 pub use recurrent::{ConvKind, ConvLayer, ConvSpec, RecurrentSpec, ScanLayer, ScanRule, ScanSpec};
 pub use vision::{Encoding, ImageEncoder, ImageRows, Tile};

@@ -135,6 +135,13 @@ pub struct ModelInfo {
     pub memory: Option<MemoryUse>,
 }
 
+impl ModelInfo {
+    /// `cpu` or `cuda`, as `--device` names them. `None` for a remote endpoint.
+    pub fn device_type(&self) -> Option<&'static str> {
+        self.tensor_parallel.map(|_| if self.is_on_gpu { "cuda" } else { "cpu" })
+    }
+}
+
 /// What a model takes, over all of its devices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -169,4 +176,6 @@ pub struct StepTotals {
     pub time: std::time::Duration,
     /// The part of `time` outside the model's forward pass and its sampling: scheduling, drafting and bookkeeping.
     pub serial_time: std::time::Duration,
+    /// The kinds of steps that a GPU could not record as a CUDA graph, and so launches kernel by kernel.
+    pub failed_graph_captures: usize,
 }

@@ -101,7 +101,7 @@ pub struct Parts {
     pub backend: Box<dyn Backend>,
     /// An error says why the model cannot read pictures.
     pub vision: Result<(Vision, Box<dyn ImageEncoder>), String>,
-    /// `None` if the device lacks adapters.
+    /// `None` for a back end that takes no adapters.
     pub adapter_loader: Option<Arc<dyn AdapterLoader>>,
     /// The folder of the adapter that the model is. `backend` is then its base.
     pub own_adapter: Option<PathBuf>,
@@ -154,7 +154,7 @@ impl Engine {
                 options.prefix_cache.then_some(cache),
             )
         });
-        let mask_threads = MaskThreads::spawn(capacity.workers)?;
+        let mask_threads = MaskThreads::spawn(capacity)?;
         let input = GeneratorInput::new(text, images, Limits::of(capacity), options.prefix_cache, mask_threads);
         let input = InputProcessor::Generator(Arc::new(input));
         Self::with_input(id, input, parts.backend, (speculation, encoder), adapters, options)
@@ -202,7 +202,7 @@ impl Engine {
     ) -> Result<Self, StartError> {
         let capacity = backend.capacity();
         let max_requests = capacity.max_batch.saturating_add(options.max_queue);
-        let Placement { description, shards, is_on_gpu } = backend.placement();
+        let Placement { description, shards, is_on_gpu, failed_graph_captures } = backend.placement();
         let mut info = filled!(ModelInfo {
             id: id.to_owned(),
             context: Some(Limits::of(capacity).max_len()),
@@ -225,7 +225,7 @@ impl Engine {
         let watchdog = Watchdog::new(options.step_timeout, capacity.weight_bytes);
         let mut stepper = Stepper::new(backend, speculation, options.stall_limit);
         stepper.encoder = encoder;
-        let step_loop = StepLoop::spawn(stepper, options.step_lock.clone(), watchdog)?;
+        let step_loop = StepLoop::spawn(stepper, options.step_lock.clone(), watchdog, failed_graph_captures)?;
         let [admission, background_admission] = [(); 2].map(|()| Admission::new(max_requests));
         Ok(Self { info, input, admission, background_admission, adapters, num_requests: AtomicU64::new(0), step_loop })
     }

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tailrace_backend::{AdapterWeights, Batch, Logits, Output, Want};
+use tailrace_backend::{AdapterWeights, Batch, Draw, Output, Want};
 use tailrace_core::{Error, ErrorKind, Request};
 use tokio::sync::mpsc;
 
@@ -122,6 +122,36 @@ impl Sequence {
         }
     }
 
+    /// Says how each of its rows that wants a draw gets its token. It must have the batch's last segment.
+    pub fn describe_draws(&mut self, batch: &mut Batch, vocab_size: usize) {
+        let rows = batch.segments().last().map_or(0..0, |segment| segment.rows.clone());
+        let num_known = self.tokens.len();
+        for (row, position) in rows.zip(self.num_computed..) {
+            // A draft token's row draws as if that token had been accepted.
+            if position >= num_known {
+                self.tokens.push(batch.tokens()[row]);
+            }
+            if batch.wants()[row] == Want::Draw {
+                let draw = batch.push_draw();
+                self.isolated(|sequence| sequence.describe_draw(position, draw, vocab_size));
+            }
+        }
+        if let Goal::Generate { sampler, .. } = &mut self.goal {
+            sampler.rewind(&self.tokens, num_known);
+        }
+        self.tokens.truncate(num_known);
+    }
+
+    fn describe_draw(&mut self, position: usize, draw: &mut Draw, vocab_size: usize) {
+        draw.num_top = self.logprobs.unwrap_or(0);
+        draw.given = self.tokens.get(position + 1).copied();
+        if let (None, Goal::Generate { sampler, .. }) = (draw.given, &mut self.goal)
+            && let Err(error) = sampler.describe(draw, vocab_size, &self.tokens)
+        {
+            self.fail(error);
+        }
+    }
+
     pub fn adapter_weights(&self) -> Option<&AdapterWeights> {
         self.adapter.as_ref().map(Lease::weights)
     }
@@ -214,26 +244,35 @@ impl Sequence {
         rows
     }
 
-    /// Its rows of this step: the scheduled tokens, and then the draft tokens.
-    pub fn rows(&self) -> impl Iterator<Item = (u32, Want)> {
+    /// Its rows of this step: the scheduled tokens, and then the draft tokens. See
+    /// [`Capacity::draws_tokens`](tailrace_backend::Capacity).
+    pub fn rows(&self, draws_tokens: bool) -> impl Iterator<Item = (u32, Want)> {
         let known = &self.tokens[self.num_computed..][..self.num_scheduled];
         let tokens = known.iter().copied().chain(self.proposal.rows());
-        tokens.zip(self.num_computed..).map(|(token, position)| (token, self.want(position)))
+        tokens.zip(self.num_computed..).map(move |(token, position)| (token, self.want(position, draws_tokens)))
     }
 
     fn num_scored(&self) -> Option<usize> {
         Some(self.prefill.as_ref()?.scores.as_ref()?.len())
     }
 
-    fn want(&self, position: usize) -> Want {
-        let logits_if = |is_wanted| if is_wanted { Want::Logits } else { Want::Nothing };
+    fn want(&self, position: usize, draws_tokens: bool) -> Want {
+        let scored = if draws_tokens { Want::Draw } else { Want::Logits };
         match &self.goal {
-            Goal::Pool { positions, .. } => logits_if(positions.contains(&position)),
+            Goal::Pool { positions, .. } if positions.contains(&position) => Want::Logits,
+            Goal::Pool { .. } => Want::Nothing,
             _ if position + 1 < self.tokens.len() => {
-                logits_if(self.num_scored().is_some_and(|scored| position >= scored))
+                if self.num_scored().is_some_and(|count| position >= count) {
+                    scored
+                } else {
+                    Want::Nothing
+                }
             }
             Goal::Generate { sampler, .. } if sampler.takes_arg_max(position + 1) && self.logprobs.is_none() => {
                 Want::ArgMax
+            }
+            Goal::Generate { sampler, .. } if draws_tokens && !sampler.needs_logits(self.proposal.rows().len() > 0) => {
+                Want::Draw
             }
             Goal::Generate { .. } => Want::Logits,
         }
@@ -256,20 +295,30 @@ impl Sequence {
                 self.is_finished = true;
                 self.send(Update::Pooled { pooled: logits.into(), scheduled_at: self.scheduled_at });
             }
-            (Output::Logits(logits), _) if position + 1 < self.tokens.len() => self.score_prompt(position + 1, logits),
+            (Output::Drawn(_), Goal::Pool { .. }) => unreachable!("a text that is pooled wants no draw"),
+            (Output::Logits(logits), _) if position + 1 < self.tokens.len() => {
+                self.score_prompt(Score::new(logits, self.tokens[position + 1], self.logprobs.unwrap_or(0), true))
+            }
+            (Output::Drawn(drawn), _) if position + 1 < self.tokens.len() => {
+                self.score_prompt(Score::of_drawn(drawn, true))
+            }
             (Output::Logits(logits), Goal::Generate { sampler, .. }) => {
                 match sampler.sample(scratch, logits, &self.tokens) {
                     Ok(id) => self.append(id, self.logprobs.map(|num_top| Score::new(logits, id, num_top, false))),
                     Err(error) => self.fail(error),
                 }
             }
+            (Output::Drawn(drawn), Goal::Generate { sampler, .. }) => match sampler.accept(drawn.token) {
+                Ok(()) => self.append(drawn.token, self.logprobs.map(|_| Score::of_drawn(drawn, false))),
+                Err(error) => self.fail(error),
+            },
         }
     }
 
-    /// Scores the prompt's token at `position`, by the logits of the one before.
-    fn score_prompt(&mut self, position: usize, logits: Logits<'_>) {
+    /// Takes the score of the prompt's next token.
+    fn score_prompt(&mut self, score: Score) {
         if let Some(Prefill { scores: Some(scores), .. }) = &mut self.prefill {
-            scores.extend(self.logprobs.map(|num_top| Score::new(logits, self.tokens[position], num_top, true)));
+            scores.push(score);
         }
     }
 

@@ -89,11 +89,12 @@ impl Stepper {
         Ok(())
     }
 
-    /// Runs the forward pass. Each sequence then samples in a task of its own, on the compute threads.
+    /// Runs the forward pass. Unless the device draws its token, each sequence then samples in a task of its own, on the
+    /// compute threads.
     fn run(&mut self, clock: Clock<'_>) -> Result<Option<Duration>, Error> {
         let Self { scheduler, backend, batch, scratch, .. } = self;
         // No two workers have the same sequence or the same scratch, so these locks never wait.
-        let sequences = Vec::from_iter(scheduler.fill(batch).map(Mutex::new));
+        let sequences = Vec::from_iter(scheduler.fill(batch, backend.capacity()).map(Mutex::new));
         if sequences.is_empty() {
             return Ok(None);
         }

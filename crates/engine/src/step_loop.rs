@@ -1,6 +1,7 @@
 //! The engine's thread, which is also the first compute thread.
 
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -36,12 +37,18 @@ pub(crate) struct StepLoop {
 struct Shared {
     stats: Mutex<Stats>,
     watchdog: Watchdog,
+    failed_graph_captures: Arc<AtomicUsize>,
 }
 
 impl StepLoop {
-    pub fn spawn(stepper: Stepper, step_lock: StepLock, watchdog: Watchdog) -> io::Result<Self> {
+    pub fn spawn(
+        stepper: Stepper,
+        step_lock: StepLock,
+        watchdog: Watchdog,
+        failed_graph_captures: Arc<AtomicUsize>,
+    ) -> io::Result<Self> {
         let (arrivals, receiver) = mpsc::channel();
-        let shared = Arc::new(Shared { stats: Mutex::new(stepper.scheduler.stats()), watchdog });
+        let shared = Arc::new(Shared { stats: Mutex::new(stepper.scheduler.stats()), watchdog, failed_graph_captures });
         let own = Arc::clone(&shared);
         let thread = thread::Builder::new().name("engine".to_owned()).spawn(move || {
             if let Err(error) = run(stepper, &step_lock, &receiver, &own) {
@@ -77,6 +84,7 @@ impl Shared {
     fn count_step(&self, total: Duration, forward: Duration) {
         let steps = &mut self.stats().steps;
         steps.count += 1;
+        steps.failed_graph_captures = self.failed_graph_captures.load(Ordering::Relaxed);
         steps.time += total;
         steps.serial_time += total.saturating_sub(forward);
     }

@@ -47,6 +47,7 @@ pub fn capacity(kv_blocks: usize, max_batch: usize) -> Capacity {
         step_tokens: 2 * max_batch + 7,
         indivisible_rows: 0,
         runs_whole_texts: false,
+        draws_tokens: false,
         workers: 1,
         weight_bytes: 1000,
         attention_break_even: 1000,
@@ -102,7 +103,7 @@ impl<F: FnMut(&[u32]) -> Option<u32> + Send> Backend for Scripted<F> {
     }
 
     fn placement(&self) -> Placement {
-        Placement { description: "a script".to_owned(), shards: 1, is_on_gpu: false }
+        Placement::on_cpu("a script".to_owned(), 1)
     }
 
     fn step(&mut self, batch: &Batch, sink: Sink<'_>) -> Result<(), Error> {

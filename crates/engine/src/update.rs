@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use tailrace_backend::Logits;
+use tailrace_backend::{Drawn, Logits};
 use tailrace_core::{Error, ErrorKind};
 use tokio::sync::mpsc;
 
@@ -64,6 +64,10 @@ impl Score {
             rank: is_ranked.then(|| logits.values.iter().filter(|&&other| other > own).count() + 1),
             top: likeliest(logits.values, num_top).into_iter().map(|id| (id, logprob(id))).collect(),
         }
+    }
+
+    pub fn of_drawn(drawn: Drawn<'_>, is_ranked: bool) -> Self {
+        Self { logprob: drawn.logprob, rank: is_ranked.then_some(drawn.num_likelier + 1), top: drawn.top.to_vec() }
     }
 }
 

@@ -1,95 +1,79 @@
-// Paged attention. A layer's cache is `[block, KV head, keys then values]` in f16, with heads padded to `dim`. Keys and
-// values lie in the order in which lanes hand them to the tensor cores, so no shared memory and no barrier is needed.
+// Paged attention, on the cache of kv_cache.cu.
 
-FUNCTION int key_place(int token, int i, int dim) {
-    return ((token / 8 * (dim / 32) + i / 32) * 32 + token % 8 * 4 + i % 32 / 8) * 8 + i % 8;
+// The share of a softmax's denominator that a head's sink has, when its scores were lessened by `peak`.
+FUNCTION f32 sink_weight(const Attend& a, int head, f32 peak) { return a.sinks ? expf(a.sinks[head] - peak) : 0.0f; }
+
+// Stores two neighbouring values of a head's result. They are means of f16 values, so their halves need no scale.
+FUNCTION void store_attended(const Attend& a, int row, int head, int i, f32 first, f32 second) {
+    const int stride = stride_of(a.out.width), column = head * a.head_dim + i;
+    if (i >= a.head_dim) return;
+    if (a.out.halves) a.out.halves.row(row, stride / 2)[column / 2] = saturate(first) | (u32)saturate(second) << 16;
+    if (!a.out.values) return;
+    a.out.values.row(row, stride)[column] = first;
+    if (i + 1 < a.head_dim) a.out.values.row(row, stride)[column + 1] = second;
 }
 
-FUNCTION int value_place(int token, int i, int dim) {
-    return BLOCK_TOKENS * dim + (i / 16 * 32 + i % 8 * 4 + token % 8 / 2) * 8 + i % 16 / 8 * 4 + token / 8 * 2 + token % 2;
-}
-
-// Narrows a value to f16, clamped to its finite range. NaN stays NaN.
-FUNCTION f16 saturate(f32 value) { return narrow(value > 65504 ? 65504.0f : value < -65504 ? -65504.0f : value); }
-
-// A warp applies QK-norm and RoPE to one head of one row: a query for `attend`, or a key, which it caches with its
-// value.
-KERNEL(rotate_heads, Rotate, 32 * HEAD_WARPS, 1) {
-    const int head = blockIdx.y * HEAD_WARPS + warp(), kv_head = head - a.query_heads;
-    if (kv_head >= a.kv_heads) return;
-    const Token token = a.tokens[blockIdx.x];
-    const In<f32> x = a.qkv.row(blockIdx.x, (a.query_heads + 2 * a.kv_heads) * a.head_dim) + head * a.head_dim;
-    const In<f32> weight = kv_head < 0 ? a.query_norm : a.key_norm, values = x + a.kv_heads * a.head_dim;
-    f32 squares = 0, spoiled = 0;
-    for (int i = lane(); i < a.head_dim; i += 32) {
-        squares += x[i] * x[i];
-        // Stale values are multiplied by zero, and so must be finite. A bad one shows in its key instead.
-        if (kv_head >= 0) spoiled += taint(values[i]);
-    }
-    const f32 scale = 1 / sqrtf(across_lanes<32>(squares, Sum()) / a.head_dim + a.epsilon);
-    spoiled = across_lanes<32>(spoiled, Sum());
-    auto normed = [&](int i) { return weight ? x[i] * scale * weight[i] : x[i]; };
-
-    for (int i = lane(); i < a.dim; i += 32) {
-        f32 value = i < a.head_dim ? normed(i) : 0.0f;
-        if (i < 2 * a.rope_pairs) {
-            f32 sine, cosine;
-            sincosf(token.position * a.frequencies[i % a.rope_pairs], &sine, &cosine);
-            const f32 partner = i < a.rope_pairs ? -normed(i + a.rope_pairs) : normed(i - a.rope_pairs);
-            value = a.rotary_scale * (value * cosine + partner * sine);
-        }
-        const f16 half = saturate(value + taint(value) + spoiled);
-        if (kv_head < 0) {
-            a.queries.row(blockIdx.x * a.query_heads + head, a.dim)[i] = half;
-        } else {
-            const Out<f16> block = a.cache.row(token.block * a.kv_heads + kv_head, 2 * BLOCK_TOKENS * a.dim);
-            block[key_place(token.position % BLOCK_TOKENS, i, a.dim)] = half;
-            block[value_place(token.position % BLOCK_TOKENS, i, a.dim)] = saturate(i < a.head_dim && spoiled == 0 ? values[i] : 0.0f);
-        }
-    }
-}
-
-// A warp takes up to 16 queries of one KV head through a span of blocks, with an online softmax, and leaves a part for
-// each: `VALUES` of its weighted values, then its highest score and its weights' total. A prompt has many tasks because it
-// has many queries, and a decode step because its positions are split.
-template <int DIM, int VALUES> FUNCTION void attend(const Attend& a) {
+// A warp takes up to 16 queries of one KV head through a span of blocks, with an online softmax, for up to VALUES of the
+// head's dimensions. A prompt has many tasks because it has many queries, and a decode step because its positions are
+// split. A split task leaves a part for each query: its weighted values, its highest score and its weights' total.
+//
+// With a DIM of 0, it takes heads of any size, a position bias and an indexer's selection.
+template <int DIM, int VALUES, bool IS_INT8> FUNCTION void attend(const Attend& a) {
+    constexpr bool IS_GENERAL = DIM == 0;
     const WarpTask task = a.tasks[blockIdx.x * HEAD_WARPS + warp()];
     if (task.first_query == task.end_query) return;
+    const int dim = IS_GENERAL ? a.dim : DIM, first_value = blockIdx.z * VALUES;
     const int kv_head = blockIdx.y, line = lane() / 4, quarter = lane() % 4;
 
-    Octet queries[2][DIM / 32];
+    // A lane has two queries. Past the end, it repeats the last.
+    auto query_of = [&](int side) { return min(task.first_query + line + 8 * side, task.end_query - 1); };
+    auto row_of = [&](int side) { return query_of(side) / a.group; };
+    auto head_of = [&](int side) { return kv_head * a.group + query_of(side) % a.group; };
+    In<Octet> octets[2];
+    Octet queries[2][IS_GENERAL ? 1 : DIM / 32];
     int first_seen[2], end_seen[2];
 #pragma unroll
     for (int side = 0; side < 2; side++) {
-        const int query = min(task.first_query + line + 8 * side, task.end_query - 1), row = query / a.group;
-        const In<Octet> octets = a.queries.row((row * a.kv_heads + kv_head) * a.group + query % a.group, DIM / 8);
+        octets[side] = a.queries.row(row_of(side) * a.kv_heads * a.group + head_of(side), dim / 8) + quarter;
 #pragma unroll
-        for (int j = 0; j < DIM / 32; j++) queries[side][j] = octets[4 * j + quarter];
-        first_seen[side] = a.tokens[row].first_seen;
-        end_seen[side] = a.tokens[row].end_seen;
+        for (int j = 0; j < (IS_GENERAL ? 1 : DIM / 32); j++) queries[side][j] = octets[side][4 * j];
+        first_seen[side] = a.tokens[row_of(side)].first_seen;
+        end_seen[side] = a.tokens[row_of(side)].end_seen;
     }
 
     f32 sums[VALUES / 8][4] = {}, peaks[2] = {LOWEST, LOWEST}, totals[2] = {};
     for (int block = task.first_block; block < task.end_block; block++) {
-        const In<Octet> keys = a.cache.row(a.tables[task.table + block] * a.kv_heads + kv_head, 4 * DIM) + lane();
-        const In<Octet> values = keys + 2 * DIM + (int)blockIdx.z * 2 * VALUES;
+        const Entry<IS_INT8> entry(a.cache, task.table[block] * a.kv_heads + kv_head, dim);
         f32 scores[2][4] = {};
+        if constexpr (IS_GENERAL) {
+#pragma unroll 2
+            for (int j = 0; j < dim / 32; j++) {
+                const Octet upper = octets[0][4 * j], lower = octets[1][4 * j];
+                multiply_octets(scores[0], upper, lower, entry.keys(0, j));
+                multiply_octets(scores[1], upper, lower, entry.keys(1, j));
+            }
+        } else {
 #pragma unroll
-        for (int j = 0; j < DIM / 16; j++) {
-            multiply_octets(scores[j % 2], queries[0][j / 2], queries[1][j / 2], keys[j % 2 * DIM + j / 2 * 32]);
+            for (int j = 0; j < DIM / 16; j++) multiply_octets(scores[j % 2], queries[0][j / 2], queries[1][j / 2], entry.keys(j % 2, j / 2));
         }
 
         u32 weights[2][2];
 #pragma unroll
         for (int side = 0; side < 2; side++) {
+            const bool is_sparse = IS_GENERAL && a.selected && block * BLOCK_TOKENS < end_seen[side];
+            const u32 selected = is_sparse ? a.selected.row(row_of(side), a.selected_stride)[block] : ~0u;
             f32 own[4], peak = peaks[side];
             bool is_seen[4];
 #pragma unroll
             for (int i = 0; i < 4; i++) {
-                const int position = block * BLOCK_TOKENS + i / 2 * 8 + 2 * quarter + i % 2;
-                is_seen[i] = first_seen[side] <= position && position < end_seen[side];
+                const int slot = i / 2 * 8 + 2 * quarter + i % 2, position = block * BLOCK_TOKENS + slot;
+                is_seen[i] = first_seen[side] <= position && position < end_seen[side] && selected >> slot & 1;
                 own[i] = scores[i / 2][2 * side + i % 2] * a.score_scale;
-                if (a.score_cap > 0) own[i] = a.score_cap * tanhf(own[i] / a.score_cap);
+                if (a.score_cap > 0) own[i] = soft_cap(own[i], a.score_cap);
+                if (IS_GENERAL && a.position_bias) {
+                    const int distance = min(max(position - a.tokens[row_of(side)].position, -BIASED_DISTANCE), BIASED_DISTANCE);
+                    own[i] += a.position_bias.row(head_of(side), 2 * BIASED_DISTANCE + 1)[BIASED_DISTANCE + distance];
+                }
                 if (is_seen[i]) peak = fmaxf(peak, own[i]);
             }
             peak = across_lanes<4>(peak, Largest());
@@ -106,7 +90,8 @@ template <int DIM, int VALUES> FUNCTION void attend(const Attend& a) {
 
 #pragma unroll
         for (int j = 0; j < VALUES / 16; j++) {
-            const Octet two = values[32 * j];
+            if (IS_GENERAL && first_value + 16 * j >= dim) continue;
+            const Octet two = entry.values(first_value / 16 + j);
             mma(sums[2 * j], weights[0][0], weights[1][0], weights[0][1], weights[1][1], two.at[0], two.at[1]);
             mma(sums[2 * j + 1], weights[0][0], weights[1][0], weights[0][1], weights[1][1], two.at[2], two.at[3]);
         }
@@ -115,45 +100,58 @@ template <int DIM, int VALUES> FUNCTION void attend(const Attend& a) {
 #pragma unroll
     for (int side = 0; side < 2; side++) {
         const f32 total = across_lanes<4>(totals[side], Sum());
-        const int query = task.first_query + line + 8 * side;
-        if (query >= task.end_query) continue;
-        const Token token = a.tokens[query / a.group];
-        const int index = token.first_part + query % a.group * token.spans + task.span;
-        const Out<f32> part = a.parts.row(index * a.kv_heads + kv_head, DIM + 2);
+        if (task.first_query + line + 8 * side >= task.end_query) continue;
+        const int row = row_of(side), head = head_of(side), first = first_value + 2 * quarter;
+        if (!a.parts) {
+            const f32 inverse = 1 / (total + sink_weight(a, head, peaks[side]));
 #pragma unroll
-        for (int j = 0; j < VALUES / 4; j++) {
-            part[(int)blockIdx.z * VALUES + j / 2 * 8 + 2 * quarter + j % 2] = sums[j / 2][2 * side + j % 2];
+            for (int j = 0; j < VALUES / 8; j++) {
+                store_attended(a, row, head, first + 8 * j, inverse * sums[j][2 * side], inverse * sums[j][2 * side + 1]);
+            }
+            continue;
         }
-        if (quarter == 0 && blockIdx.z == 0) {
-            part[DIM] = peaks[side];
-            part[DIM + 1] = total;
+        const Token& token = a.tokens[row];
+        const int index = token.first_part + head % a.group * token.spans + task.span;
+        const Out<Pair> part = a.parts.row(index * a.kv_heads + kv_head, dim / 2 + 1);
+#pragma unroll
+        for (int j = 0; j < VALUES / 8; j++) {
+            if (first + 8 * j < dim) part[(first + 8 * j) / 2] = {sums[j][2 * side], sums[j][2 * side + 1]};
         }
+        if (first == 0) part[dim / 2] = {peaks[side], total};
     }
 }
 
-KERNEL(attend_32, Attend, 32 * HEAD_WARPS, 1) { attend<32, 32>(a); }
-KERNEL(attend_64, Attend, 32 * HEAD_WARPS, 1) { attend<64, 64>(a); }
-KERNEL(attend_96, Attend, 32 * HEAD_WARPS, 1) { attend<96, 96>(a); }
-KERNEL(attend_128, Attend, 32 * HEAD_WARPS, 1) { attend<128, 128>(a); }
+KERNEL(attend_32, Attend, 32 * HEAD_WARPS, 1) { attend<32, 32, false>(a); }
+KERNEL(attend_64, Attend, 32 * HEAD_WARPS, 1) { attend<64, 64, false>(a); }
+KERNEL(attend_96, Attend, 32 * HEAD_WARPS, 1) { attend<96, 96, false>(a); }
+KERNEL(attend_128, Attend, 32 * HEAD_WARPS, 1) { attend<128, 128, false>(a); }
 // All the values of a head of 256 would not fit in registers.
-KERNEL(attend_256, Attend, 32 * HEAD_WARPS, 1) { attend<256, MOST_VALUES>(a); }
+KERNEL(attend_256, Attend, 32 * HEAD_WARPS, 1) { attend<256, MOST_VALUES, false>(a); }
+KERNEL(attend_any, Attend, 32 * HEAD_WARPS, 1) { attend<0, MOST_VALUES, false>(a); }
+KERNEL(attend_128_int8, Attend, 32 * HEAD_WARPS, 1) { attend<128, 128, true>(a); }
+KERNEL(attend_any_int8, Attend, 32 * HEAD_WARPS, 1) { attend<0, MOST_VALUES, true>(a); }
 
 // A warp joins the parts of one head of one row, as flash-decoding does. Each lane weighs one of them.
-KERNEL(merge_parts, Merge, 32 * HEAD_WARPS, 1) {
+KERNEL(merge_parts, Attend, 32 * HEAD_WARPS, 1) {
     const int head = blockIdx.y * HEAD_WARPS + warp();
     if (head >= a.kv_heads * a.group) return;
-    const Token token = a.tokens[blockIdx.x];
-    auto part = [&](int span) {
-        return a.parts.row((token.first_part + head % a.group * token.spans + span) * a.kv_heads + head / a.group, a.dim + 2);
-    };
-    const bool has_part = lane() < token.spans;
-    const f32 peak = has_part ? part(lane())[a.dim] : LOWEST;
-    f32 weight = expf(peak - across_lanes<32>(peak, Largest()));
-    weight /= across_lanes<32>(has_part ? weight * part(lane())[a.dim + 1] : 0.0f, Sum());
-    for (int i = lane(); i < a.dim; i += 32) {
-        f32 sum = 0;
-#pragma unroll 4
-        for (int span = 0; span < token.spans; span++) sum += __shfl_sync(ALL_LANES, weight, span) * part(span)[i];
-        if (i < a.head_dim) a.out.row(blockIdx.x * a.kv_heads * a.group + head, a.head_dim)[i] = sum;
+    const int first_part = a.tokens[blockIdx.x].first_part, spans = a.tokens[blockIdx.x].spans;
+    auto part = [&](int span) { return a.parts.row((first_part + head % a.group * spans + span) * a.kv_heads + head / a.group, a.dim / 2 + 1); };
+    Pair own = {LOWEST, 0};
+    if (lane() < spans) own = part(lane())[a.dim / 2];
+    const f32 peak = across_lanes<32>(own.first, Largest());
+    f32 weight = expf(own.first - peak);
+    weight /= across_lanes<32>(weight * own.second, Sum()) + sink_weight(a, head, peak);
+    // Lanes past the end only hand out their weights.
+    for (int pair = lane(); pair < (a.dim / 2 + 31) / 32 * 32; pair += 32) {
+        f32 first = 0, second = 0;
+#pragma unroll 8
+        for (int span = 0; span < spans; span++) {
+            const Pair values = part(span)[min(pair, a.dim / 2)];
+            const f32 share = __shfl_sync(ALL_LANES, weight, span);
+            first += share * values.first;
+            second += share * values.second;
+        }
+        store_attended(a, blockIdx.x, head, 2 * pair, first, second);
     }
 }

@@ -2,8 +2,12 @@
 #ifndef EMULATED
 
 typedef float f32;
+typedef double f64;
 typedef int i32;
+typedef unsigned char u8;
+typedef unsigned short u16;
 typedef unsigned int u32;
+typedef unsigned long long u64;
 typedef unsigned short f16;
 
 #define FUNCTION __device__ __forceinline__
@@ -15,10 +19,15 @@ template <class T> struct Out {
     T* items;
 
     FUNCTION explicit operator bool() const { return items; }
-    FUNCTION T& operator[](int index) const { return items[index]; }
+    FUNCTION T& operator[](int index) const {
+        // Otherwise a pointer that was itself read from memory would take the slower generic loads.
+        __builtin_assume(__isGlobal(items));
+        return items[index];
+    }
     FUNCTION Out operator+(int count) const { return {items + count}; }
     FUNCTION Out row(int index, int width) const { return {items + (long long)index * width}; }
     template <class U> FUNCTION Out<const U> as() const { return {(const U*)items}; }
+    template <class U> FUNCTION Out<U> as_writable() const { return {(U*)items}; }
 };
 
 FUNCTION f16 narrow(f32 value) {
@@ -31,6 +40,11 @@ FUNCTION f32 widen(f16 half) {
     f32 value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
     return value;
+}
+
+FUNCTION u32 multiply_add_pairs(u32 pair, u32 factors, u32 terms) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(terms));
+    return pair;
 }
 
 FUNCTION u32 subtract_pairs(u32 from, u32 what) {

@@ -1,7 +1,14 @@
 // The emulated driver. The file `gpus` beside it has a line for each GPU, with its memory in MiB.
 //
-// With a file `report` beside it, a line is added there for each graph that is launched and each download's bytes.
-// With a file `unplugged`, the last GPU fails.
+// Other files beside it change what it does:
+//
+//   report      gets a line for each launch of a graph or a kernel, each product of cuBLAS's, and each copy's bytes
+//   unplugged   the last GPU fails
+//   status      cuInit returns the number in it
+//   no-graphs   no graph can be instantiated
+//   planted     has the number for `is_planted`
+//   taken       another process has this many bytes of each GPU
+//   overhead    each allocation takes this many more bytes than it asks for
 
 #include "driver.h"
 
@@ -12,6 +19,7 @@
 #include <atomic>
 #include <cstdio>
 #include <fstream>
+#include <map>
 #include <mutex>
 #include <utility>
 
@@ -38,8 +46,19 @@ uint64_t allocation_count;
 std::mutex memory;
 thread_local std::vector<Gpu*> contexts;
 
-void report(const std::string& line) {
-    if (access(own_file("report").c_str(), F_OK) == 0) std::ofstream(own_file("report"), std::ios::app) << line + "\n";
+// Pinned buffers, by their address on the host. Each has a number among the allocations too.
+std::map<const char*, uint64_t> pinned;
+uint64_t overhead;
+
+long number_in(const std::string& name) {
+    long number = 0;
+    return std::ifstream(own_file(name)) >> number, number;
+}
+
+bool is_pinned(const char* start, size_t len) {
+    std::lock_guard lock(memory);
+    const auto after = pinned.upper_bound(start);
+    return after != pinned.begin() && start + len <= std::prev(after)->first + allocations[std::prev(after)->second].len;
 }
 
 Status check(const Stream* stream) {
@@ -48,7 +67,7 @@ Status check(const Stream* stream) {
 
 Status drain(Stream* stream) {
     if (stream->is_capturing) return CAPTURING;
-    if (stream->gpu == gpu_count - 1 && access(own_file("unplugged").c_str(), F_OK) == 0) fault(stream->gpu, "unplugged");
+    if (stream->gpu == gpu_count - 1 && has_file("unplugged")) fault(stream->gpu, "unplugged");
     for (Work& work : std::exchange(stream->queued, {})) {
         if (check(stream) == SUCCESS) work();
     }
@@ -79,10 +98,17 @@ Status fault(int gpu, const std::string& cause) {
 }
 
 std::string own_file(const std::string& name) {
-    Dl_info library;
-    dladdr(gpus, &library);
-    const std::string path = library.dli_fname;
+    static const std::string path = [] {
+        Dl_info library;
+        return dladdr(gpus, &library), library.dli_fname;
+    }();
     return path.substr(0, path.rfind('/') + 1) + name;
+}
+
+bool has_file(const std::string& name) { return access(own_file(name).c_str(), F_OK) == 0; }
+
+void report(const Stream* stream, const std::string& line) {
+    if (!stream->is_capturing && has_file("report")) std::ofstream(own_file("report"), std::ios::app) << line + "\n";
 }
 
 #define API extern "C" __attribute__((visibility("default"))) Status
@@ -96,6 +122,8 @@ API cuInit(unsigned flags) {
             gpus[gpu_count].total = size << 20;
         }
     });
+    overhead = number_in("overhead");
+    if (has_file("status")) return (Status)number_in("status");
     return flags ? INVALID_VALUE : gpu_count ? SUCCESS : NO_DEVICE;
 }
 
@@ -117,6 +145,8 @@ API cuDeviceGetAttribute(int* value, int attribute, int) {
     return attribute == 75 || attribute == 76 ? SUCCESS : INVALID_VALUE;
 }
 
+API cuDeviceGetP2PAttribute(int* value, int attribute, int, int) { return *value = 0, attribute == 3 ? SUCCESS : INVALID_VALUE; }
+
 API cuCtxPopCurrent_v2(Gpu** context) {
     if (contexts.empty()) return INVALID_CONTEXT;
     *context = contexts.back();
@@ -127,7 +157,7 @@ API cuMemGetInfo_v2(size_t* free, size_t* total) {
     if (contexts.empty()) return INVALID_CONTEXT;
     std::lock_guard lock(memory);
     *total = contexts.back()->total;
-    return *free = *total - contexts.back()->used, SUCCESS;
+    return *free = *total - std::min(*total, contexts.back()->used + number_in("taken")), SUCCESS;
 }
 
 API cuMemAlloc_v2(uint64_t* address, size_t len) {
@@ -135,11 +165,11 @@ API cuMemAlloc_v2(uint64_t* address, size_t len) {
     std::lock_guard lock(memory);
     Gpu& gpu = *contexts.back();
     if (len == 0) return INVALID_VALUE;
-    if (gpu.used + len > gpu.total || allocation_count + 1 == MOST_ALLOCATIONS) return OUT_OF_MEMORY;
+    if (gpu.used + len + overhead > gpu.total || allocation_count + 1 == MOST_ALLOCATIONS) return OUT_OF_MEMORY;
     void* bytes = mmap(nullptr, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (bytes == MAP_FAILED) return OUT_OF_MEMORY;
     std::memset(bytes, 0xff, std::min<uint64_t>(len, POISONED_BYTES));
-    gpu.used += len;
+    gpu.used += len + overhead;
     allocations[++allocation_count] = {(char*)bytes, len, gpu.index};
     return *address = allocation_count << OFFSET_BITS, SUCCESS;
 }
@@ -149,7 +179,28 @@ API cuMemFree_v2(uint64_t address) {
     Allocation& it = allocations[address >> OFFSET_BITS];
     if (!it.bytes || bytes_at(current_gpu(), address, it.len) != it.bytes) return INVALID_VALUE;
     munmap(std::exchange(it.bytes, nullptr), it.len);
-    return gpus[it.gpu].used -= it.len, SUCCESS;
+    return gpus[it.gpu].used -= it.len + overhead, SUCCESS;
+}
+
+API cuMemHostAlloc(char** start, size_t len, unsigned flags) {
+    if (contexts.empty() || len == 0 || flags != 2) return INVALID_VALUE;
+    std::lock_guard lock(memory);
+    *start = (char*)mmap(nullptr, len, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (*start == MAP_FAILED || allocation_count + 1 == MOST_ALLOCATIONS) return OUT_OF_MEMORY;
+    allocations[pinned[*start] = ++allocation_count] = {*start, len, current_gpu()};
+    return SUCCESS;
+}
+
+API cuMemHostGetDevicePointer_v2(uint64_t* address, const char* start, unsigned flags) {
+    std::lock_guard lock(memory);
+    return !pinned.count(start) || flags ? INVALID_VALUE : (*address = pinned[start] << OFFSET_BITS, SUCCESS);
+}
+
+API cuMemFreeHost(char* start) {
+    std::lock_guard lock(memory);
+    if (!pinned.count(start)) return INVALID_VALUE;
+    Allocation& it = allocations[pinned.extract(start).mapped()];
+    return munmap(std::exchange(it.bytes, nullptr), it.len), SUCCESS;
 }
 
 API cuMemsetD32Async(uint64_t to, unsigned value, size_t count, Stream* stream) {
@@ -161,12 +212,15 @@ API cuMemsetD32Async(uint64_t to, unsigned value, size_t count, Stream* stream) 
     });
 }
 
-API cuMemcpyHtoDAsync_v2(uint64_t to, const void* from, size_t len, Stream* stream) {
+// A real driver also takes memory that is not pinned, but then holds the host up.
+API cuMemcpyHtoDAsync_v2(uint64_t to, const char* from, size_t len, Stream* stream) {
+    if (!is_pinned(from, len)) return INVALID_VALUE;
+    report(stream, "upload " + std::to_string(len));
     return stream->is_capturing ? CAPTURING : touch(stream, to, len, [=](char* bytes) { std::memcpy(bytes, from, len); });
 }
 
 API cuMemcpyDtoHAsync_v2(void* to, uint64_t from, size_t len, Stream* stream) {
-    report("download " + std::to_string(len));
+    report(stream, "download " + std::to_string(len));
     return stream->is_capturing ? CAPTURING : touch(stream, from, len, [=](char* bytes) { std::memcpy(to, bytes, len); });
 }
 
@@ -193,8 +247,9 @@ API cuLaunchKernel(const Kernel* kernel, unsigned x, unsigned y, unsigned z, uns
     if (!is_grid || !is_block || shared_bytes || extra) return INVALID_VALUE;
     std::vector<uint64_t> arguments(kernel->argument_bytes / 8);
     std::memcpy(arguments.data(), parameters[0], kernel->argument_bytes);
-    return enqueue(stream, [=, gpu = stream->gpu] {
-        const char* cause = kernel->run({{x, y, z}, threads, arguments.data(), allocations, gpu});
+    report(stream, std::string("launch ") + kernel->name);
+    return enqueue(stream, [=, gpu = stream->gpu, planted = has_file("planted") ? (int)number_in("planted") : 0] {
+        const char* cause = kernel->run({{x, y, z}, threads, arguments.data(), allocations, gpu, planted});
         return cause ? fault(gpu, std::string(kernel->name) + ": " + cause) : SUCCESS;
     });
 }
@@ -208,12 +263,15 @@ API cuStreamEndCapture(Stream* stream, Graph** graph) {
     return *graph = new Graph{stream->gpu, std::exchange(stream->captured, {})}, SUCCESS;
 }
 
-API cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) { return *executable = new Graph(*graph), SUCCESS; }
+API cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) {
+    return has_file("no-graphs") ? OUT_OF_MEMORY : (*executable = new Graph(*graph), SUCCESS);
+}
+
 API cuGraphDestroy(Graph* graph) { return delete graph, SUCCESS; }
 API cuGraphExecDestroy(Graph* executable) { return delete executable, SUCCESS; }
 
 API cuGraphLaunch(Graph* executable, Stream* stream) {
-    report("graph");
+    report(stream, "graph");
     if (executable->gpu != stream->gpu) return INVALID_CONTEXT;
     for (const Work& work : executable->works) enqueue(stream, work);
     return check(stream);

@@ -6,7 +6,7 @@
 
 #include "machine.h"
 
-enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_CONTEXT = 201, NOT_FOUND = 500, FAULT = 700, CAPTURING = 900 };
+enum Status : int { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_CONTEXT = 201, NOT_FOUND = 500, FAULT = 700, CAPTURING = 900 };
 
 typedef std::function<Status()> Work;
 
@@ -26,3 +26,6 @@ Status fault(int gpu, const std::string& cause);
 char* bytes_at(int gpu, uint64_t address, uint64_t len);
 // A file beside this library.
 std::string own_file(const std::string& name);
+bool has_file(const std::string& name);
+// Adds a line to the file `report`, if there is one and the stream is not capturing.
+void report(const Stream* stream, const std::string& line);

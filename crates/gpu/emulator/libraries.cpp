@@ -1,5 +1,6 @@
 // The emulated NVRTC, cuBLAS and NCCL.
 
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -57,23 +58,28 @@ static std::atomic<int> half_launched_sums;
 struct Blas {
     int gpu;
     Stream* stream;
+    int math_mode;
 };
 
 API const char* cublasGetStatusString(int) { return "CUBLAS_STATUS_INVALID_VALUE"; }
-API int cublasCreate_v2(Blas** blas) { return *blas = new Blas{current_gpu(), nullptr}, current_gpu() < 0; }
+API int cublasCreate_v2(Blas** blas) { return *blas = new Blas{current_gpu(), nullptr, 0}, current_gpu() < 0; }
 API int cublasDestroy_v2(Blas* blas) { return delete blas, 0; }
 API int cublasSetStream_v2(Blas* blas, Stream* stream) { return blas->stream = stream, blas->gpu != stream->gpu; }
+API int cublasSetMathMode(Blas* blas, int mode) { return blas->math_mode = mode, 0; }
 API int cublasSetWorkspace_v2(Blas* blas, uint64_t address, size_t len) { return address % 256 || !bytes_at(blas->gpu, address, len); }
 
-// This supports only `C = alpha * transpose(A) * B`, from f16 to f32.
+// This supports only `C = alpha * transpose(A) * B`, from f16 to f32 or f16. With f16, a real one might keep partial sums
+// in that type, unless its math mode forbids it.
 API int cublasGemmEx(Blas* blas, int op_a, int op_b, int m, int n, int k, const float* alpha, uint64_t a, int type_a, int lda,
                      uint64_t b, int type_b, int ldb, const float* beta, uint64_t c, int type_c, int ldc, int compute, int) {
-    const bool is_known = op_a == 1 && op_b == 0 && type_a == 2 && type_b == 2 && type_c == 0 && compute == 68 && *beta == 0;
+    const bool is_narrow = type_c == 2 && blas->math_mode == 16;
+    const bool is_known = op_a == 1 && op_b == 0 && type_a == 2 && type_b == 2 && (type_c == 0 || is_narrow) && compute == 68 && *beta == 0;
     if (!is_known || m < 1 || n < 1 || k < 1 || lda < k || ldb < k || ldc < m || !blas->stream || half_launched_sums) return 7;
+    report(blas->stream, is_narrow ? "gemm f16" : "gemm f32");
     return enqueue(blas->stream, [=, alpha = *alpha, gpu = blas->gpu] {
         const auto* as = (const uint16_t*)bytes_at(gpu, a, 2 * ((m - 1ull) * lda + k));
         const auto* bs = (const uint16_t*)bytes_at(gpu, b, 2 * ((n - 1ull) * ldb + k));
-        auto* cs = (float*)bytes_at(gpu, c, 4 * ((n - 1ull) * ldc + m));
+        char* cs = bytes_at(gpu, c, (is_narrow ? 2 : 4) * ((n - 1ull) * ldc + m));
         if (!as || !bs || !cs) return fault(gpu, "cublasGemmEx: a matrix was out of bounds");
         std::vector<float> across((size_t)k * n), sums(n);
         for (size_t at = 0; at < across.size(); at++) across[at] = widen(bs[at % n * ldb + at / n]);
@@ -83,13 +89,17 @@ API int cublasGemmEx(Blas* blas, int op_a, int op_b, int m, int n, int k, const 
                 const float weight = widen(as[i * lda + depth]);
                 for (int j = 0; j < n; j++) sums[j] += weight * across[depth * n + j];
             }
-            for (size_t j = 0; j < (size_t)n; j++) cs[j * ldc + i] = alpha * sums[j];
+            for (size_t j = 0; j < (size_t)n; j++) {
+                if (is_narrow) ((uint16_t*)cs)[j * ldc + i] = narrow(alpha * sums[j]);
+                else ((float*)cs)[j * ldc + i] = alpha * sums[j];
+            }
         }
         return SUCCESS;
     });
 }
 
-// NCCL. Where a real all-reduce would hang, this one gives up after a while.
+// NCCL. Where a real all-reduce would hang, this one gives up after a while. It does not start for as long as
+// there is a file `stuck`.
 
 struct Clique {
     size_t ranks, rounds = 0;
@@ -105,11 +115,21 @@ struct Communicator {
     int gpu;
 };
 
-API const char* ncclGetErrorString(int) { return "invalid argument"; }
+API const char* ncclGetErrorString(int status) { return status == 2 ? "no space left in /dev/shm" : "invalid argument"; }
 API const char* ncclGetLastError(Communicator*) { return ""; }
 API int ncclCommDestroy(Communicator* communicator) { return delete communicator, 0; }
 
+// As over PCIe: in each channel, the ring and both directions of the tree have connections that hold all three buffers.
+static uint64_t shared_bytes(int ranks) {
+    auto setting = [](const char* name, uint64_t usual) { return std::getenv(name) ? std::stoull(std::getenv(name)) : usual; };
+    const uint64_t buffers = setting("NCCL_BUFFSIZE", 4 << 20) + setting("NCCL_LL128_BUFFSIZE", 4915200) + setting("NCCL_LL_BUFFSIZE", 512 << 10);
+    return setting("NCCL_MAX_NCHANNELS", 4) * (ranks + 2 * (ranks - 1)) * (buffers + 8192);
+}
+
 API int ncclCommInitAll(Communicator** communicators, int count, const int* gpus) {
+    while (has_file("stuck")) usleep(10000);
+    struct statvfs shared;
+    if (statvfs("/dev/shm", &shared) == 0 && shared.f_bavail * shared.f_frsize < shared_bytes(count)) return 2;
     const auto clique = std::make_shared<Clique>();
     clique->ranks = count;
     for (int rank = 0; rank < count; rank++) communicators[rank] = new Communicator{clique, gpus[rank]};
@@ -130,7 +150,7 @@ API int ncclAllReduce(uint64_t from, uint64_t to, size_t count, int type, int op
         if (clique.arrived.size() < clique.ranks) {
             const size_t round = clique.rounds;
             const auto is_over = [&] { return clique.rounds != round; };
-            const bool is_unplugged = access(own_file("unplugged").c_str(), F_OK) == 0;
+            const bool is_unplugged = has_file("unplugged");
             const bool has_summed = clique.summed.wait_for(lock, std::chrono::seconds(is_unplugged ? 1 : 300), is_over);
             return has_summed ? SUCCESS : fault(gpu, "ncclAllReduce: a rank never came");
         }

@@ -27,7 +27,7 @@ struct Launch {
     unsigned grid[3], threads;
     const void* arguments;
     const Allocation* allocations;
-    int gpu;
+    int gpu, planted_fault;
 };
 
 struct Kernel {

@@ -11,13 +11,18 @@
 #include <algorithm>
 #include <memory>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "machine.h"
 
 typedef float f32;
+typedef double f64;
 typedef int i32;
+typedef unsigned char u8;
+typedef unsigned short u16;
 typedef unsigned int u32;
+typedef unsigned long long u64;
 typedef unsigned short f16;
 
 struct Dim {
@@ -143,10 +148,11 @@ static const char* run(const Launch& launch, void (*body)(const void*)) {
 }
 
 template <class T> T exchange(T value, int from) {
-    block->given[block->thread.x % 32][0] = same_bits<u32>(value);
+    std::memcpy(block->given[block->thread.x % 32], &value, sizeof value);
     block->wants_product = false;
     pause(State::AtWarp);
-    return same_bits<T>(block->shared[from % 32][0]);
+    std::memcpy(&value, block->shared[from % 32], sizeof value);
+    return value;
 }
 
 }  // namespace emulator
@@ -178,6 +184,7 @@ template <class T> struct Out {
     Out operator+(int count) const { return {address + (int64_t)count * sizeof(T)}; }
     Out row(int index, int width) const { return {address + (int64_t)index * width * sizeof(T)}; }
     template <class U> Out<const U> as() const { return {address}; }
+    template <class U> Out<U> as_writable() const { return {address}; }
 };
 
 using std::max;
@@ -186,6 +193,12 @@ using std::min;
 inline u32 __float_as_uint(f32 value) { return same_bits<u32>(value); }
 inline f32 __uint_as_float(u32 bits) { return same_bits<f32>(bits); }
 inline void __syncthreads() { emulator::pause(emulator::State::AtBarrier); }
+inline void __syncwarp() { emulator::exchange(0, 0); }
+inline f32 __fdividef(f32 a, f32 b) { return a / b; }
+inline f32 __fmul_rn(f32 a, f32 b) { return a * b; }
+template <class T> T atomicAdd(T* to, T value) { return std::exchange(*to, *to + value); }
+// For tests that damage the source in many ways at once: whether the fault of this number is the one to show.
+inline bool is_planted(int fault) { return emulator::block->launch->planted_fault == fault; }
 template <class T> T __shfl_sync(u32, T value, int from) { return emulator::exchange(value, from); }
 template <class T> T __shfl_xor_sync(u32, T value, int mask) { return emulator::exchange(value, threadIdx.x ^ mask); }
 
@@ -193,6 +206,11 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
     u32 picked = 0;
     for (int i = 0; i < 4; i++) picked |= (((uint64_t)high << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
     return picked;
+}
+
+inline u32 multiply_add_pairs(u32 pair, u32 factors, u32 terms) {
+    auto half = [&](int shift) { return (u32)narrow(widen(pair >> shift) * widen(factors >> shift) + widen(terms >> shift)) << shift; };
+    return half(0) | half(16);
 }
 
 inline u32 subtract_pairs(u32 from, u32 what) {

@@ -1,207 +1,236 @@
-//! The device operations on a GPU. Each only adds to the command buffer.
+//! The device operations on a GPU. Each only adds to the command buffer, until a result is wanted.
 
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use tailrace_backend::{
-    self as backend, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, Device, Epilogue, Logits, Mixture,
-    Norm, OptionalOp, Output, RouterLayer, Sink, Want,
+    self as backend, AdapterWeights, Area, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, ConvLayer,
+    Device, Draw, Epilogue, Gating, GroupNorm, Grouping, Mixture, Norm, Placement, RecurrentSpec, Reduction, Repeat,
+    RouterLayer, ScanLayer, Sink, StateSegment, Want,
 };
-use tailrace_kernels::{Cpu, Matrix, MatrixPiece, Routing, Rows};
+use tailrace_kernels::{Cpu, LowRank, Matrix, MatrixPiece, Rows};
 use tailrace_model::Error;
 use tailrace_model::hardware::Load;
 
+use crate::adapters::Adapters;
 use crate::attention::GpuKvCache;
-use crate::command_buffer::CommandBuffer;
-use crate::driver::{Address, GpuBuffer, GpuOp, Stream};
-use crate::kernels::{self, Embed, FindPeak, MoveRows, Normalise};
-use crate::matrix::GpuMatrix;
-use crate::product::{MatmulWorkspace, grow};
-use crate::rows::{GpuRows, GpuVector, row_threads};
+use crate::columns;
+use crate::command_buffer::{CommandBuffer, GpuRows, Maker, Scratch};
+use crate::driver::{Address, GpuOp, Stream};
+use crate::experts::{GpuRouting, Groups};
+use crate::kernels::{self, AddAndNorm, CopyRows, Embed, GROUP, MapValues, Outputs, by_row};
+use crate::matrix::{self, Arena, GpuMatrix, GpuVector};
+use crate::product::{self, Job, Products};
+use crate::recurrent::GpuStates;
+use crate::sampling::{Request, Sampler};
 
 pub struct Gpu {
     name: String,
     cpu: Cpu,
-    /// The index of each of the CPU's threads, which do the sampling.
-    workers: Vec<usize>,
-    workspace: MatmulWorkspace,
+    /// cuBLAS may round sums to f16, which halves their traffic.
+    rounds_sums: bool,
+    arena: Arena,
+    products: Products,
+    adapters: Adapters,
+    /// What adapters add to the next product.
+    updates: Address,
+    sampler: Sampler,
     /// `retain` gathers rows here before it copies them back to the start of their own buffer.
-    retained: GpuBuffer,
-    /// For each row of logits, its arg-max and the bits of its log-sum-exp.
-    peaks: GpuBuffer,
-    downloaded: Vec<f32>,
-    has_experts: bool,
+    retained: Scratch,
     commands: CommandBuffer,
 }
 
-/// The host routes, so that each expert's products are ordinary ones.
-pub struct GpuRouting {
-    routing: Routing,
-    scores: Rows,
-    /// Each pick of an expert has its row here, and its weight in `weights`.
-    rows: GpuBuffer,
-    weights: GpuBuffer,
-}
-
 impl Gpu {
-    pub(crate) fn new(name: String, stream: Arc<Stream>, step_tokens: usize, cpu: &Cpu) -> Result<Self, Error> {
-        let retained = stream.context.allocate::<f32>(0)?;
-        let peaks = stream.context.allocate::<u32>(2 * Self::LOGIT_ROWS)?;
-        let commands = CommandBuffer::new(stream, step_tokens)?;
-        let cpu = cpu.with_same_threads();
-        let workspace = MatmulWorkspace::new(&commands, step_tokens)?;
-        let workers = (0..cpu.threads()).collect();
-        Ok(Self {
+    pub(crate) fn new(
+        name: String,
+        stream: Arc<Stream>,
+        failed_captures: Arc<AtomicUsize>,
+        rounds_sums: bool,
+        cpu: &Cpu,
+    ) -> Self {
+        Self {
             name,
-            cpu,
-            workers,
-            workspace,
-            retained,
-            peaks,
-            downloaded: Vec::new(),
-            has_experts: false,
-            commands,
-        })
+            cpu: cpu.with_same_threads(),
+            rounds_sums,
+            arena: Arena::default(),
+            products: Products::default(),
+            adapters: Adapters::default(),
+            updates: Address::NULL,
+            sampler: Sampler::default(),
+            retained: Scratch::default(),
+            commands: CommandBuffer::new(stream, failed_captures),
+        }
     }
 
-    fn move_rows(&mut self, rows: usize, arguments: MoveRows) {
-        let threads = arguments.width.next_multiple_of(32).min(256);
-        self.commands.launch(kernels::move_rows, [rows, arguments.width.div_ceil(threads), 1], threads, arguments);
+    fn job(&mut self, epilogue: Epilogue, is_precise: bool) -> Job {
+        Job { epilogue, updates: mem::take(&mut self.updates), is_precise }
     }
-
-    /// Leaves the given runs of rows in `downloaded`, one after the other.
-    fn download(&mut self, x: &GpuRows, runs: impl Iterator<Item = Range<usize>> + Clone) -> Result<(), Error> {
-        let len = runs.clone().map(|rows| rows.len() * x.width).sum();
-        self.downloaded.resize(self.downloaded.len().max(len), 0.0);
-        let mut spare = &mut self.downloaded[..];
-        let stream = &self.commands.stream;
-        let copies = runs.filter_map(|rows| Some((x.row(rows.start), spare.split_off_mut(..rows.len() * x.width)?)));
-        stream.context.failure.note(stream.download(copies.filter(|(_, values)| !values.is_empty())))
-    }
-}
-
-fn copy(x: Address, out: Address, width: usize) -> MoveRows {
-    MoveRows { x, out, width, factor: 1.0, ..MoveRows::default() }
 }
 
 impl Device for Gpu {
     type Rows = GpuRows;
     type Matrix = GpuMatrix;
     type Vector = GpuVector;
-    type LowRank = std::convert::Infallible;
+    type LowRank = LowRank;
     type KvCache = GpuKvCache;
-    type States = std::convert::Infallible;
+    type States = GpuStates;
     type Routing = GpuRouting;
 
     const LOGIT_ROWS: usize = 128;
     const IS_GPU: bool = true;
 
-    fn supports(_op: OptionalOp) -> bool {
-        false
-    }
-
-    fn describe(&self, shards: usize) -> String {
+    fn placement(&self, shards: usize) -> Placement {
         let count = if shards == 1 { String::new() } else { format!("{shards} x ") };
-        format!("{count}{}, with a back end that has been run only under emulation", self.name)
+        let description = format!("{count}{}, with a back end that has been run only under emulation", self.name);
+        Placement { description, shards, is_on_gpu: true, failed_graph_captures: self.commands.failed_captures() }
     }
 
     fn new_rows(&mut self, capacity: usize, width: usize, is_input: bool) -> Result<GpuRows, backend::Error> {
-        if is_input {
-            self.workspace.reserve_input(width, &mut self.commands)?;
-            grow::<f32>(&mut self.retained, capacity * width, &mut self.commands)?;
-        }
-        Ok(GpuRows::new(self.commands.stream.context.allocate::<f32>(capacity * width)?, width))
+        self.products.reserve_output(capacity * width.next_multiple_of(GROUP), is_input, &mut self.commands)?;
+        Ok(self.commands.new_rows(capacity, width, is_input)?)
     }
 
     fn new_kv_cache(&mut self, spec: AttentionSpec<'_>, room: CacheRoom) -> Result<GpuKvCache, backend::Error> {
         Ok(GpuKvCache::new(spec, room, &mut self.commands)?)
     }
 
+    fn new_states(&mut self, spec: RecurrentSpec, slots: usize) -> Result<GpuStates, backend::Error> {
+        Ok(GpuStates::new(spec, slots, &self.commands)?)
+    }
+
     fn new_routing(&mut self, max_rows: usize, mixture: Mixture) -> Result<GpuRouting, backend::Error> {
-        self.has_experts = true;
-        let picks = || self.commands.stream.context.allocate::<u32>(max_rows * mixture.active);
-        Ok(GpuRouting {
-            routing: Routing::new(max_rows, mixture),
-            scores: Rows::new(max_rows, mixture.experts),
-            rows: picks()?,
-            weights: picks()?,
-        })
+        Ok(GpuRouting::new(max_rows, mixture, &self.commands)?)
     }
 
     fn embed(&mut self, table: &GpuMatrix, ids: &[u32], out: &mut GpuRows) {
-        out.reset(ids.len());
-        let embed = Embed {
-            ids: self.commands.list(ids.iter().copied()),
-            codes: table.codes.address,
-            group_scales: table.group_scales.address,
-            column_scales: table.column_scales.address,
-            factors: table.factors.address,
-            out: out.address(),
-            groups: table.groups,
-            hidden_size: out.width,
-        };
-        let kernel = table.coding.pick([kernels::embed_f16, kernels::embed_int8, kernels::embed_int4]);
-        self.commands.launch(kernel, [ids.len(), table.groups.div_ceil(8), 1], 32, embed);
+        // Every step begins with an embedding, so this is where its size is learned.
+        self.commands.step_tokens = ids.len();
+        let width = out.width();
+        let out = self.commands.overwrite(out, ids.len());
+        let listed = self.commands.list(ids.iter().copied());
+        for &(coding, weights) in &table.sections {
+            let kernel =
+                coding.pick([kernels::embed_f16, kernels::embed_bytes, kernels::embed_e4m3, kernels::embed_nibbles]);
+            let grid = [ids.len(), weights.groups.div_ceil(8), 1];
+            self.commands.launch(kernel, (grid, 32), Embed { weights, ids: listed, out, width });
+        }
     }
 
     fn project(&mut self, x: &GpuRows, matrix: &GpuMatrix, epilogue: Epilogue, out: &mut GpuRows) {
-        out.reset(x.count);
-        self.workspace.multiply(x.span(0..x.count), matrix, epilogue, out.span(0..x.count), &mut self.commands);
+        let job = self.job(epilogue, !self.rounds_sums);
+        self.products.multiply(x, matrix, job, out, &mut self.commands);
+    }
+
+    fn project_in_f32(&mut self, x: &GpuRows, matrix: &GpuMatrix, epilogue: Epilogue, out: &mut GpuRows) {
+        let job = self.job(epilogue, true);
+        self.products.multiply(x, matrix, job, out, &mut self.commands);
     }
 
     fn project_groups<'a>(
         &mut self,
         x: &GpuRows,
-        num_groups: usize,
-        group: impl Fn(usize) -> (Range<usize>, &'a GpuMatrix) + Sync,
+        grouping: Grouping<'_, GpuRouting>,
+        matrix_of: impl Fn(usize) -> &'a GpuMatrix + Sync,
         epilogue: Epilogue,
         out: &mut GpuRows,
     ) {
-        out.reset(x.count);
-        for (rows, matrix) in (0..num_groups).map(group).filter(|(rows, _)| !rows.is_empty()) {
-            self.workspace.multiply(x.span(rows.clone()), matrix, epilogue, out.span(rows), &mut self.commands);
-        }
+        let job = self.job(epilogue, true);
+        product::multiply_groups(x, Groups { grouping, num_rows: x.count() }, matrix_of, job, out, &mut self.commands);
+    }
+
+    fn adapt<'a>(
+        &mut self,
+        x: &GpuRows,
+        grouping: Grouping<'_, GpuRouting>,
+        adapter_of: impl Fn(usize, usize) -> Option<&'a AdapterWeights>,
+        update_of: impl Fn(&'a AdapterWeights, usize) -> Option<&'a LowRank>,
+    ) {
+        let groups = Groups { grouping, num_rows: x.count() };
+        self.updates = self.adapters.compute_updates(x, groups, adapter_of, update_of, &mut self.commands);
     }
 
     fn norm(&mut self, x: &GpuRows, rows: Range<usize>, norm: Norm<'_, GpuVector>, out: &mut GpuRows) {
-        out.reset(rows.len());
-        let normalise = Normalise {
-            x: x.row(rows.start),
-            weight: norm.weight.0.address,
-            bias: norm.bias.map_or(Address(0), |bias| bias.0.address),
-            out: out.address(),
-            halves: self.workspace.halves.address,
-            scales: self.workspace.row_scales.address,
-            width: x.width,
-            epsilon: norm.epsilon,
-        };
-        self.commands.launch(kernels::normalise, [rows.len(), 1, 1], row_threads(x.width), normalise);
-        self.workspace.converted = Some((out.address(), self.commands.recorded));
+        let bias = GpuVector::address_of(norm.bias);
+        let norm = AddAndNorm { weight: norm.weight.address(), bias, epsilon: norm.epsilon, ..AddAndNorm::default() };
+        self.commands.norm(x, rows, norm, out);
     }
 
     fn clear(&mut self, x: &mut GpuRows, rows: usize) {
-        x.reset(rows);
-        // Every shard begins a step by clearing rows, so this is where the step's size is learned.
-        self.commands.rows = self.commands.rows.max(rows);
-        self.commands.push(GpuOp::Zero { words: x.address(), count: rows * x.width });
+        let words = self.commands.overwrite(x, rows);
+        self.commands.push(GpuOp::Zero { words, count: rows * x.stride() });
     }
 
     fn add(&mut self, x: &GpuRows, factor: f32, out: &mut GpuRows) {
-        self.move_rows(x.count, MoveRows { factor, adds: 1, ..copy(x.address(), out.address(), x.width) });
+        let addend = self.commands.values(x);
+        self.commands.add(out, x.count(), AddAndNorm { addend, factor, ..AddAndNorm::default() });
     }
 
     fn retain(&mut self, x: &mut GpuRows, rows: &[usize]) {
-        if rows.len() < x.count {
-            let from = self.commands.list(rows.iter().map(|&row| row as u32));
-            let aside = self.retained.address;
-            self.move_rows(rows.len(), MoveRows { from, ..copy(x.address(), aside, x.width) });
-            self.move_rows(rows.len(), copy(aside, x.address(), x.width));
-            x.reset(rows.len());
+        if rows.len() >= x.count() {
+            return;
         }
+        let commands = &mut self.commands;
+        let aside = commands.reserve::<f32>(&mut self.retained, rows.len().next_power_of_two() * x.stride());
+        let shape = by_row(rows.len(), x.width());
+        let gather = CopyRows {
+            out: Outputs { values: aside, width: x.width(), ..Outputs::default() },
+            x: commands.values(x),
+            from: commands.list(rows.iter().copied()),
+            ..CopyRows::default()
+        };
+        commands.launch(kernels::copy_rows, shape, gather);
+        let back = CopyRows { x: aside, ..CopyRows::default() };
+        commands.produce((x, rows.len()), Maker::WholeRows, kernels::copy_rows, shape, back);
+    }
+
+    fn pool(&mut self, x: &GpuRows, groups: &[Range<usize>], reduction: Reduction, out: &mut GpuRows) {
+        columns::pool(x, groups, reduction, out, &mut self.commands);
+    }
+
+    fn norm_groups(&mut self, x: &mut GpuRows, columns: Range<usize>, norm: GroupNorm<'_, GpuVector>) {
+        columns::norm_groups(x, columns, norm, &mut self.commands);
+    }
+
+    fn sum_groups(&mut self, x: &GpuRows, factor: f32, out: &mut GpuRows) {
+        columns::sum_groups(x, factor, out, &mut self.commands);
+    }
+
+    fn gate(&mut self, x: &mut GpuRows, gates: &GpuRows, gating: Gating) {
+        columns::gate(x, gates, gating, &mut self.commands);
+    }
+
+    fn scale(&mut self, x: &mut GpuRows, factor: &GpuVector) {
+        columns::map(
+            x,
+            MapValues { scale: factor.address(), scale_len: 1, ..MapValues::default() },
+            &mut self.commands,
+        );
+    }
+
+    fn clamp(&mut self, x: &mut GpuRows, bounds: [&GpuVector; 2]) {
+        let [low, high] = bounds.map(GpuVector::address);
+        columns::map(x, MapValues { low, high, ..MapValues::default() }, &mut self.commands);
+    }
+
+    fn standardise(&mut self, x: &mut GpuRows, bias: &GpuVector, scale: &GpuVector) {
+        let map =
+            MapValues { bias: bias.address(), scale: scale.address(), scale_len: scale.len, ..MapValues::default() };
+        columns::map(x, map, &mut self.commands);
+    }
+
+    fn add_areas(&mut self, x: &GpuRows, from: Area, factor: f32, out: &mut GpuRows, to: Area, repeat: Repeat) {
+        columns::add_areas((x, from), factor, (out, to), repeat, &mut self.commands);
+    }
+
+    fn write(&mut self, values: &[f32], out: &mut GpuRows, row: usize, first: usize) {
+        let to = self.commands.values_mut(out).plus::<f32>(row * out.stride() + first);
+        self.commands.write(to, values.iter().copied());
     }
 
     fn begin_attention<'a>(&mut self, cache: &mut GpuKvCache, segments: impl Iterator<Item = AttentionSegment<'a>>) {
-        cache.begin(segments, &mut self.commands);
+        cache.begin(&Vec::from_iter(segments), &mut self.commands);
     }
 
     fn attend(
@@ -211,108 +240,82 @@ impl Device for Gpu {
         qkv: &GpuRows,
         out: &mut GpuRows,
     ) {
-        out.reset(qkv.count);
         cache.attend(layer, qkv, out, &mut self.commands);
     }
 
-    fn route(
-        &mut self,
-        GpuRouting { routing, scores, rows, weights }: &mut GpuRouting,
-        layer: RouterLayer<'_, GpuVector>,
-        logits: &GpuRows,
-    ) -> Result<(), backend::Error> {
-        self.commands.run()?;
-        self.download(logits, std::iter::once(0..logits.count))?;
-        scores.reset(logits.count);
-        (0..logits.count)
-            .zip(self.downloaded.chunks(logits.width))
-            .for_each(|(row, values)| scores.write(row, 0, values));
-        let [choice_bias, expert_scales] = [layer.choice_bias, layer.expert_scales].map(|vector| Some(&vector?.1));
-        routing.route(RouterLayer { choice_bias, expert_scales }, scores);
-        self.commands.upload(rows, routing.picks().iter().map(|pick| pick.row as u32));
-        self.commands.upload(weights, routing.picks().iter().map(|pick| pick.weight.to_bits()));
-        Ok(())
+    fn select_keys(&mut self, cache: &mut GpuKvCache, layer: usize, key_norm: Norm<'_, GpuVector>, qk: &GpuRows) {
+        cache.select_keys(layer, key_norm, qk, &mut self.commands);
     }
 
-    fn picks_of(routing: &GpuRouting, expert: usize) -> Range<usize> {
-        routing.routing.picks_of(expert)
+    fn convolve<'a>(
+        &mut self,
+        states: &mut GpuStates,
+        layer: ConvLayer<'_, GpuVector>,
+        segments: impl Iterator<Item = StateSegment<'a>> + Clone + Sync,
+        x: &GpuRows,
+        out: &mut GpuRows,
+    ) {
+        states.convolve(layer, segments, x, out, &mut self.commands);
+    }
+
+    fn scan<'a>(
+        &mut self,
+        states: &mut GpuStates,
+        layer: ScanLayer<'_, GpuVector>,
+        segments: impl Iterator<Item = StateSegment<'a>> + Clone + Sync,
+        qkv: &GpuRows,
+        gates: &GpuRows,
+        out: &mut GpuRows,
+    ) {
+        states.scan(layer, segments, [qkv, gates], out, &mut self.commands);
+    }
+
+    fn route(&mut self, routing: &mut GpuRouting, layer: RouterLayer<'_, GpuVector>, logits: &GpuRows) {
+        routing.route(layer, logits, &mut self.commands);
     }
 
     fn gather(&mut self, routing: &GpuRouting, x: &GpuRows, out: &mut GpuRows) {
-        out.reset(routing.routing.picks().len());
-        self.move_rows(out.count, MoveRows { from: routing.rows.address, ..copy(x.address(), out.address(), x.width) });
+        routing.gather(x, out, &mut self.commands);
     }
 
-    /// Several picks add to one row, so each expert has a launch of its own.
     fn scatter(&mut self, routing: &GpuRouting, results: &GpuRows, out: &mut GpuRows) {
-        let mut first = 0;
-        for picks in routing.routing.picks().chunk_by(|pick, next| pick.expert == next.expert) {
-            let [to, weights] = [&routing.rows, &routing.weights].map(|list| list.address.plus::<u32>(first));
-            self.move_rows(
-                picks.len(),
-                MoveRows { to, weights, adds: 1, ..copy(results.row(first), out.address(), out.width) },
-            );
-            first += picks.len();
-        }
+        routing.scatter(results, out, &mut self.commands);
     }
 
     fn all_reduce<S>(shards: &mut [S], rows_of: impl Fn(&mut S) -> (&mut Self, &mut GpuRows)) {
         if shards.len() > 1 {
             for (gpu, rows) in shards.iter_mut().map(rows_of) {
-                gpu.commands.push(GpuOp::AllReduce { values: rows.address(), count: rows.count * rows.width });
+                let values = gpu.commands.values_mut(rows);
+                gpu.commands.push(GpuOp::AllReduce { values, count: rows.count() * rows.stride() });
             }
         }
     }
 
+    /// A GPU that is alone goes on recording, so that its step and its sampling are one graph.
     fn submit<S>(shards: &mut [S], device_of: impl Fn(&mut S) -> &mut Self) {
-        let gpus = Vec::from_iter(shards.iter_mut().map(device_of));
-        // Which experts run changes with every step.
-        let may_recur = !gpus[0].has_experts;
-        CommandBuffer::run_together(gpus.into_iter().map(|gpu| &mut gpu.commands).collect(), may_recur);
+        if shards.len() > 1 {
+            CommandBuffer::run_together(shards.iter_mut().map(|shard| &mut device_of(shard).commands).collect());
+        }
     }
 
     fn outputs(
         &mut self,
         logits: &GpuRows,
         wants: &[Want],
+        draws: &[Draw],
         sequences: &[Range<usize>],
         sink: Sink<'_>,
     ) -> Result<(), backend::Error> {
-        let width = logits.width;
-        let mut peaks = [0; 2 * Self::LOGIT_ROWS];
-        let find = FindPeak { x: logits.address(), peaks: self.peaks.address, width };
-        self.commands.launch(kernels::find_peak, [wants.len(), 1, 1], row_threads(width), find);
-        self.commands.run()?;
-        let stream = &self.commands.stream;
-        stream
-            .context
-            .failure
-            .note(stream.download(std::iter::once((self.peaks.address, &mut peaks[..2 * wants.len()]))))?;
-        // The logits of the other rows stay where they are.
-        let runs = wants.chunk_by(PartialEq::eq).scan(0, |end, run| {
-            *end += run.len();
-            Some(*end - if run[0] == Want::Logits { run.len() } else { 0 }..*end)
-        });
-        self.download(logits, runs)?;
+        let request = Request { wants, draws, sequences };
+        Ok(self.sampler.outputs(logits, request, sink, &mut self.cpu, &mut self.commands)?)
+    }
 
-        let downloaded = &self.downloaded;
-        self.cpu.run_tasks(&mut self.workers, sequences.len(), |&mut worker, sequence| {
-            for row in sequences[sequence].clone() {
-                let [arg_max, log_sum_exp] = peaks.as_chunks().0[row];
-                let log_sum_exp = f32::from_bits(log_sum_exp);
-                let output = match wants[row] {
-                    _ if !log_sum_exp.is_finite() => Output::NotFinite,
-                    Want::Logits => {
-                        let rows_before = wants[..row].iter().filter(|&&want| want == Want::Logits).count();
-                        let values = &downloaded[rows_before * width..][..width];
-                        Output::Logits(Logits { values, arg_max, log_sum_exp })
-                    }
-                    _ => Output::ArgMax(arg_max),
-                };
-                sink(worker, row, output);
-            }
-        });
-        Ok(())
+    fn read(&mut self, x: &GpuRows) -> Result<Vec<f32>, backend::Error> {
+        let address = self.commands.values(x);
+        let mut padded = vec![0.0; x.count() * x.stride()];
+        self.commands.run()?;
+        self.commands.stream.download([(address, &mut padded[..])])?;
+        Ok(padded.chunks(x.stride()).flat_map(|row| &row[..x.width()]).copied().collect())
     }
 
     fn finish(&mut self) -> Result<(), backend::Error> {
@@ -322,15 +325,32 @@ impl Device for Gpu {
 
 impl Load for Gpu {
     fn load_matrix(&mut self, whole: &Matrix, piece: &MatrixPiece) -> Result<GpuMatrix, Error> {
-        // The piece is cut into an arena of its own, which is freed with it.
-        let cut = self.cpu.with_same_threads().cut(whole, piece)?;
-        let matrix = GpuMatrix::upload(&cut, &mut self.cpu, &self.commands.stream)?;
-        self.workspace.reserve_for(&matrix, &mut self.commands).map(|()| matrix)
+        let Self { cpu, arena, products, commands, .. } = self;
+        // A piece is cut into an arena of its own, which is freed with it.
+        let matrix = matrix::load(&cpu.with_same_threads().cut(whole, piece)?, arena, cpu, commands)?;
+        products.reserve_for(&matrix, commands).map(|()| matrix)
     }
 
     fn load_vector(&mut self, vector: &Rows) -> Result<GpuVector, Error> {
-        let mut values = vec![0.0; vector.width()];
-        vector.read(0, 0, &mut values);
-        Ok(GpuVector(self.commands.stream.upload(&values)?, vector.clone()))
+        let len = vector.width();
+        let mut values = vec![0.0; len.next_multiple_of(GROUP)];
+        vector.read(0, 0, &mut values[..len]);
+        let buffer = self.commands.stream.context.allocate::<f32>(values.len())?;
+        self.commands.write(buffer.address, values.into_iter());
+        Ok(GpuVector { buffer: Arc::new(buffer), len })
+    }
+
+    fn sibling(&self) -> Self {
+        Self::new(
+            self.name.clone(),
+            Arc::clone(&self.commands.stream),
+            self.commands.failed_captures(),
+            self.rounds_sums,
+            &self.cpu,
+        )
+    }
+
+    fn free_bytes(&self) -> Option<usize> {
+        self.commands.stream.context.free_bytes().ok()
     }
 }

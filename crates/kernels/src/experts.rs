@@ -92,6 +92,10 @@ impl Routing {
         }
     }
 
+    pub fn mixture(&self) -> Mixture {
+        self.mixture
+    }
+
     /// Returns every pick, sorted by expert and then by row.
     pub fn picks(&self) -> &[Pick] {
         &self.picks

@@ -37,7 +37,7 @@ pub use cpu::Cpu;
 pub use experts::{Pick, Routing};
 pub use heap::keep_heap_lean;
 pub use logits::{Peak, StripPeaks};
-pub use low_rank::{LowRank, LowRankPacker, LowRankTerm};
+pub use low_rank::{LowRank, LowRankPacker, LowRankParts, LowRankTerm};
 pub use matrix::{Format, Fusion, Matrix, MatrixPiece, Part, Shape};
 pub use memory::Mapped;
 pub use pool::trace::{Trace, TracedJob, TracedTask};

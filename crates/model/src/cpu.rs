@@ -4,16 +4,16 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use tailrace_backend::{
-    self as backend, Area, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, ConvLayer, Device, Epilogue,
-    Gating, GroupNorm, Heads, KvType, Logits, Mixture, OptionalOp, Output, RecurrentSpec, Reduction, RouterLayer,
-    ScanLayer, Sink, StateSegment, Want,
+    self as backend, AdapterWeights, Area, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, ConvLayer,
+    Device, Draw, Epilogue, Gating, GroupNorm, Grouping, Heads, KvType, Logits, Mixture, Output, Placement,
+    RecurrentSpec, Reduction, Repeat, RouterLayer, ScanLayer, Sink, StateSegment, Want,
 };
 use tailrace_kernels::{
     Cpu, Format, KvCache, LowRank, Matrix, MatrixPiece, Norm, RecurrentStates, Routing, Rows, Shape, StripPeaks,
 };
 
 use crate::hardware::{Hardware, Load, Memory, StepSize};
-use crate::{Error, memory};
+use crate::{Error, Precision, memory};
 
 /// All the cores, as one device. Its shards run on them one after the other.
 pub(crate) struct Processor;
@@ -40,13 +40,18 @@ impl Hardware for Processor {
         Ok(tailrace_kernels::kv_block_bytes(heads, layers, kv_type))
     }
 
+    fn check_splitting(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// The tokenizer and the server take most of this memory.
     fn working_bytes(_step: &StepSize) -> usize {
         200 << 20
     }
 
-    fn open(&self, shards: usize, _step_tokens: usize, cpu: &Cpu) -> Result<Vec<Self::Device>, Error> {
-        Ok((0..shards).map(|_| CpuDevice::new(cpu.with_same_threads())).collect())
+    fn open(&self, shards: usize, precision: Precision, cpu: &Cpu) -> Result<Vec<Self::Device>, Error> {
+        let device = |_| CpuDevice::new(cpu.with_same_threads().with_integer_products(precision == Precision::Auto));
+        Ok((0..shards).map(device).collect())
     }
 }
 
@@ -142,13 +147,9 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
     const LOGIT_ROWS: usize = 32;
     const IS_GPU: bool = false;
 
-    fn supports(_op: OptionalOp) -> bool {
-        true
-    }
-
-    fn describe(&self, shards: usize) -> String {
-        let shards = if shards == 1 { String::new() } else { format!(", {shards} shards") };
-        format!("{}, {}{shards}", self.cpu.isa().describe(), self.cpu.pinning())
+    fn placement(&self, shards: usize) -> Placement {
+        let count = if shards == 1 { String::new() } else { format!(", {shards} shards") };
+        Placement::on_cpu(format!("{}, {}{count}", self.cpu.isa().describe(), self.cpu.pinning()), shards)
     }
 
     fn new_rows(&mut self, capacity: usize, width: usize, is_input: bool) -> Result<Rows, backend::Error> {
@@ -190,14 +191,42 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
     fn project_groups<'a>(
         &mut self,
         x: &Rows,
-        num_groups: usize,
-        group: impl Fn(usize) -> (Range<usize>, &'a M) + Sync,
+        grouping: Grouping<'_, Routing>,
+        matrix_of: impl Fn(usize) -> &'a M + Sync,
         epilogue: Epilogue,
         out: &mut Rows,
     ) where
         M: 'a,
     {
+        let num_groups = match grouping {
+            Grouping::Even(count) => count,
+            Grouping::Experts(routing) => routing.mixture().experts,
+        };
+        let rows_each = x.count() / num_groups;
+        let group = |index: usize| match grouping {
+            Grouping::Even(_) => (index * rows_each..(index + 1) * rows_each, matrix_of(index)),
+            Grouping::Experts(routing) => (routing.picks_of(index), matrix_of(index)),
+        };
         M::multiply_groups(&mut self.cpu, x, num_groups, group, epilogue, out);
+    }
+
+    fn adapt<'a>(
+        &mut self,
+        x: &Rows,
+        grouping: Grouping<'_, Routing>,
+        adapter_of: impl Fn(usize, usize) -> Option<&'a AdapterWeights>,
+        update_of: impl Fn(&'a AdapterWeights, usize) -> Option<&'a LowRank>,
+    ) {
+        self.cpu.adapt(x, &|row| match grouping {
+            Grouping::Even(count) => {
+                let num_tokens = x.count() / count;
+                update_of(adapter_of(row % num_tokens, num_tokens)?, row / num_tokens)
+            }
+            Grouping::Experts(routing) => {
+                let pick = routing.picks()[row];
+                update_of(adapter_of(pick.row, x.count() / routing.mixture().active)?, pick.expert)
+            }
+        });
     }
 
     fn norm(&mut self, x: &Rows, rows: Range<usize>, norm: Norm<'_>, out: &mut Rows) {
@@ -224,18 +253,8 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         self.cpu.attend(cache, layer, qkv, out);
     }
 
-    fn route(
-        &mut self,
-        routing: &mut Routing,
-        layer: RouterLayer<'_, Rows>,
-        logits: &Rows,
-    ) -> Result<(), backend::Error> {
+    fn route(&mut self, routing: &mut Routing, layer: RouterLayer<'_, Rows>, logits: &Rows) {
         self.cpu.route(routing, layer, logits);
-        Ok(())
-    }
-
-    fn picks_of(routing: &Routing, expert: usize) -> Range<usize> {
-        routing.picks_of(expert)
     }
 
     fn gather(&mut self, routing: &Routing, x: &Rows, out: &mut Rows) {
@@ -261,6 +280,7 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         &mut self,
         logits: &Rows,
         wants: &[Want],
+        _draws: &[Draw],
         sequences: &[Range<usize>],
         sink: Sink<'_>,
     ) -> Result<(), backend::Error> {
@@ -276,6 +296,7 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
                         let log_sum_exp = isa.log_sum_exp(values, peak.value);
                         Output::Logits(Logits { values, arg_max: peak.column as u32, log_sum_exp })
                     }
+                    (_, Want::Draw) => unreachable!("the engine draws for a CPU"),
                     (Some(peak), _) => Output::ArgMax(peak.column as u32),
                 };
                 sink(worker.index, row, output);
@@ -284,28 +305,18 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         Ok(())
     }
 
-    fn adapt<'a>(&mut self, x: &Rows, update_of: &dyn Fn(usize, usize) -> Option<&'a LowRank>) {
-        self.cpu.adapt(x, &|row| update_of(row, x.count()));
+    fn read(&mut self, x: &Rows) -> Result<Vec<f32>, backend::Error> {
+        let mut values = vec![0.0; x.count() * x.width()];
+        values.chunks_mut(x.width()).enumerate().for_each(|(row, values)| x.read(row, 0, values));
+        Ok(values)
     }
 
-    fn row_of_pick(routing: &Routing, pick: usize) -> usize {
-        routing.picks()[pick].row
-    }
-
-    fn pool(
-        &mut self,
-        x: &Rows,
-        groups: &[Range<usize>],
-        reduction: Reduction,
-        out: &mut Rows,
-    ) -> Result<(), backend::Error> {
+    fn pool(&mut self, x: &Rows, groups: &[Range<usize>], reduction: Reduction, out: &mut Rows) {
         self.cpu.pool(x, groups, reduction, out);
-        Ok(())
     }
 
-    fn clamp(&mut self, x: &mut Rows, [low, high]: [&Rows; 2]) -> Result<(), backend::Error> {
+    fn clamp(&mut self, x: &mut Rows, [low, high]: [&Rows; 2]) {
         self.cpu.clamp(x, low.value(0, 0), high.value(0, 0));
-        Ok(())
     }
 
     fn new_states(&mut self, spec: RecurrentSpec, slots: usize) -> Result<RecurrentStates, backend::Error> {
@@ -319,9 +330,8 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         segments: impl Iterator<Item = StateSegment<'a>> + Clone + Sync,
         x: &Rows,
         out: &mut Rows,
-    ) -> Result<(), backend::Error> {
+    ) {
         self.cpu.convolve(states, layer, segments, x, out);
-        Ok(())
     }
 
     fn scan<'a>(
@@ -332,55 +342,45 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
         qkv: &Rows,
         gates: &Rows,
         out: &mut Rows,
-    ) -> Result<(), backend::Error> {
+    ) {
         self.cpu.scan(states, layer, segments, qkv, gates, out);
-        Ok(())
     }
 
-    fn select_keys(
-        &mut self,
-        cache: &mut KvCache,
-        layer: usize,
-        key_norm: Norm<'_>,
-        qk: &Rows,
-    ) -> Result<(), backend::Error> {
+    fn select_keys(&mut self, cache: &mut KvCache, layer: usize, key_norm: Norm<'_>, qk: &Rows) {
         self.cpu.select_keys(cache, layer, key_norm, qk);
-        Ok(())
     }
 
-    fn norm_groups(
-        &mut self,
-        x: &mut Rows,
-        columns: Range<usize>,
-        norm: GroupNorm<'_, Rows>,
-    ) -> Result<(), backend::Error> {
+    fn norm_groups(&mut self, x: &mut Rows, columns: Range<usize>, norm: GroupNorm<'_, Rows>) {
         self.cpu.norm_groups(x, columns, norm);
-        Ok(())
     }
 
-    fn sum_groups(&mut self, x: &Rows, factor: f32, out: &mut Rows) -> Result<(), backend::Error> {
+    fn sum_groups(&mut self, x: &Rows, factor: f32, out: &mut Rows) {
         self.cpu.sum_groups(x, factor, out);
-        Ok(())
     }
 
-    fn gate(&mut self, x: &mut Rows, gates: &Rows, gating: Gating) -> Result<(), backend::Error> {
+    fn gate(&mut self, x: &mut Rows, gates: &Rows, gating: Gating) {
         self.cpu.gate(x, gates, gating);
-        Ok(())
     }
 
-    fn scale(&mut self, x: &mut Rows, factor: &Rows) -> Result<(), backend::Error> {
+    fn scale(&mut self, x: &mut Rows, factor: &Rows) {
         self.cpu.scale(x, factor.value(0, 0));
-        Ok(())
     }
 
-    fn add_area(&mut self, x: &Rows, from: Area, factor: f32, out: &mut Rows, to: Area) -> Result<(), backend::Error> {
-        self.cpu.add_area(x, from, factor, out, to);
-        Ok(())
+    fn standardise(&mut self, x: &mut Rows, bias: &Rows, scale: &Rows) {
+        for (row, column) in (0..x.count()).flat_map(|row| (0..bias.width()).map(move |column| (row, column))) {
+            let value = (x.value(row, column) - bias.value(0, column)) * scale.value(0, column);
+            x.write(row, column, &[value]);
+        }
     }
 
-    fn write(&mut self, values: &[f32], out: &mut Rows, row: usize, first: usize) -> Result<(), backend::Error> {
+    fn add_areas(&mut self, x: &Rows, from: Area, factor: f32, out: &mut Rows, to: Area, repeat: Repeat) {
+        for times in 0..repeat.count {
+            self.cpu.add_area(x, from.moved(times, repeat.from_step), factor, out, to.moved(times, repeat.to_step));
+        }
+    }
+
+    fn write(&mut self, values: &[f32], out: &mut Rows, row: usize, first: usize) {
         out.write(row, first, values);
-        Ok(())
     }
 }
 
@@ -391,5 +391,13 @@ impl Load for CpuDevice<Matrix> {
 
     fn load_vector(&mut self, vector: &Rows) -> Result<Rows, Error> {
         Ok(vector.clone())
+    }
+
+    fn sibling(&self) -> Self {
+        Self::new(self.cpu.with_same_threads())
+    }
+
+    fn free_bytes(&self) -> Option<usize> {
+        memory::available()
     }
 }

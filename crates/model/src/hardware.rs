@@ -1,21 +1,25 @@
 //! What a kind of device must provide beside its operations: its memory, its sizes, and a way to load weights.
 
-use tailrace_backend::{Device, Heads, KvType};
-use tailrace_kernels::{Cpu, Format, Matrix, MatrixPiece, Rows, Shape};
+use tailrace_backend::{Device, Heads, IndexerSpec, KvType};
+use tailrace_kernels::{Cpu, Format, LowRank, Matrix, MatrixPiece, Rows, Shape};
 
-use crate::Error;
+use crate::{Error, Precision};
 
 /// A device that takes its weights from those that the CPU has packed.
-pub trait Load: Device {
+pub trait Load: Device<Matrix: Clone, Vector: Clone, LowRank = LowRank> + 'static {
     fn load_matrix(&mut self, whole: &Matrix, piece: &MatrixPiece) -> Result<Self::Matrix, Error>;
     fn load_vector(&mut self, vector: &Rows) -> Result<Self::Vector, Error>;
+    /// Another device that can use this one's weights. The two must take turns.
+    fn sibling(&self) -> Self;
+    /// `None` where the system does not say.
+    fn free_bytes(&self) -> Option<usize>;
 }
 
 /// What is free for weights and caches.
 pub enum Memory {
     /// The machine's memory, which all shards share with everything else. `None` where the system does not say.
     Shared(Option<usize>),
-    /// Each device has memory of its own, with this many bytes free.
+    /// Each device has memory of its own, with this many bytes free. A model takes them from the first on.
     Own(Vec<usize>),
 }
 
@@ -26,9 +30,12 @@ pub struct StepSize {
     pub values: usize,
     /// The most input features that any of the shard's matrices has.
     pub max_in_features: usize,
-    pub has_integers: bool,
-    /// The shard's heads in each paged cache group.
-    pub caches: Vec<Heads>,
+    /// The most values that one product stores.
+    pub max_product: usize,
+    pub is_quantized: bool,
+    /// The shard's heads in each paged cache group, and that group's indexer.
+    pub caches: Vec<(Heads, Option<IndexerSpec>)>,
+    pub context: usize,
 }
 
 /// A machine's devices of one kind.
@@ -37,6 +44,8 @@ pub trait Hardware {
 
     /// One step takes this many tokens, unless more sequences than half of this run at once.
     const STEP_TOKENS: usize;
+    /// This part of the working bytes is taken by the time that the weights have been loaded.
+    const OPENING_BYTES: usize = 0;
 
     fn memory(&self) -> Result<Memory, Error>;
     /// What the CPU packs a matrix as, on its way to the device.
@@ -44,8 +53,10 @@ pub trait Hardware {
     fn matrix_bytes(shape: Shape) -> usize;
     /// The size of one KV block, over so many layers.
     fn block_bytes(heads: Heads, layers: usize, kv_type: KvType) -> Result<usize, Error>;
+    /// Says why no model can be split over several devices, if none can.
+    fn check_splitting(&self) -> Result<(), Error>;
     /// What a device needs beside weights and caches.
     fn working_bytes(step: &StepSize) -> usize;
     /// Opens a device for each shard, sharing the threads of `cpu`.
-    fn open(&self, shards: usize, step_tokens: usize, cpu: &Cpu) -> Result<Vec<Self::Device>, Error>;
+    fn open(&self, shards: usize, precision: Precision, cpu: &Cpu) -> Result<Vec<Self::Device>, Error>;
 }

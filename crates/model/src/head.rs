@@ -74,9 +74,10 @@ impl<D: Device> HeadRunner<D> {
 
     /// The shard's residual stream must have the wanted rows alone.
     pub fn run(&mut self, spec: &ModelSpec, shard: &mut Shard<D>, batch: &Batch, sink: Sink<'_>) -> Result<(), Error> {
+        let mut later_draws = batch.draws();
         for first in (0..self.rows.len()).step_by(D::LOGIT_ROWS) {
             let chunk = first..self.rows.len().min(first + D::LOGIT_ROWS);
-            self.compute(spec, shard, batch, chunk.clone())?;
+            self.compute(spec, shard, batch, chunk.clone());
 
             self.ranges.clear();
             for run in self.owners[chunk.clone()].chunk_by(PartialEq::eq) {
@@ -85,19 +86,16 @@ impl<D: Device> HeadRunner<D> {
             }
             let rows = &self.rows[chunk.clone()];
             let sink: Sink<'_> = &|worker, index, output| sink(worker, rows[index], output);
-            shard.device.outputs(&self.logits, &self.wants[chunk], &self.ranges, sink)?;
+            let wants = &self.wants[chunk];
+            let num_draws = wants.iter().filter(|&&want| want == Want::Draw).count();
+            let draws = later_draws.split_off(..num_draws).expect("each row that wants a draw has one");
+            shard.device.outputs(&self.logits, wants, draws, &self.ranges, sink)?;
         }
         Ok(())
     }
 
     /// Fills `logits` with a chunk of the outputs.
-    fn compute(
-        &mut self,
-        spec: &ModelSpec,
-        shard: &mut Shard<D>,
-        batch: &Batch,
-        chunk: Range<usize>,
-    ) -> Result<(), Error> {
+    fn compute(&mut self, spec: &ModelSpec, shard: &mut Shard<D>, batch: &Batch, chunk: Range<usize>) {
         let adapted_index = shard.adapted_index();
         let Shard { device, weights, residual, inputs, result, .. } = shard;
         let linears = Linears { weights, batch, shard: adapted_index, kept_rows: &self.rows[chunk.clone()] };
@@ -108,7 +106,7 @@ impl<D: Device> HeadRunner<D> {
             None => {
                 let all = Area::new(rows.len(), 0, spec.hidden_size);
                 device.clear(normed, rows.len());
-                device.add_area(residual, Area { rows: rows.clone(), ..all.clone() }, 1.0, normed, all)?;
+                device.add_area(residual, Area { rows: rows.clone(), ..all.clone() }, 1.0, normed, all);
             }
         }
         let mut features = &*normed;
@@ -128,7 +126,7 @@ impl<D: Device> HeadRunner<D> {
                     let among_normed = |source: &Range<usize>| source.start - rows.start..source.end - rows.start;
                     self.ranges.clear();
                     self.ranges.extend(self.sources[chunk.clone()].iter().map(among_normed));
-                    device.pool(normed, &self.ranges, reduction, result)?;
+                    device.pool(normed, &self.ranges, reduction, result);
                     features = result;
                 }
                 let epilogue = |layer: &Dense| layer.activation.map_or(Epilogue::Store, Epilogue::Activate);
@@ -150,6 +148,5 @@ impl<D: Device> HeadRunner<D> {
             }
             Task::Project => unreachable!("no row of a vision tower wants an output"),
         }
-        Ok(())
     }
 }

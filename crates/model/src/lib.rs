@@ -47,7 +47,13 @@ pub enum Error {
     Io { path: PathBuf, cause: std::io::Error },
     #[error("{0}")]
     Compiled(String),
-    /// A device is missing, too small or broken.
+    /// The machine has no GPU.
+    #[error("{0}")]
+    NoDevice(String),
+    /// A GPU is too old or too small, or a library for it is missing. The CPU can stand in.
+    #[error("{0}")]
+    UnfitDevice(String),
+    /// A device or its driver is broken.
     #[error("{0}")]
     Device(String),
 }
@@ -88,8 +94,6 @@ pub struct Options {
     pub max_batch: usize,
     pub shards: Shards,
     pub drafting: Drafting,
-    /// Adapters will be registered, so the device must have them.
-    pub has_adapters: bool,
     /// Why the vision tower is to be left out, if it is.
     pub no_vision: Option<NoVision>,
     /// Compiling calibrates `int4`, unless this is `None`. Loading never does.
@@ -113,7 +117,7 @@ pub enum Drafting {
     Copy,
     /// The checkpoint's multi-token prediction head: `--speculate mtp`.
     Mtp,
-    /// That head, if there is one, the device can run it and the memory holds it.
+    /// That head, if there is one and the memory holds it, and not on a GPU.
     Auto,
 }
 
@@ -142,7 +146,6 @@ impl Default for Options {
             max_batch: 64,
             shards: Shards::AsNeeded,
             drafting: Drafting::Auto,
-            has_adapters: false,
             no_vision: None,
             calibration: Some(Calibration::default()),
         }

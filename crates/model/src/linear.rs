@@ -1,9 +1,7 @@
 //! A shard's linear layers, as one batch sees them: each row's product gains the update of that row's adapter.
 
-use std::ops::Range;
-
 use tailrace_arch::WeightId;
-use tailrace_backend::{AdapterWeights, Batch, Device, Epilogue};
+use tailrace_backend::{AdapterWeights, Batch, Device, Epilogue, Grouping};
 
 use crate::weights::ShardWeights;
 
@@ -24,15 +22,15 @@ pub(crate) struct Linears<'a, D: Device> {
     pub kept_rows: &'a [usize],
 }
 
-impl<D: Device> Linears<'_, D> {
+impl<'a, D: Device> Linears<'a, D> {
     pub fn project(&self, device: &mut D, x: &D::Rows, id: WeightId, epilogue: Epilogue, out: &mut D::Rows) {
-        self.adapt(device, x, id);
+        self.adapt(device, x, Grouping::Even(1), |_| id);
         device.project(x, self.weights.matrix(id), epilogue, out);
     }
 
     /// See [`Device::project_in_f32`].
     pub fn project_in_f32(&self, device: &mut D, x: &D::Rows, id: WeightId, epilogue: Epilogue, out: &mut D::Rows) {
-        self.adapt(device, x, id);
+        self.adapt(device, x, Grouping::Even(1), |_| id);
         device.project_in_f32(x, self.weights.matrix(id), epilogue, out);
     }
 
@@ -41,47 +39,32 @@ impl<D: Device> Linears<'_, D> {
         &self,
         device: &mut D,
         x: &D::Rows,
-        groups: Groups<impl Fn(usize) -> (Range<usize>, WeightId) + Sync, impl Fn(usize) -> usize>,
+        grouping: Grouping<'_, D::Routing>,
+        id_of: impl Fn(usize) -> WeightId + Sync,
         epilogue: Epilogue,
         out: &mut D::Rows,
     ) {
-        let Groups { count, group, num_tokens, token_of } = groups;
-        if self.shard.is_some() {
-            // Rows are asked for in order, so the search for their group goes on where it was.
-            let present = std::cell::Cell::new(0);
-            device.adapt(x, &|row, _| {
-                present.set((present.get()..count).find(|&index| row < group(index).0.end)?);
-                self.update(group(present.get()).1, token_of(row), num_tokens)
-            });
-        }
+        self.adapt(device, x, grouping, &id_of);
         let weights = self.weights;
-        let with_matrix = |index| {
-            let (rows, id) = group(index);
-            (rows, weights.matrix(id))
+        device.project_groups(x, grouping, |group| weights.matrix(id_of(group)), epilogue, out);
+    }
+
+    fn adapt(
+        &self,
+        device: &mut D,
+        x: &D::Rows,
+        grouping: Grouping<'_, D::Routing>,
+        id_of: impl Fn(usize) -> WeightId,
+    ) {
+        let Self { batch, kept_rows, shard: Some(shard), .. } = *self else { return };
+        let adapter_of = |token: usize, num_tokens: usize| {
+            let row = if num_tokens == batch.tokens().len() { token } else { kept_rows[token] };
+            batch.segments()[batch.segment_of(row)].adapter.as_ref()
         };
-        device.project_groups(x, count, with_matrix, epilogue, out);
+        let update_of = |adapter: &'a AdapterWeights, group: usize| {
+            let adapter: &Adapter<D::LowRank> = adapter.downcast_ref().expect("the back end's own loader made it");
+            adapter.updates[shard][id_of(group).0].as_ref()
+        };
+        device.adapt(x, grouping, adapter_of, update_of);
     }
-
-    fn adapt(&self, device: &mut D, x: &D::Rows, id: WeightId) {
-        if self.shard.is_some() {
-            device.adapt(x, &|row, num_rows| self.update(id, row, num_rows));
-        }
-    }
-
-    fn update(&self, id: WeightId, row: usize, num_rows: usize) -> Option<&D::LowRank> {
-        let row = if num_rows == self.batch.tokens().len() { row } else { self.kept_rows[row] };
-        let adapter = self.batch.segments()[self.batch.segment_of(row)].adapter.as_ref()?;
-        let adapter: &Adapter<D::LowRank> = adapter.downcast_ref().expect("the back end's own loader made it");
-        adapter.updates[self.shard?][id.0].as_ref()
-    }
-}
-
-/// Runs of rows that each have a matrix of their own, such as the picks of each expert.
-pub(crate) struct Groups<G, T> {
-    pub count: usize,
-    /// Each group's rows and matrix.
-    pub group: G,
-    /// The rows stand for so many tokens, and `token_of` says which one a row is for.
-    pub num_tokens: usize,
-    pub token_of: T,
 }

@@ -44,7 +44,7 @@ impl<D: Device> Runner<D> {
             last_caching_branch: spec.blocks.iter().enumerate().rev().find_map(caching_branch),
             reuses_kv: spec.ops().any(|op| matches!(op, Op::Attention(attention) if attention.reuses_kv)),
             position_ids: Vec::with_capacity(capacity.step_tokens),
-            capacity,
+            capacity: Capacity { draws_tokens: D::IS_GPU, ..capacity },
         })
     }
 
@@ -134,21 +134,23 @@ impl<D: Device> Runner<D> {
             first_shard.add_embedding(table, &self.position_ids, 1.0);
         }
         D::all_reduce(&mut self.shards, |shard| shard.sum_rows(Sum::Residual));
-        self.shards.iter_mut().try_for_each(|shard| shard.take_image_plane(batch, 0, self.spec.hidden_size))?;
+        self.shards.iter_mut().for_each(|shard| shard.take_image_plane(batch, 0, self.spec.hidden_size));
         if let Some(norm) = input.norm {
             self.shards.iter_mut().for_each(|shard| shard.norm_residual(norm));
         }
         if let Some(embedding) = input.per_layer {
-            on_residual(&mut self.shards, &self.spec, batch, |context| ops::per_layer::embed(embedding, context))?;
+            on_residual(&mut self.shards, &self.spec, batch)
+                .try_for_each(|context| ops::per_layer::embed(embedding, context))?;
         }
-        on_residual(&mut self.shards, &self.spec, batch, ops::streams::begin)
+        on_residual(&mut self.shards, &self.spec, batch).for_each(ops::streams::begin);
+        Ok(())
     }
 
     fn run_block(&mut self, index: usize, batch: &Batch, onward: OnwardRows) -> Result<(), Error> {
         let Self { spec, shards, head, .. } = self;
         let block = &spec.blocks[index];
         if let Some(mixer) = block.mixer {
-            on_residual(shards, spec, batch, |context| ops::streams::mix(mixer, context))?;
+            on_residual(shards, spec, batch).for_each(|context| ops::streams::mix(mixer, context));
         }
         shards.iter_mut().for_each(|shard| shard.read_inputs(block));
         for branch in 0..block.branches.len() {
@@ -167,22 +169,24 @@ impl<D: Device> Runner<D> {
                 shards.iter_mut().for_each(|shard| shard.narrow_attention(batch, rows));
             }
         }
-        shards.iter_mut().try_for_each(|shard| shard.end_block(block))?;
+        shards.iter_mut().for_each(|shard| shard.end_block(block));
         if let Some(plane) = block.image_plane {
-            shards.iter_mut().try_for_each(|shard| shard.take_image_plane(batch, plane, spec.hidden_size))?;
+            shards.iter_mut().for_each(|shard| shard.take_image_plane(batch, plane, spec.hidden_size));
         }
-        block.mixer.map_or(Ok(()), |_| on_residual(shards, spec, batch, ops::streams::inject))
+        if block.mixer.is_some() {
+            on_residual(shards, spec, batch).for_each(ops::streams::inject);
+        }
+        Ok(())
     }
 }
 
-/// Runs `work` on each shard, with the residual rows as the context's sum.
-fn on_residual<D: Device>(
-    shards: &mut [Shard<D>],
-    spec: &ModelSpec,
-    batch: &Batch,
-    work: impl Fn(Context<'_, D>) -> Result<(), Error>,
-) -> Result<(), Error> {
-    shards.iter_mut().try_for_each(|shard| work(shard.context(spec, batch, 0, Sum::Residual)))
+/// Each shard's context, with the residual rows as its sum.
+fn on_residual<'a, D: Device>(
+    shards: &'a mut [Shard<D>],
+    spec: &'a ModelSpec,
+    batch: &'a Batch,
+) -> impl Iterator<Item = Context<'a, D>> {
+    shards.iter_mut().map(|shard| shard.context(spec, batch, 0, Sum::Residual))
 }
 
 /// Leaves every shard with the whole residual stream, to which the branch has been added.
@@ -197,10 +201,6 @@ fn run_branch<D: Device>(
     let Branch { op, post_norm, .. } = &block.branches[branch];
     let is_added_as_it_is = post_norm.is_none() && block.post_norm.is_none() && block.scale == 1.0;
     let sum = if is_added_as_it_is { Sum::Residual } else { Sum::Apart };
-    if let Op::Moe(moe) = op {
-        shards.iter_mut().for_each(|shard| ops::score_experts(moe, shard.context(spec, batch, branch, sum)));
-        D::submit(shards, |shard| &mut shard.device);
-    }
     for shard in shards.iter_mut() {
         shard.begin_sum(sum);
         let context = shard.context(spec, batch, branch, sum);
@@ -221,8 +221,7 @@ impl<D: Device> Backend for Runner<D> {
     }
 
     fn placement(&self) -> Placement {
-        let shards = self.shards.len();
-        Placement { description: self.shards[0].device.describe(shards), shards, is_on_gpu: D::IS_GPU }
+        self.shards[0].device.placement(self.shards.len())
     }
 
     fn step(&mut self, batch: &Batch, sink: Sink<'_>) -> Result<(), Error> {
@@ -230,9 +229,7 @@ impl<D: Device> Backend for Runner<D> {
         self.begin_step(batch)?;
         self.run_blocks(batch, OnwardRows::Wanted)?;
         if let Some(streams) = self.spec.streams {
-            on_residual(&mut self.shards[..1], &self.spec, batch, |context| {
-                ops::streams::mix(streams.output, context)
-            })?;
+            ops::streams::mix(streams.output, self.shards[0].context(&self.spec, batch, 0, Sum::Residual));
         }
         self.run_head(batch, sink)
     }

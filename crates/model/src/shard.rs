@@ -55,6 +55,12 @@ fn block_sum_width(spec: &ModelSpec) -> usize {
     if spec.blocks.iter().any(|block| block.post_norm.is_some()) { spec.hidden_size } else { 0 }
 }
 
+/// The most values that one of a shard's products gives for each token.
+pub(crate) fn widest_product(spec: &ModelSpec, rank: Rank) -> usize {
+    let widths = ops::buffers(spec, rank).into_iter().map(|buffer| buffer.width * buffer.rows_per_token);
+    widths.fold(spec.hidden_size, usize::max)
+}
+
 /// The widths of all the rows that a shard works in, added up.
 pub(crate) fn values_per_row(spec: &ModelSpec, rank: Rank) -> usize {
     let of_ops: usize = ops::buffers(spec, rank).iter().map(|buffer| buffer.width * buffer.rows_per_token).sum();
@@ -149,20 +155,19 @@ impl<D: Device> Shard<D> {
     }
 
     /// Gives each row of a picture one plane of its encoding. The first takes the place of the row, and others are added.
-    pub fn take_image_plane(&mut self, batch: &Batch, plane: usize, hidden_size: usize) -> Result<(), Error> {
+    pub fn take_image_plane(&mut self, batch: &Batch, plane: usize, hidden_size: usize) {
         if !batch.has_images() {
-            return Ok(());
+            return;
         }
         self.device.clear(&mut self.result, self.num_rows);
         let out = if plane == 0 { &mut self.residual } else { &mut self.result };
         for row in 0..self.num_rows {
             let in_batch = if self.num_rows == batch.tokens().len() { row } else { self.kept_rows[row] };
             if let Some(values) = batch.image_values(in_batch) {
-                self.device.write(&values[plane * hidden_size..][..hidden_size], out, row, 0)?;
+                self.device.write(&values[plane * hidden_size..][..hidden_size], out, row, 0);
             }
         }
         self.device.add(&self.result, 1.0, &mut self.residual);
-        Ok(())
     }
 
     /// Its index in an adapter's updates, if the present batch has any for it.
@@ -244,7 +249,7 @@ impl<D: Device> Shard<D> {
     }
 
     /// Does what follows a block's branches.
-    pub fn end_block(&mut self, block: &Block) -> Result<(), Error> {
+    pub fn end_block(&mut self, block: &Block) {
         if let Some(norm) = block.post_norm {
             self.device.norm(&self.block_sum, 0..self.num_rows, self.weights.norm(norm), &mut self.result);
             self.device.add(&self.result, block.scale, &mut self.residual);
@@ -252,7 +257,9 @@ impl<D: Device> Shard<D> {
         if let Some(norm) = block.norm_after_add {
             self.norm_residual(norm);
         }
-        block.output_scale.map_or(Ok(()), |factor| self.device.scale(&mut self.residual, self.weights.vector(factor)))
+        if let Some(factor) = block.output_scale {
+            self.device.scale(&mut self.residual, self.weights.vector(factor));
+        }
     }
 
     /// Keeps only `rows`, in all that outlasts the given branch of `block`.

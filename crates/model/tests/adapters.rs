@@ -30,7 +30,7 @@ fn load(base: &Path, adapter: &Path, options: Options) -> (Box<dyn Backend>, Ada
         .unwrap()
         .load_with_draft(None, &Options { context: Some(300), kv_cache_bytes: Some(8 << 20), ..options })
         .unwrap();
-    (loaded.model, loaded.adapter_loader.unwrap().load(adapter).unwrap().0)
+    (loaded.model, loaded.adapter_loader.load(adapter).unwrap().0)
 }
 
 fn adapted_logits(base: &Path, adapter: &Path, options: Options, tokens: &[u32]) -> Logits {
@@ -125,7 +125,7 @@ fn a_sequence_has_the_same_bits_whatever_adapters_share_its_batch() {
             .unwrap()
             .load_with_draft(None, &Options { context: Some(320), ..Options::default() })
             .unwrap();
-        let (mut backend, loader) = (loaded.model, loaded.adapter_loader.unwrap());
+        let (mut backend, loader) = (loaded.model, loaded.adapter_loader);
         let [(first, first_digest), (second, second_digest)] =
             [&*adapter(base), stronger.path()].map(|it| loader.load(it).unwrap());
         assert_ne!(first_digest, second_digest);
@@ -198,8 +198,7 @@ fn an_adapter_of_single_experts_equals_its_merged_weights() {
 
 #[test]
 fn what_is_not_a_lora_of_this_model_is_refused_by_name() {
-    let loader =
-        open(&tiny("phi3")).unwrap().load_with_draft(None, &Options::default()).unwrap().adapter_loader.unwrap();
+    let loader = open(&tiny("phi3")).unwrap().load_with_draft(None, &Options::default()).unwrap().adapter_loader;
     let output = |shape| [("model.layers.0.self_attn.o_proj".to_owned(), shape)];
     for (folder, cause) in [
         (edited("phi3", json!({"peft_type": "IA3"})), "IA3"),

@@ -99,7 +99,7 @@ fn rows_that_want_nothing_change_nothing() {
                         assert!(expected.iter().all(|&logit| logit <= expected[id as usize]), "{name}")
                     }
                     Output::Logits(logits) => assert_eq!(logits.values, expected, "{name}"),
-                    Output::NotFinite => panic!(),
+                    other => panic!("{other:?}"),
                 }
             };
             backend.step_serially(&batch, &mut check).unwrap();

@@ -43,6 +43,8 @@ pub(crate) struct Metrics {
 #[derive(Debug)]
 pub(crate) struct Reading {
     pub model: String,
+    /// The type and the description of what it runs on, unless it is remote.
+    pub device: Option<(&'static str, String)>,
     pub stats: Stats,
     pub metrics: Arc<Metrics>,
 }
@@ -64,11 +66,12 @@ const GAUGES: [EngineRow<usize>; 5] = [
 ];
 
 #[rustfmt::skip]
-const ENGINE_COUNTERS: [EngineRow<f64>; 4] = [
+const ENGINE_COUNTERS: [EngineRow<f64>; 5] = [
     ("preemptions", "Sequences that lost their room to others", |stats| stats.preemptions as f64),
     ("steps", "Steps of the engine", |stats| stats.steps.count as f64),
     ("step_seconds", "Time in steps", |stats| stats.steps.time.as_secs_f64()),
     ("step_serial_seconds", "Time in steps, outside the forward pass", |stats| stats.steps.serial_time.as_secs_f64()),
+    ("graph_captures_failed", "Kinds of steps that could not become a CUDA graph", |stats| stats.steps.failed_graph_captures as f64),
 ];
 
 #[rustfmt::skip]
@@ -157,6 +160,13 @@ impl Collector for Scrape {
         for (reading, outcome) in self.0.iter().flat_map(|reading| Outcome::ALL.map(|outcome| (reading, outcome))) {
             let labels = [("model", reading.model.as_str()), ("outcome", outcome.name())];
             reading.metrics.requests(outcome).encode(requests.encode_family(&labels)?)?;
+        }
+        let mut devices = encoder.encode_descriptor("device_info", "What a model runs on", None, MetricType::Gauge)?;
+        for reading in &self.0 {
+            if let Some((kind, device)) = &reading.device {
+                let labels = [("model", reading.model.as_str()), ("type", kind), ("device", device)];
+                ConstGauge::new(1).encode(devices.encode_family(&labels)?)?;
+            }
         }
         for (name, help, read) in GAUGES {
             self.family(&mut encoder, (name, help, MetricType::Gauge), |it| ConstGauge::new(read(&it.stats) as i64))?;

@@ -65,7 +65,9 @@ impl Served {
 
     pub(crate) fn reading(&self) -> Reading {
         let stats = self.model.health().unwrap_or_default();
-        Reading { model: self.name().to_owned(), stats, metrics: Arc::clone(&self.metrics) }
+        let info = self.model.model();
+        let device = info.device_type().map(|kind| (kind, info.device.clone()));
+        Reading { model: self.name().to_owned(), device, stats, metrics: Arc::clone(&self.metrics) }
     }
 
     pub(crate) fn has_name(&self, name: &str) -> bool {

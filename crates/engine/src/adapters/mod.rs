@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use futures_util::FutureExt;
-use tailrace_backend::{AdapterLoader, AdapterWeights, OptionalOp};
+use tailrace_backend::{AdapterLoader, AdapterWeights};
 use tailrace_core::{AdapterInfo, Adapters, BoxFuture, Error, ErrorKind, NewAdapter, filled};
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
@@ -20,7 +20,7 @@ const MAX_ADAPTERS: usize = 100_000;
 const MAX_NAME_BYTES: usize = 256;
 
 pub(crate) struct Registry {
-    /// `None` if the device lacks adapters.
+    /// `None` for a back end that takes no adapters.
     loader: Option<Arc<dyn AdapterLoader>>,
     entries: Mutex<BTreeMap<String, Arc<Entry>>>,
     memory: Memory,
@@ -117,7 +117,7 @@ impl Registry {
     }
 
     fn loader(&self) -> Result<Arc<dyn AdapterLoader>, Error> {
-        self.loader.clone().ok_or_else(|| unusable(OptionalOp::Adapters.refusal()))
+        self.loader.clone().ok_or_else(|| Error::invalid("this model takes no adapters"))
     }
 
     fn entries(&self) -> MutexGuard<'_, BTreeMap<String, Arc<Entry>>> {

@@ -97,8 +97,8 @@ impl ModelCaches {
     }
 
     /// Puts a built-in drafter's row into the batch. It does not count as read. See [`CacheGroup::push_draft_table`].
-    pub fn push_draft(&self, id: SequenceId, position: usize, token: u32, batch: &mut Batch) {
-        batch.push_segment(position, [(token, Want::Logits)]);
+    pub fn push_draft(&self, id: SequenceId, position: usize, row: (u32, Want), batch: &mut Batch) {
+        batch.push_segment(position, [row]);
         self.groups.iter().for_each(|group| group.push_draft_table(id, position, batch));
     }
 

@@ -62,7 +62,7 @@ impl TokenRules {
     }
 
     /// This comes before the penalties.
-    pub(super) fn bias(&self, logits: &mut LogitsProcessor, tokens: &[u32]) {
+    pub(super) fn bias(&self, logits: &mut LogitsProcessor<'_>, tokens: &[u32]) {
         for (sequence, bias) in &self.defaults.sequence_bias {
             if let Some(token) = completing_token(sequence, tokens) {
                 logits.add(token, *bias);
@@ -71,7 +71,7 @@ impl TokenRules {
     }
 
     /// This comes after a grammar's mask, and yields to it where the two together would leave no token.
-    pub(super) fn restrict(&mut self, logits: &mut LogitsProcessor, tokens: &[u32], end_ids: &[u32]) {
+    pub(super) fn restrict(&mut self, logits: &mut LogitsProcessor<'_>, tokens: &[u32], end_ids: &[u32]) {
         let Self { defaults, banned, .. } = self;
         let len = tokens.len();
         if len + 1 == self.max_len && logits.force(&defaults.forced_eos_token_id) {

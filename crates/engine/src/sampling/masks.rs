@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use llguidance::toktrie::SimpleVob;
+use tailrace_backend::Capacity;
 use tailrace_core::Error;
 
 use crate::grammar::GrammarMatcher;
@@ -48,10 +49,13 @@ struct State {
 }
 
 impl MaskThreads {
-    pub fn spawn(workers: usize) -> io::Result<Self> {
+    pub fn spawn(capacity: &Capacity) -> io::Result<Self> {
+        // A device that draws needs its masks before its step, and leaves the compute threads idle.
+        let count =
+            if capacity.draws_tokens { capacity.workers } else { capacity.workers.div_ceil(WORKERS_PER_THREAD) };
         let (sender, receiver) = mpsc::channel::<Weak<Shared>>();
         let receiver = Arc::new(Mutex::new(receiver));
-        for index in 0..workers.div_ceil(WORKERS_PER_THREAD) {
+        for index in 0..count {
             let receiver = Arc::clone(&receiver);
             let next_job = move || receiver.lock().ok()?.recv().ok();
             thread::Builder::new().name(format!("mask-{index}")).spawn(move || {
@@ -111,6 +115,10 @@ impl PrefetchedMatcher {
 
     pub fn is_pending(&self) -> bool {
         self.shared.is_pending.load(Acquire)
+    }
+
+    pub fn depends_on_logits(&self) -> bool {
+        self.shared.state().matcher.depends_on_logits()
     }
 
     pub fn prefetch(&self) {

@@ -5,7 +5,9 @@ mod logits_processor;
 mod masks;
 mod multinomial;
 
-use tailrace_backend::Logits;
+use std::f32::consts::LOG2_E;
+
+use tailrace_backend::{Draw, Filters, LogitEdits, Logits};
 use tailrace_checkpoint::SamplingDefaults;
 use tailrace_core::{Error, Request, Sampling};
 
@@ -16,7 +18,9 @@ use self::multinomial::Multinomial;
 
 /// One worker's memory for sampling. Nothing in it lasts from one token to the next, so a panic cannot spoil it.
 pub(crate) struct SamplerScratch {
-    processor: LogitsProcessor,
+    edits: LogitEdits,
+    /// The logits, once the edits have been applied.
+    edited: Vec<f32>,
     multinomial: Multinomial,
 }
 
@@ -50,7 +54,7 @@ pub(crate) fn seed_for(sampling: &Sampling, given: Option<u64>) -> Option<u64> {
 
 impl SamplerScratch {
     pub fn new(vocab_size: usize) -> Self {
-        Self { processor: LogitsProcessor::new(vocab_size), multinomial: Multinomial::new(vocab_size) }
+        Self { edits: LogitEdits::default(), edited: vec![0.0; vocab_size], multinomial: Multinomial::new(vocab_size) }
     }
 }
 
@@ -117,22 +121,63 @@ impl Sampler {
         self.sampling.is_greedy() && !self.processes_logits(len)
     }
 
+    /// Whether the logits of a step must come to the engine. A grammar cannot step back from a rejected draft token,
+    /// and its first mask may depend on the likeliest token.
+    pub fn needs_logits(&self, has_draft_tokens: bool) -> bool {
+        self.grammar.as_ref().is_some_and(|grammar| has_draft_tokens || grammar.depends_on_logits())
+    }
+
     /// The token after `tokens`, which go on from those of the last call. It depends on nothing but them, their logits and
     /// the seed, so it survives pre-emption and any batch.
     pub fn sample(&mut self, scratch: &mut SamplerScratch, logits: Logits<'_>, tokens: &[u32]) -> Result<u32, Error> {
         if !self.processes_logits(tokens.len()) {
             return Ok(self.draw(scratch, logits, tokens.len()));
         }
-        let SamplerScratch { processor, multinomial } = scratch;
-        processor.begin(logits.values, &self.sampling);
+        let SamplerScratch { edits, edited, multinomial } = scratch;
+        let vocab_size = edited.len();
+        let mut apply = |edits: &LogitEdits| logits_processor::apply(edits, logits.values, edited);
+        edits.clear();
+        self.write_edits(LogitsProcessor { edits, vocab_size }, tokens, &mut apply)?;
+        let arg_max = apply(edits);
+        let token = multinomial.draw(edited, arg_max, self.filters(vocab_size, tokens.len()));
+        self.accept(token).map(|()| token)
+    }
+
+    /// Says how a device is to draw what [`Sampler::sample`] would. Its token must then be [accepted](Sampler::accept).
+    pub fn describe(&mut self, draw: &mut Draw, vocab_size: usize, tokens: &[u32]) -> Result<(), Error> {
+        draw.filters = self.filters(vocab_size, tokens.len());
+        let processor = LogitsProcessor { edits: &mut draw.edits, vocab_size };
+        self.write_edits(processor, tokens, |_| unreachable!("a grammar that depends on logits has them"))
+    }
+
+    /// Forgets the draft tokens that draws were described after: all of `tokens` but the first `len`.
+    pub fn rewind(&mut self, tokens: &[u32], len: usize) {
+        self.occurrences.rewind(tokens, len);
+    }
+
+    pub fn accept(&mut self, token: u32) -> Result<(), Error> {
+        match &mut self.grammar {
+            Some(grammar) if !self.end_ids.contains(&token) => grammar.accept(token),
+            _ => Ok(()),
+        }
+    }
+
+    /// `likeliest` gives the token that is the likeliest after some edits.
+    fn write_edits(
+        &mut self,
+        mut processor: LogitsProcessor<'_>,
+        tokens: &[u32],
+        likeliest: impl FnOnce(&LogitEdits) -> u32,
+    ) -> Result<(), Error> {
+        self.sampling.logit_bias.iter().for_each(|(&token, &bias)| processor.add(token, bias));
         if let Some(rules) = &self.rules {
-            rules.bias(processor, tokens);
+            rules.bias(&mut processor, tokens);
         }
         if logits_processor::penalises(&self.sampling) {
             self.occurrences.catch_up(tokens, self.prompt_len);
-            processor.penalise(&self.sampling, &self.occurrences);
         }
-        let mask = self.grammar.as_mut().map(|grammar| grammar.mask(|| processor.arg_max())).transpose()?;
+        processor.penalise(&self.sampling, &self.occurrences);
+        let mask = self.grammar.as_mut().map(|grammar| grammar.mask(|| likeliest(processor.edits))).transpose()?;
         if let Some(mask) = &mask {
             processor.keep_only(mask.allowed.as_slice());
         }
@@ -140,18 +185,27 @@ impl Sampler {
             processor.avoid(&self.end_ids);
         }
         if let Some(rules) = &mut self.rules {
-            rules.restrict(processor, tokens, &self.end_ids);
+            rules.restrict(&mut processor, tokens, &self.end_ids);
         }
-        let token = multinomial.draw(processor.values(), processor.arg_max(), &self.sampling, tokens.len());
-        match &mut self.grammar {
-            Some(grammar) if !self.end_ids.contains(&token) => grammar.accept(token).map(|()| token),
-            _ => Ok(token),
+        Ok(())
+    }
+
+    /// The filters for the token after `len` others. Those that would keep every token are left out.
+    pub fn filters(&self, vocab_size: usize, len: usize) -> Filters {
+        let Sampling { temperature, top_k, top_p, min_p, typical_p, seed, .. } = self.sampling;
+        Filters {
+            scale: Some(LOG2_E / temperature.unwrap_or(1.0)).filter(|scale| scale.is_finite()),
+            top_k: top_k.filter(|k| (1..vocab_size).contains(k)),
+            top_p: top_p.filter(|&share| share < 1.0),
+            min_p: min_p.filter(|&share| share > 0.0),
+            typical_p: typical_p.filter(|&share| share < 1.0),
+            uniform: multinomial::uniform(seed.unwrap_or_default(), len as u64),
         }
     }
 
     /// Draws from the logits as they are, as is done for a draft token.
     pub fn draw(&self, scratch: &mut SamplerScratch, logits: Logits<'_>, len: usize) -> u32 {
-        scratch.multinomial.draw(logits.values, logits.arg_max, &self.sampling, len)
+        scratch.multinomial.draw(logits.values, logits.arg_max, self.filters(logits.values.len(), len))
     }
 }
 

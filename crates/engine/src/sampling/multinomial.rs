@@ -2,9 +2,9 @@
 //!
 //! Each filter keeps the tokens that tie with its last.
 
-use std::f32::consts::{LN_2, LOG2_E};
+use std::f32::consts::LN_2;
 
-use tailrace_core::Sampling;
+use tailrace_backend::Filters;
 
 use super::logits_processor::largest;
 
@@ -32,18 +32,12 @@ impl Multinomial {
         Self { ids, scores, weights, len: 0, ranked: Vec::with_capacity(vocab_size), buckets: vec![0.0; BUCKETS] }
     }
 
-    /// The token at `position`.
-    pub fn draw(&mut self, logits: &[f32], arg_max: u32, sampling: &Sampling, position: usize) -> u32 {
-        let scale = LOG2_E / sampling.temperature.unwrap_or(1.0);
-        if !scale.is_finite() {
-            return arg_max;
-        }
+    pub fn draw(&mut self, logits: &[f32], arg_max: u32, filters: Filters) -> u32 {
+        let Filters { scale: Some(scale), top_k, top_p, min_p, typical_p, uniform } = filters else { return arg_max };
         let max = logits[arg_max as usize];
-        let top_k = sampling.top_k.filter(|k| (1..logits.len()).contains(k));
         let mut least =
             top_k.map_or(f32::MIN, |k| self.kth_largest(logits, k)).max(max + NEGLIGIBLE / scale).max(f32::MIN);
         let score_of = |logit: f32| ((logit - max) * scale).max(NEGLIGIBLE);
-        let top_p = sampling.top_p.filter(|&share| share < 1.0);
         let whole = top_p.filter(|_| top_k.is_none()).map(|top_p| {
             // All tokens below this weigh less together than top-p drops, so they need only be added up.
             let whole: f64 =
@@ -56,18 +50,18 @@ impl Multinomial {
         if let Some(top_p) = top_p {
             self.keep_weight(f64::from(top_p) * whole.unwrap_or_else(|| self.total()), |score| -score);
         }
-        if let Some(min_p) = sampling.min_p.filter(|&share| share > 0.0) {
+        if let Some(min_p) = min_p {
             let least = libm::log2f(min_p);
             self.retain(|score| score >= least);
         }
-        if let Some(typical_p) = sampling.typical_p.filter(|&share| share < 1.0) {
+        if let Some(typical_p) = typical_p {
             // A token's surprise is as far from the entropy as its score is from the mean score.
             let total = self.total();
             let mean = (self.sum(|score, weight| score * weight) / total) as f32;
             self.keep_weight(f64::from(typical_p) * total, |score| (score - mean).abs());
         }
 
-        let mut rest = self.total() * uniform(sampling.seed.unwrap_or_default(), position as u64);
+        let mut rest = self.total() * uniform;
         let drawn = self.left().position(|(_, weight)| {
             rest -= f64::from(weight);
             rest < 0.0
@@ -198,7 +192,7 @@ fn exp2(x: f32) -> f32 {
 }
 
 /// A number in [0, 1): the `index`th output of a SplitMix64 generator, which can be had without the ones before it.
-fn uniform(seed: u64, index: u64) -> f64 {
+pub(super) fn uniform(seed: u64, index: u64) -> f64 {
     let mix = |mut bits: u64| {
         bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -89,7 +89,7 @@ fn penalties_count_the_tokens_that_they_should() {
         for len in [2, 3, 3, 7, 8] {
             sampler.sample(&mut scratch, logits(&[4.0, -4.0, 4.0, 4.0]), &[0, 1, 1, 2, 2, 2, 2, 0][..len]).unwrap();
         }
-        scratch.processor.values().to_vec()
+        scratch.edited
     };
     assert_eq!(adjusted(|it| it.presence_penalty = 0.5), [3.5, -4.5, 3.5, 4.0]);
     assert_eq!(adjusted(|it| it.frequency_penalty = 0.5), [3.5, -4.5, 2.0, 4.0]);
@@ -126,4 +126,23 @@ fn shortcuts_keep_what_a_full_sort_of_a_large_vocabulary_keeps() {
         let odd = Vec::from_iter((0..values.len() as u32).filter(is_odd).map(|id| shares[id as usize]));
         assert!(odd.len() <= 1 && odd.iter().all(|&share| share < 1e-5), "{is_typical} {wanted}: {odd:?}");
     }
+}
+
+#[test]
+fn a_draw_is_described_as_if_rejected_draft_tokens_had_never_been() {
+    let mut sampler = sampler(2, |Request { sampling, min_tokens, .. }| {
+        (sampling.frequency_penalty, sampling.repetition_penalty, *min_tokens) = (0.5, Some(2.0), 2);
+        sampling.logit_bias = [(2, 1.0)].into();
+    });
+    let edited = |sampler: &mut Sampler, tokens: &[u32]| {
+        let (mut draw, mut values) = (Draw::default(), [0.0; 5]);
+        sampler.describe(&mut draw, values.len(), tokens).unwrap();
+        logits_processor::apply(&draw.edits, &[4.0; 5], &mut values);
+        values
+    };
+    // The end token, 1, is ruled out until the answer has two tokens.
+    assert_eq!(edited(&mut sampler, &[0, 0, 2]), [2.0, f32::NEG_INFINITY, 2.0, 4.0, 4.0]);
+    assert_eq!(edited(&mut sampler, &[0, 0, 2, 2, 3, 0]), [1.5, 4.0, 1.5, 1.5, 4.0]);
+    sampler.rewind(&[0, 0, 2, 2, 3, 0], 3);
+    assert_eq!(edited(&mut sampler, &[0, 0, 2, 4]), [2.0, 4.0, 2.0, 4.0, 1.5]);
 }

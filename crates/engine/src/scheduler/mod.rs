@@ -165,7 +165,7 @@ impl Scheduler {
             return false;
         }
         let Some((streams, _)) = self.only_decoding() else { return false };
-        if streams.iter().any(|stream| stream.sequence.rows().count() > 1) {
+        if streams.iter().any(|stream| stream.sequence.num_scheduled() + stream.sequence.proposal.rows().len() > 1) {
             return false;
         }
         let streams = streams.len();
@@ -177,12 +177,15 @@ impl Scheduler {
     }
 
     /// Fills the batch with a segment for each sequence that has rows. Returns those sequences, in the same order.
-    pub fn fill(&mut self, batch: &mut Batch) -> impl Iterator<Item = &mut Sequence> + use<'_> {
+    pub fn fill(&mut self, batch: &mut Batch, capacity: &Capacity) -> impl Iterator<Item = &mut Sequence> + use<'_> {
         batch.clear();
         self.load = StepLoad::default();
-        for Running { sequence, id, .. } in self.running.iter().filter(|running| running.has_rows()) {
-            self.caches.target.push_segment(*id, sequence.rows(), batch);
+        for Running { sequence, id, .. } in self.running.iter_mut().filter(|running| running.has_rows()) {
+            self.caches.target.push_segment(*id, sequence.rows(capacity.draws_tokens), batch);
             sequence.describe_rows(batch);
+            if capacity.draws_tokens {
+                sequence.describe_draws(batch, capacity.vocab_size);
+            }
             match sequence.is_decoding() {
                 true => self.load.decoding += 1,
                 false => self.pacer.add_prefill(&mut self.load, sequence.num_computed(), sequence.num_scheduled()),

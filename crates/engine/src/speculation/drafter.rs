@@ -24,7 +24,10 @@ pub(super) struct Drafter {
     /// The priors of greedy and of sampled answers.
     priors: [Priors; 2],
     context: usize,
+    vocab_size: usize,
     target_vocab_size: usize,
+    /// What each of its rows asks for: its logits, or a draw from them.
+    want: Want,
     batch: Batch,
     scratch: SamplerScratch,
     /// The time of its step, as a share of the target model's.
@@ -51,7 +54,9 @@ impl Drafter {
             model: None,
             priors,
             context: own.context,
+            vocab_size: own.vocab_size,
             target_vocab_size: target.vocab_size,
+            want: if own.draws_tokens { Want::Draw } else { Want::Logits },
             batch: Batch::new(own),
             scratch: SamplerScratch::new(own.vocab_size),
             relative_cost: prior_cost,
@@ -124,9 +129,14 @@ impl Drafter {
     fn fill_batch(&mut self, active: &[Candidate<'_>], caches: &mut CacheManager) {
         self.batch.clear();
         for candidate in active {
+            let len = candidate.len();
             match self.model.as_ref().zip(caches.draft.as_mut()) {
-                Some((model, own)) => model.push_unread(candidate, own, candidate.len(), Want::Logits, &mut self.batch),
-                None => caches.target.push_draft(candidate.id, candidate.len() - 1, candidate.last(), &mut self.batch),
+                Some((model, own)) => model.push_unread(candidate, own, len, self.want, &mut self.batch),
+                None => caches.target.push_draft(candidate.id, len - 1, (candidate.last(), self.want), &mut self.batch),
+            }
+            if self.want == Want::Draw {
+                let filters = candidate.sequence.sampler().map(|sampler| sampler.filters(self.vocab_size, len));
+                self.batch.push_draw().filters = filters.unwrap_or_default();
             }
         }
     }
@@ -164,10 +174,13 @@ fn reserve(candidate: &Candidate<'_>, caches: &mut CacheManager, estimate: &Step
 /// Samples with the sequence's own seed and position, so that a draft token tends to fall as the target's will.
 fn extend_proposal(candidate: &mut Candidate<'_>, output: Output<'_>, scratch: &mut SamplerScratch, vocab_size: usize) {
     let position = candidate.len();
-    let drawn = candidate.sequence.isolated(|sequence| {
-        let Output::Logits(logits) = output else { return None };
-        let token = sequence.sampler()?.draw(scratch, logits, position);
-        Some((token, libm::expf(logits.values[token as usize] - logits.log_sum_exp)))
+    let drawn = candidate.sequence.isolated(|sequence| match output {
+        Output::Logits(logits) => {
+            let token = sequence.sampler()?.draw(scratch, logits, position);
+            Some((token, libm::expf(logits.values[token as usize] - logits.log_sum_exp)))
+        }
+        Output::Drawn(drawn) => Some((drawn.token, libm::expf(drawn.logprob))),
+        Output::ArgMax(_) | Output::NotFinite => None,
     });
     match drawn.flatten().filter(|&(token, _)| (token as usize) < vocab_size) {
         Some((token, confidence)) => {

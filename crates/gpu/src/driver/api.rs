@@ -34,6 +34,8 @@ pub(super) const CUDA_ERROR_STUB_LIBRARY: Status = 34;
 pub(super) const CUDA_ERROR_NO_DEVICE: Status = 100;
 pub(super) const CUDA_ERROR_NOT_READY: Status = 600;
 pub(super) const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY: [c_int; 2] = [75, 76];
+pub(super) const CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED: c_int = 3;
+pub(super) const CU_MEMHOSTALLOC_DEVICEMAP: c_uint = 2;
 pub(super) const CU_STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const CU_STREAM_CAPTURE_MODE_THREAD_LOCAL: c_int = 1;
 pub(super) const CUBLAS_OP_N: c_int = 0;
@@ -42,6 +44,7 @@ pub(super) const CUDA_R_32F: c_int = 0;
 pub(super) const CUDA_R_16F: c_int = 2;
 pub(super) const CUBLAS_COMPUTE_32F: c_int = 68;
 pub(super) const CUBLAS_GEMM_DEFAULT: c_int = -1;
+pub(super) const CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION: c_int = 16;
 pub(super) const NCCL_FLOAT32: c_int = 7;
 pub(super) const NCCL_SUM: c_int = 0;
 
@@ -59,7 +62,7 @@ macro_rules! library {
                 Ok(Self {
                     // SAFETY: the type is that of the declaration.
                     $($function: *unsafe { library.get(stringify!($function)) }.map_err(|_| {
-                        Error::Device(format!("the CUDA libraries lack {}; install newer ones", stringify!($function)))
+                        Error::UnfitDevice(format!("the CUDA libraries lack {}; install newer ones", stringify!($function)))
                     })?,)+
                 })
             }
@@ -75,6 +78,7 @@ library!(Cuda {
     cuDeviceGet(*mut c_int, c_int) -> Status;
     cuDeviceGetName(*mut c_char, c_int, c_int) -> Status;
     cuDeviceGetAttribute(*mut c_int, c_int, c_int) -> Status;
+    cuDeviceGetP2PAttribute(*mut c_int, c_int, c_int, c_int) -> Status;
     cuDevicePrimaryCtxRetain(*mut Handle, c_int) -> Status;
     cuDevicePrimaryCtxRelease_v2(c_int) -> Status;
     cuCtxPushCurrent_v2(Handle) -> Status;
@@ -82,6 +86,9 @@ library!(Cuda {
     cuMemGetInfo_v2(*mut usize, *mut usize) -> Status;
     cuMemAlloc_v2(*mut Pointer, usize) -> Status;
     cuMemFree_v2(Pointer) -> Status;
+    cuMemHostAlloc(*mut *mut c_void, usize, c_uint) -> Status;
+    cuMemHostGetDevicePointer_v2(*mut Pointer, *mut c_void, c_uint) -> Status;
+    cuMemFreeHost(*mut c_void) -> Status;
     cuMemsetD32Async(Pointer, c_uint, usize, Handle) -> Status;
     cuMemcpyHtoDAsync_v2(Pointer, *const c_void, usize, Handle) -> Status;
     cuMemcpyDtoHAsync_v2(*mut c_void, Pointer, usize, Handle) -> Status;
@@ -122,6 +129,7 @@ library!(Cublas {
     cublasCreate_v2(*mut Handle) -> Status;
     cublasDestroy_v2(Handle) -> Status;
     cublasSetStream_v2(Handle, Handle) -> Status;
+    cublasSetMathMode(Handle, c_int) -> Status;
     cublasSetWorkspace_v2(Handle, Pointer, usize) -> Status;
     cublasGemmEx(
         Handle, c_int, c_int, c_int, c_int, c_int, *const f32, Pointer, c_int, c_int, Pointer, c_int, c_int,

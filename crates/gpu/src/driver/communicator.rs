@@ -1,13 +1,14 @@
 //! An NCCL communicator, with a handle for each of a model's GPUs.
 
+use std::env;
 use std::ffi::c_int;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tailrace_model::Error;
 
-use super::api::{Handle, NCCL_FLOAT32, NCCL_SUM, Nccl, call};
-use super::{Address, CudaContext, Driver};
+use super::api::{CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, Cuda, Handle, NCCL_FLOAT32, NCCL_SUM, Nccl, call};
+use super::{Address, CudaContext, shared_memory};
 
 pub(crate) struct Communicator {
     nccl: Nccl,
@@ -18,9 +19,16 @@ pub(crate) struct Communicator {
 }
 
 impl Communicator {
-    pub fn new(driver: &Driver, contexts: &[Arc<CudaContext>]) -> Result<Arc<Self>, Error> {
-        let nccl = driver.nccl()?;
+    pub fn new(nccl: Nccl, contexts: &[Arc<CudaContext>]) -> Result<Arc<Self>, Error> {
         let devices = Vec::from_iter(contexts.iter().map(|context| context.device));
+        if let Some(free) = shared_memory::free_bytes().filter(|_| !have_nvlink(contexts[0].cuda, &devices)) {
+            let settings = shared_memory::nccl_settings(devices.len(), free);
+            for (name, value) in settings.into_iter().filter(|(name, _)| env::var_os(name).is_none()) {
+                // SAFETY: NCCL takes these from the environment alone, and itself sets variables so as it starts. Rust's
+                // readers hold a lock. A C library that read on another thread at this moment would race with both.
+                unsafe { env::set_var(name, value) };
+            }
+        }
         let mut handles = vec![Handle::NULL; devices.len()];
         // SAFETY: both lists are as long as it is told. It switches the thread's context, which leaving puts right.
         contexts[0].enter(|_| unsafe {
@@ -51,6 +59,19 @@ impl Communicator {
         }
         Ok(())
     }
+}
+
+/// Whether all of these GPUs reach each other by NVLink, which alone has native atomics.
+fn have_nvlink(cuda: Cuda, devices: &[c_int]) -> bool {
+    let are_linked = |from: c_int, to: c_int| {
+        let mut has_atomics = 0;
+        // SAFETY: it writes one integer, or fails and leaves it.
+        unsafe {
+            (cuda.cuDeviceGetP2PAttribute)(&mut has_atomics, CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED, from, to)
+        };
+        has_atomics != 0
+    };
+    devices.iter().all(|&from| devices.iter().all(|&to| from == to || are_linked(from, to)))
 }
 
 impl Drop for Communicator {

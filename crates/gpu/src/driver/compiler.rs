@@ -26,7 +26,9 @@ pub struct CompiledKernels {
 impl Compiler {
     /// Opens the NVRTC library of this name, whatever the driver's version.
     pub fn open(search: &Search, name: &str) -> Result<Self, Error> {
-        Self::of(search.open(name).and_then(|found| found.ok_or(format!("found no {name}"))).map_err(Error::Device)?)
+        Self::of(
+            search.open(name).and_then(|found| found.ok_or(format!("found no {name}"))).map_err(Error::UnfitDevice)?,
+        )
     }
 
     pub(super) fn of(library: Library) -> Result<Self, Error> {
@@ -42,7 +44,8 @@ impl Compiler {
         let text = |text: String| CString::new(text).expect("our source and options have no NUL");
         let source = text(kernels::source());
         let architecture = text(format!("--gpu-architecture=sm_{capability}"));
-        let options = [&architecture, c"--std=c++17", c"--ptxas-options=-v"].map(|option| option.as_ptr());
+        let options = [&architecture, c"--std=c++17", c"--device-as-default-execution-space", c"--ptxas-options=-v"]
+            .map(|option| option.as_ptr());
         let nvrtc = self.nvrtc;
         let mut program = Handle::NULL;
         let [mut log, mut cubin] = [Vec::<u8>::new(), Vec::new()];
@@ -72,7 +75,7 @@ impl Compiler {
             Err(error) => {
                 let [major, minor] = self.version;
                 let cause = log.lines().find(|line| line.contains("error"));
-                Err(Error::Device(format!(
+                Err(Error::UnfitDevice(format!(
                     "NVRTC {major}.{minor} cannot compile for sm_{capability}: {}; name the folder of a newer one in TAILRACE_CUDA_LIBRARIES",
                     cause.map_or(error.to_string(), str::to_owned)
                 )))

@@ -1,18 +1,21 @@
 //! A GPU in use, and its memory.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
 use tailrace_model::Error;
 
 use super::Driver;
-use super::api::{Cuda, Handle, call};
+use super::api::{CU_MEMHOSTALLOC_DEVICEMAP, Cuda, Handle, call};
 
 /// An address in a GPU's memory. Zero is the null pointer.
 #[derive(Clone, Copy, Default, Hash, PartialEq)]
 pub(crate) struct Address(pub u64);
 
 impl Address {
+    pub const NULL: Self = Self(0);
+
     pub fn plus<T>(self, items: usize) -> Self {
         Self(self.0 + (items * size_of::<T>()) as u64)
     }
@@ -83,6 +86,17 @@ impl CudaContext {
         }
         Ok(GpuBuffer { address: Address(address), bytes, context: Arc::clone(self) })
     }
+
+    /// Allocates at least one byte, and fills it with zeros.
+    pub fn allocate_pinned(self: &Arc<Self>, len: usize) -> Result<PinnedBuffer, Error> {
+        let mut start = null_mut();
+        // SAFETY: it writes one pointer, to as many bytes as are then filled.
+        self.enter(|cuda| unsafe {
+            call!(cuda, cuMemHostAlloc(&mut start, len, CU_MEMHOSTALLOC_DEVICEMAP))
+                .map(|()| start.cast::<u8>().write_bytes(0, len))
+        })?;
+        Ok(PinnedBuffer { start, len, context: Arc::clone(self) })
+    }
 }
 
 impl Drop for CudaContext {
@@ -105,5 +119,36 @@ impl Drop for GpuBuffer {
             // SAFETY: it is freed once.
             self.context.clean_up(|cuda| unsafe { call!(cuda, cuMemFree_v2(self.address.0)) });
         }
+    }
+}
+
+/// Memory of the host's that cannot be paged out. A GPU copies from it by itself, and its kernels can read it.
+pub(crate) struct PinnedBuffer {
+    pub(super) start: *mut c_void,
+    pub(super) len: usize,
+    context: Arc<CudaContext>,
+}
+
+// SAFETY: it owns its bytes, as a `Box` does, and the driver frees them from any thread.
+unsafe impl Send for PinnedBuffer {}
+
+impl PinnedBuffer {
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the bytes are its own and initialised, and a GPU only ever reads them.
+        unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.len) }
+    }
+
+    pub fn gpu_address(&self) -> Result<Address, Error> {
+        let mut address = 0;
+        // SAFETY: it writes one address.
+        self.context.enter(|cuda| unsafe { call!(cuda, cuMemHostGetDevicePointer_v2(&mut address, self.start, 0)) })?;
+        Ok(Address(address))
+    }
+}
+
+impl Drop for PinnedBuffer {
+    fn drop(&mut self) {
+        // SAFETY: it is freed once, and the driver first waits for any copy from it.
+        self.context.clean_up(|cuda| unsafe { call!(cuda, cuMemFreeHost(self.start)) });
     }
 }

@@ -7,6 +7,7 @@ mod communicator;
 mod compiler;
 mod context;
 mod search;
+mod shared_memory;
 mod stream;
 
 use std::ffi::{CStr, c_int};
@@ -20,9 +21,9 @@ use self::api::{
 };
 pub(crate) use self::communicator::Communicator;
 pub use self::compiler::{CompiledKernels, Compiler};
-pub(crate) use self::context::{Address, CudaContext, Failure, GpuBuffer};
+pub(crate) use self::context::{Address, CudaContext, Failure, GpuBuffer, PinnedBuffer};
 pub use self::search::{Search, companions};
-pub(crate) use self::stream::{Gemm, GpuOp, Graph, Stream};
+pub(crate) use self::stream::{Arguments, Gemm, GpuOp, Graph, Stream};
 
 /// This is the T4's compute capability. Older GPUs lack the tensor-core instructions.
 const LEAST_CAPABILITY: u32 = 75;
@@ -44,16 +45,28 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    /// Opens the driver. Returns `None` on a machine with no driver or no GPU.
-    pub fn open(search: Search) -> Result<Option<Self>, Error> {
-        let Some(library) = search.open("libcuda.so.1").map_err(Error::Device)? else { return Ok(None) };
-        let cuda = Cuda::of(library)?;
+    /// Opens the driver, which has at least one GPU.
+    pub fn open(search: Search) -> Result<Self, Error> {
+        // Images and toolkits put a `libcuda` on machines that have no GPU, where it need not work.
+        let unless_absent = |error: fn(String) -> Error, cause: &str| match search.has_device_file {
+            true => error(cause.to_owned()),
+            false => Error::NoDevice(cause.to_owned()),
+        };
+        let library = search.open("libcuda.so.1").map_err(|cause| unless_absent(Error::Device, &cause))?;
+        let missing = "found no NVIDIA driver (libcuda.so.1); name its folder in TAILRACE_CUDA_LIBRARIES";
+        let cuda = Cuda::of(library.ok_or_else(|| unless_absent(Error::UnfitDevice, missing))?)?;
+        let no_gpu = || Error::NoDevice("the NVIDIA driver has no GPU".to_owned());
         let mut version = 0;
         let mut count = 0;
         // SAFETY: each call writes one integer at most.
         unsafe {
             match (cuda.cuInit)(0) {
-                CUDA_ERROR_NO_DEVICE | CUDA_ERROR_STUB_LIBRARY => return Ok(None),
+                CUDA_ERROR_NO_DEVICE => return Err(no_gpu()),
+                CUDA_ERROR_STUB_LIBRARY => {
+                    let cause =
+                        "libcuda.so.1 is the CUDA toolkit's stub; take its `stubs` folder out of LD_LIBRARY_PATH";
+                    return Err(unless_absent(Error::Device, cause));
+                }
                 status => cuda.check("cuInit", status)?,
             }
             call!(cuda, cuDriverGetVersion(&mut version))?;
@@ -62,18 +75,20 @@ impl Driver {
         let majors: &[u32] = match version / 1000 {
             13.. => &[13, 12],
             12 => &[12],
-            old => return Err(Error::Device(format!("the NVIDIA driver is for CUDA {old}; install 525 or later"))),
+            old => {
+                return Err(Error::UnfitDevice(format!("the NVIDIA driver is for CUDA {old}; install 525 or later")));
+            }
         };
         let cards = (0..count).map(|ordinal| Card::new(cuda, ordinal)).collect::<Result<Vec<_>, _>>()?;
-        Ok((count > 0).then_some(Self { cuda, search, majors, cards }))
+        (count > 0).then_some(Self { cuda, search, majors, cards }).ok_or_else(no_gpu)
     }
 
     /// Opens the first library of `names` that is installed. `wheel` is its package.
     fn library(&self, names: impl Iterator<Item = String> + Clone, wheel: &str) -> Result<Library, Error> {
         let found = names.clone().find_map(|name| self.search.open(&name).transpose());
-        found.map(|library| library.map_err(Error::Device)).unwrap_or_else(|| {
+        found.map(|library| library.map_err(Error::UnfitDevice)).unwrap_or_else(|| {
             let names = Vec::from_iter(names).join(" or ");
-            Err(Error::Device(format!(
+            Err(Error::UnfitDevice(format!(
                 "found no {names}; `pip install {wheel}`, or name its folder in TAILRACE_CUDA_LIBRARIES"
             )))
         })
@@ -87,11 +102,11 @@ impl Driver {
         Compiler::of(self.versioned("libnvrtc", "nvidia-cuda-nvrtc-cu12")?)
     }
 
-    fn cublas(&self) -> Result<Cublas, Error> {
+    pub fn cublas(&self) -> Result<Cublas, Error> {
         Cublas::of(self.versioned("libcublas", "nvidia-cublas-cu12")?)
     }
 
-    fn nccl(&self) -> Result<Nccl, Error> {
+    pub fn nccl(&self) -> Result<Nccl, Error> {
         Nccl::of(self.library(["libnccl.so.2".to_owned()].into_iter(), "nvidia-nccl-cu12")?)
     }
 }
@@ -116,7 +131,7 @@ impl Card {
     pub fn check_capability(&self) -> Result<(), Error> {
         match self.capability >= LEAST_CAPABILITY {
             true => Ok(()),
-            false => Err(Error::Device(format!("the {} is too old; a T4 or any later GPU will do", self.name))),
+            false => Err(Error::UnfitDevice(format!("the {} is too old; a T4 or any later GPU will do", self.name))),
         }
     }
 }

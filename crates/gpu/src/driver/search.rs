@@ -14,6 +14,8 @@ pub struct Search {
     pub named: Vec<PathBuf>,
     /// These folders are searched after the system's.
     pub usual: Vec<PathBuf>,
+    /// The kernel's driver has given this process a GPU, so a library that cannot use it is broken.
+    pub has_device_file: bool,
 }
 
 fn children(folder: &Path) -> Vec<PathBuf> {
@@ -35,7 +37,8 @@ impl Search {
         let programs = [env::current_exe().ok(), env::args_os().next().map(PathBuf::from)];
         let own = programs.map(|path| Some(path?.parent()?.parent()?.to_owned()));
         let prefixes = ["VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME"].map(|name| env::var_os(name).map(PathBuf::from));
-        let usual = ["/usr/local", "/usr/local/cuda"].map(PathBuf::from);
+        // Kubernetes on Google Cloud mounts the driver in the last.
+        let usual = ["/usr/local", "/usr/local/cuda", "/usr/local/nvidia"].map(PathBuf::from);
         let prefixes = own.into_iter().chain(prefixes).flatten().chain(usual);
         let within = |prefix: PathBuf| {
             let pythons = children(&prefix.join("lib")).into_iter();
@@ -44,7 +47,9 @@ impl Search {
         };
         // A relative folder would let the working directory choose code.
         let usual = prefixes.filter(|prefix| prefix.is_absolute()).flat_map(within).collect();
-        Self { named: env::split_paths(&named).filter(|path| path != Path::new("")).collect(), usual }
+        let named = env::split_paths(&named).filter(|path| path != Path::new("")).collect();
+        let is_hidden = env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list.is_empty() || list == "-1");
+        Self { named, usual, has_device_file: !is_hidden && Path::new("/dev/nvidiactl").exists() }
     }
 
     /// Returns the first file of this name.
@@ -59,7 +64,12 @@ impl Search {
         }
         match open(Path::new(name)) {
             Ok(library) => Ok(Some(library)),
-            Err(_) => find(&self.usual, name).map(|path| open_with_companions(&path, name)).transpose(),
+            Err(cause) => match find(&self.usual, name) {
+                Some(path) => open_with_companions(&path, name).map(Some),
+                // The loader names a library that it has found by its path, and one that is missing by its name.
+                None if cause.starts_with(&format!("{name}:")) => Ok(None),
+                None => Err(format!("cannot load {name}: {cause}")),
+            },
         }
     }
 }

@@ -1,36 +1,63 @@
 //! A GPU's queue of work: copies, kernels, cuBLAS products, all-reduces, and graphs of those.
 
 use std::ffi::{CString, c_int, c_void};
+use std::hash::{Hash, Hasher};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use half::f16;
 use tailrace_model::Error;
 
 use super::api::{
-    CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, CU_STREAM_NON_BLOCKING, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT, CUBLAS_OP_N,
-    CUBLAS_OP_T, CUDA_ERROR_NOT_READY, CUDA_R_16F, CUDA_R_32F, Cublas, Cuda, Explain, Handle, call,
+    CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, CU_STREAM_NON_BLOCKING, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT,
+    CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, CUBLAS_OP_N, CUBLAS_OP_T, CUDA_ERROR_NOT_READY, CUDA_R_16F,
+    CUDA_R_32F, Cublas, Cuda, Explain, Handle, call,
 };
-use super::{Address, Communicator, CudaContext, Driver, GpuBuffer};
-use crate::kernels::{Bytes, NAMES};
+use super::{Address, Communicator, CudaContext, GpuBuffer, PinnedBuffer};
 
 /// This is the cuBLAS workspace that NVIDIA advises for Hopper. Without one, cuBLAS would allocate inside graphs.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
 /// Marks a type that has no padding, and of which any bytes are a valid value.
 pub(crate) trait Plain: Copy {}
-impl Plain for u8 {}
 impl Plain for u32 {}
-impl Plain for f16 {}
 impl Plain for f32 {}
 
+/// A kernel's one parameter, which is a struct.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+pub(crate) struct Arguments {
+    bytes: [u8; 224],
+    len: usize,
+}
+
+impl Arguments {
+    pub fn new(len: usize) -> Self {
+        Self { bytes: [0; _], len }
+    }
+}
+
+impl AsMut<[u8]> for Arguments {
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.bytes[..self.len]
+    }
+}
+
+impl Hash for Arguments {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        hasher.write(&self.bytes[..self.len]);
+    }
+}
+
 #[derive(Hash)]
+#[allow(clippy::large_enum_variant, reason = "nearly all are launches")]
 pub(crate) enum GpuOp {
+    /// It holds the place of an operation that turned out to have no work.
+    Nothing,
     Launch {
         kernel: usize,
         grid: [u32; 3],
         threads: u32,
-        arguments: Bytes,
+        arguments: Arguments,
     },
     Zero {
         words: Address,
@@ -44,8 +71,8 @@ pub(crate) enum GpuOp {
     },
 }
 
-/// `sums[rows, out_features] = x[rows, in_features] · weights[out_features, in_features]ᵀ`, from f16 to f32.
-#[derive(Hash)]
+/// `sums[rows, out_features] = x[rows, in_features] · weights[out_features, in_features]ᵀ`, of f16 values, summed in f32.
+#[derive(Clone, Copy, Hash)]
 pub(crate) struct Gemm {
     pub x: Address,
     pub weights: Address,
@@ -53,6 +80,9 @@ pub(crate) struct Gemm {
     pub rows: usize,
     pub out_features: usize,
     pub in_features: usize,
+    pub sums_stride: usize,
+    /// The sums are divided by this and stored as f16. With `None` they stay f32.
+    pub narrowing: Option<usize>,
 }
 
 pub(crate) struct Stream {
@@ -69,16 +99,16 @@ pub(crate) struct Stream {
 
 impl Stream {
     pub fn open(
-        driver: &Driver,
+        cublas: Cublas,
         context: &Arc<CudaContext>,
-        cubin: &[u8],
+        (cubin, names): (&[u8], &[&str]),
         communicator: Option<(Arc<Communicator>, usize)>,
     ) -> Result<Arc<Self>, Error> {
         let mut stream = Self {
             handle: Handle::NULL,
             module: Handle::NULL,
-            functions: vec![Handle::NULL; NAMES.len()],
-            cublas: driver.cublas()?,
+            functions: vec![Handle::NULL; names.len()],
+            cublas,
             blas: Handle::NULL,
             workspace: context.allocate::<u8>(WORKSPACE_BYTES)?,
             communicator,
@@ -89,11 +119,13 @@ impl Stream {
         context.enter(|cuda| unsafe {
             call!(cuda, cuStreamCreate(handle, CU_STREAM_NON_BLOCKING))?;
             call!(cuda, cuModuleLoadData(module, cubin.as_ptr().cast()))?;
-            for (function, &name) in functions.iter_mut().zip(NAMES) {
+            for (function, &name) in functions.iter_mut().zip(names) {
                 let name = CString::new(name).expect("an identifier has no NUL");
                 call!(cuda, cuModuleGetFunction(function, *module, name.as_ptr()))?;
             }
             call!(*cublas, cublasCreate_v2(blas))?;
+            // Partial sums in f16 could overflow.
+            call!(*cublas, cublasSetMathMode(*blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION))?;
             // The order matters: setting the stream resets the workspace.
             call!(*cublas, cublasSetStream_v2(*blas, *handle))?;
             call!(*cublas, cublasSetWorkspace_v2(*blas, workspace.address.0, workspace.bytes))
@@ -101,31 +133,26 @@ impl Stream {
         Ok(Arc::new(stream))
     }
 
-    /// `items` must stay as they are until the stream has been waited for.
-    fn begin_upload<T: Plain>(&self, cuda: Cuda, to: Address, items: &[T]) -> Result<(), Error> {
-        // SAFETY: it reads the slice's own bytes, and the caller waits for that.
-        unsafe { call!(cuda, cuMemcpyHtoDAsync_v2(to.0, items.as_ptr().cast(), size_of_val(items), self.handle)) }
+    /// Whether its GPU has a model to itself.
+    pub fn is_alone(&self) -> bool {
+        self.communicator.is_none()
     }
 
-    pub fn upload<T: Plain>(&self, items: &[T]) -> Result<GpuBuffer, Error> {
-        let buffer = self.context.allocate::<T>(items.len())?;
-        let uploads = [(buffer.address, items)].into_iter().filter(|_| !items.is_empty());
-        self.after_uploads(uploads, || Ok(())).map(|()| buffer)
-    }
-
-    /// Queues the uploads and then `work`, and waits for it all.
-    pub fn after_uploads<'a, T: Plain + 'a>(
+    /// Queues copies of so many bytes from the start of each buffer, which must stay as they are until it is waited for.
+    pub fn upload<'a>(
         &self,
-        mut uploads: impl Iterator<Item = (Address, &'a [T])>,
-        work: impl FnOnce() -> Result<(), Error>,
+        mut copies: impl Iterator<Item = (Address, &'a PinnedBuffer, usize)>,
     ) -> Result<(), Error> {
         self.context.enter(|cuda| {
-            let queued = uploads.try_for_each(|(to, items)| self.begin_upload(cuda, to, items)).and_then(|()| work());
-            match (&self.communicator, queued) {
-                (None, queued) => queued.and(self.synchronise(cuda)),
-                (Some(_), queued) => self.context.failure.note(queued).and_then(|()| self.poll(cuda)),
-            }
+            // SAFETY: it reads the buffer's own bytes, which are not freed before the copy is done.
+            copies.try_for_each(|(to, from, len)| unsafe {
+                call!(cuda, cuMemcpyHtoDAsync_v2(to.0, from.start, len.min(from.len), self.handle))
+            })
         })
+    }
+
+    pub fn wait(&self) -> Result<(), Error> {
+        self.context.enter(|cuda| if self.is_alone() { self.synchronise(cuda) } else { self.poll(cuda) })
     }
 
     fn synchronise(&self, cuda: Cuda) -> Result<(), Error> {
@@ -146,15 +173,16 @@ impl Stream {
 
     pub fn download<'a, T: Plain + 'a>(
         &self,
-        mut copies: impl Iterator<Item = (Address, &'a mut [T])>,
+        copies: impl IntoIterator<Item = (Address, &'a mut [T])>,
     ) -> Result<(), Error> {
-        self.context.enter(|cuda| {
+        let mut copies = copies.into_iter().filter(|(_, items)| !items.is_empty());
+        self.context.failure.note(self.context.enter(|cuda| {
             // SAFETY: it writes the slice's own bytes, which may be any, and the slice outlives the wait.
             let queued = copies.try_for_each(|(from, items)| unsafe {
                 call!(cuda, cuMemcpyDtoHAsync_v2(items.as_mut_ptr().cast(), from.0, size_of_val(items), self.handle))
             });
             queued.and(self.synchronise(cuda))
-        })
+        }))
     }
 
     pub fn queue(&self, ops: &[GpuOp]) -> Result<(), Error> {
@@ -164,6 +192,7 @@ impl Stream {
     fn queue_one(&self, cuda: Cuda, op: &GpuOp) -> Result<(), Error> {
         let stream = self.handle;
         match *op {
+            GpuOp::Nothing => Ok(()),
             GpuOp::Launch { kernel, grid: [x, y, z], threads, mut arguments } => {
                 let function = self.functions[kernel];
                 let mut parameters = [(&raw mut arguments).cast::<c_void>()];
@@ -199,14 +228,15 @@ impl Stream {
 
     /// cuBLAS reads matrices by columns, so to it this is the weights' transpose times `x`.
     #[rustfmt::skip]
-    fn gemm(&self, &Gemm { x, weights, sums, rows, out_features, in_features }: &Gemm) -> Result<(), Error> {
-        let [rows, out_features, in_features] = [rows, out_features, in_features].map(|size| size as c_int);
+    fn gemm(&self, &Gemm { x, weights, sums, rows, out_features, in_features, sums_stride, narrowing }: &Gemm) -> Result<(), Error> {
+        let [rows, out_features, in_features, sums_stride] = [rows, out_features, in_features, sums_stride].map(|size| size as c_int);
+        let (factor, sums_type) = narrowing.map_or((1.0, CUDA_R_32F), |divisor| (1.0 / divisor as f32, CUDA_R_16F));
         // SAFETY: of host memory it reads only the two factors, during the call.
         unsafe {
             call!(self.cublas, cublasGemmEx(
                 self.blas, CUBLAS_OP_T, CUBLAS_OP_N, out_features, rows, in_features,
-                &1.0, weights.0, CUDA_R_16F, in_features, x.0, CUDA_R_16F, in_features,
-                &0.0, sums.0, CUDA_R_32F, out_features,
+                &factor, weights.0, CUDA_R_16F, in_features, x.0, CUDA_R_16F, in_features,
+                &0.0, sums.0, sums_type, sums_stride,
                 CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT,
             ))
         }

@@ -7,8 +7,9 @@ mod expand;
 mod pack;
 mod shrink;
 
+use std::any::Any;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 pub use pack::{LowRankPacker, LowRankTerm};
 
@@ -48,6 +49,27 @@ struct Factors {
 struct HalfPanel {
     ranks: Range<usize>,
     first_line: usize,
+}
+
+/// An update as it lies in memory, for a device that multiplies it by itself. The fields of `Factors` say how.
+pub struct LowRankParts<'a> {
+    pub down: &'a [u8],
+    pub scales: &'a [f32],
+    pub up: &'a [u8],
+    /// For each half panel: its ranks, and the index of its first line in `up`.
+    pub halves: Vec<(Range<usize>, usize)>,
+}
+
+impl LowRank {
+    pub fn parts(&self) -> LowRankParts<'_> {
+        let Factors { down, scales, up, halves, .. } = &*self.0;
+        LowRankParts { down, scales, up, halves: halves.iter().map(|it| (it.ranks.clone(), it.first_line)).collect() }
+    }
+
+    /// Tells the update apart from all others, and whether any clone of it is left, without keeping its weights.
+    pub fn downgrade(&self) -> Weak<dyn Any + Send + Sync> {
+        Arc::<Factors>::downgrade(&self.0)
+    }
 }
 
 /// The updates of the product that is under way.

@@ -5,6 +5,7 @@
 //! set reads the same bytes.
 
 pub(crate) mod coded;
+mod export;
 mod fusion;
 mod names;
 mod pack;
@@ -58,6 +59,11 @@ impl Format {
 
     pub const fn is_integer(self) -> bool {
         matches!(self, Self::Int8 | Self::Int4)
+    }
+
+    /// Whether its weights are codes that have scales.
+    pub const fn is_quantized(self) -> bool {
+        !matches!(self, Self::F32 | Self::F16 | Self::Bf16 | Self::Bf16In12)
     }
 
     pub(crate) const fn slab_bytes(self) -> usize {

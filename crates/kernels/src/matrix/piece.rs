@@ -79,6 +79,12 @@ impl Cpu {
         }
     }
 
+    /// Decodes a matrix into f32 weights.
+    pub fn decode(&mut self, whole: &Matrix) -> Result<Matrix, Error> {
+        let shape = Shape { format: Format::F32, ..whole.shape() };
+        self.pack_anew(whole, shape, &Vec::from_iter(0..shape.out_features), 0..shape.in_features)
+    }
+
     fn cut_sections(&mut self, whole: &Matrix, piece: &MatrixPiece, columns: &[usize]) -> Result<Matrix, Error> {
         let panels = Vec::from_iter(columns.iter().step_by(WIDTH).map(|column| whole.locate_panel(column / WIDTH)));
         let sections = panels.chunk_by(|a, b| a.0 == b.0).map(|panels| {

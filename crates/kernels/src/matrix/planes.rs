@@ -73,6 +73,14 @@ impl Planes {
         Runs { bytes, plane_len: self.plane_len }
     }
 
+    /// Returns the bytes of `count` consecutive slabs in each plane, and then their scales.
+    pub fn pieces(self, matrix: &[u8], first: usize, count: usize) -> [&[u8]; PLANES + 1] {
+        std::array::from_fn(|plane| match plane {
+            PLANES => self.scales(matrix, first, count),
+            _ => &matrix[plane * self.plane_len + first * self.piece_len..][..count * self.piece_len],
+        })
+    }
+
     /// Returns the scales of `count` consecutive slabs.
     #[inline(always)]
     pub fn scales(self, matrix: &[u8], first: usize, count: usize) -> &[u8] {

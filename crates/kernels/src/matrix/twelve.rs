@@ -137,6 +137,15 @@ impl Codebook {
             .to_f32()
     }
 
+    pub fn high_bytes(&self) -> [u8; 16] {
+        self.high_bytes
+    }
+
+    /// Returns the column, the depth and the true weight of each outlier.
+    pub fn outliers(&self) -> impl Iterator<Item = (usize, usize, f32)> {
+        self.outliers.iter().map(|it| (it.column.into(), it.depth as usize, it.weight.to_f32()))
+    }
+
     /// Returns the depth and the true weight of each outlier in a column.
     pub fn outliers_of(&self, column: usize) -> impl Iterator<Item = (usize, f32)> {
         let own = self.outliers.iter().filter(move |outlier| usize::from(outlier.column) == column);

@@ -19,7 +19,7 @@ use crate::shard::Shard;
 
 pub(crate) struct WithMtp<D: Device> {
     model: Runner<D>,
-    /// The head is not split. Its device must be able to read the rows of the model's, as on a CPU.
+    /// The head is not split. Its device is a sibling of the model's first, and the two take turns.
     head: Runner<D>,
     /// The capacity of both together.
     capacity: Capacity,
@@ -68,22 +68,22 @@ impl<D: Device> WithMtp<D> {
     }
 
     /// Fills `previous`. A segment's first row has it from its sequence's state, and the others from `hidden`.
-    fn shift_hidden(&mut self, batch: &Batch) -> Result<(), Error> {
+    fn shift_hidden(&mut self, batch: &Batch) {
         let segments = self.state_segments(batch);
         let area = |rows: Range<usize>| Area { rows, columns: 0..self.hidden_size };
         let device = &mut self.head.first_shard().device;
         device.clear(&mut self.previous, batch.tokens().len());
         for StateSegment { rows: Range { start, end }, source, .. } in segments {
             if let Some(slot) = source.map(|slot| slot as usize) {
-                device.add_area(&self.states, area(slot..slot + 1), 1.0, &mut self.previous, area(start..start + 1))?;
+                device.add_area(&self.states, area(slot..slot + 1), 1.0, &mut self.previous, area(start..start + 1));
             }
             if start + 1 < end {
-                device.add_area(&self.hidden, area(start..end - 1), 1.0, &mut self.previous, area(start + 1..end))?;
+                device.add_area(&self.hidden, area(start..end - 1), 1.0, &mut self.previous, area(start + 1..end));
             }
         }
-        Ok(())
     }
 
+    /// This ends a step of the head.
     fn save_hidden(&mut self, batch: &Batch) -> Result<(), Error> {
         let segments = self.state_segments(batch);
         let area = |row: usize| Area { rows: row..row + 1, columns: 0..self.hidden_size };
@@ -91,16 +91,16 @@ impl<D: Device> WithMtp<D> {
         for segment in segments {
             for save in segment.saves {
                 let (row, slot) = (segment.rows.start + save.num_rows - 1, save.slot as usize);
-                device.write(&self.zeros, &mut self.states, slot, 0)?;
-                device.add_area(&self.hidden, area(row), 1.0, &mut self.states, area(slot))?;
+                device.write(&self.zeros, &mut self.states, slot, 0);
+                device.add_area(&self.hidden, area(row), 1.0, &mut self.states, area(slot));
             }
         }
-        Ok(())
+        device.finish()
     }
 
     /// Leaves the head's input in its residual stream.
     fn begin_head(&mut self, batch: &Batch) -> Result<(), Error> {
-        self.shift_hidden(batch)?;
+        self.shift_hidden(batch);
         self.head.begin_step(batch)?;
         let Shard { device, weights, residual, result, .. } = self.head.first_shard();
         let num_rows = batch.tokens().len();
@@ -108,7 +108,7 @@ impl<D: Device> WithMtp<D> {
         device.clear(&mut self.joined, num_rows);
         for (index, (x, norm)) in [&*residual, &self.previous].into_iter().zip(self.norms).enumerate() {
             device.norm(x, 0..num_rows, weights.norm(norm), result);
-            device.add_area(result, half(0), 1.0, &mut self.joined, half(index))?;
+            device.add_area(result, half(0), 1.0, &mut self.joined, half(index));
         }
         device.project(&self.joined, weights.matrix(self.proj), Epilogue::Store, residual);
         Ok(())

@@ -73,8 +73,8 @@ impl Budget {
             |memory: &str| format!("the model needs {needed} of {memory}, and {available} is available; {remedy}");
         match (self.is_dedicated, shards) {
             (false, _) => Error::Settings(tell("memory")),
-            (true, 1) => Error::Device(tell("GPU memory")),
-            (true, _) => Error::Device(tell(&format!("memory on one of its {shards} GPUs"))),
+            (true, 1) => Error::UnfitDevice(tell("GPU memory")),
+            (true, _) => Error::UnfitDevice(tell(&format!("memory on one of its {shards} GPUs"))),
         }
     }
 

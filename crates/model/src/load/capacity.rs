@@ -41,6 +41,7 @@ pub(super) fn capacity(spec: &ModelSpec, limits: StepLimits, blocks: BlockCounts
         step_tokens,
         indivisible_rows,
         runs_whole_texts: spec.runs_whole_texts(),
+        draws_tokens: false,
         workers,
         weight_bytes,
         attention_break_even: attention_break_even(spec),

@@ -12,7 +12,6 @@ use crate::{Drafting, Error, Precision};
 
 /// A copy that has more than this share of the model's bytes takes about as long as its drafts save.
 const MAX_COPY_SHARE: f64 = 2.0 / 3.0;
-const NOT_ON_GPU: &str = "it does not run on a GPU; use --device cpu, or --speculate lookup";
 
 pub(super) struct LocatedDrafter<'a> {
     pub located: Located<'a>,
@@ -41,10 +40,9 @@ impl Model {
     ) -> Result<Option<LocatedDrafter<'_>>, Error> {
         match drafting {
             Drafting::Off => Ok(None),
-            Drafting::Copy if H::Device::IS_GPU => Err(refusal("self", NOT_ON_GPU)),
             Drafting::Copy => self.locate_copy(own).map(Some),
-            Drafting::Mtp if H::Device::IS_GPU => Err(refusal("mtp", NOT_ON_GPU)),
             Drafting::Mtp => self.locate_mtp(own)?.map(Some).ok_or_else(|| self.lack_of_mtp()),
+            // On a GPU the head doubles the waits of every step, and whether its drafts repay that has not been measured.
             Drafting::Auto if H::Device::IS_GPU => Ok(None),
             Drafting::Auto => self.locate_mtp(own),
         }

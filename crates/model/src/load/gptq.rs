@@ -89,8 +89,9 @@ impl<'a> Calibrator<'a> {
     pub fn write_text(&self, cpu: &Cpu, progress: &mut dyn FnMut(usize)) -> Result<Vec<Vec<u32>>, Error> {
         let size = self.size.of_batch();
         let (limits, blocks) = room(size, size.num_sequences, WRITING_KV_TYPE, cpu);
-        let assembler = Assembler { hardware: &Processor, cpu: cpu.with_same_threads(), limits, blocks };
-        corpus::write(&mut *assembler.backend(self.model, None, 1)?, self.calibration, self.size, progress)
+        let assembler = Assembler { hardware: &Processor, cpu: cpu.with_same_threads(), limits };
+        let mut backend = assembler.load(self.model, None, 1)?.with_caches(blocks)?;
+        corpus::write(&mut *backend, self.calibration, self.size, progress)
     }
 
     /// Gives `keep` each matrix that the text passes through, with its name.

@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use tailrace_arch::{ModelSpec, Pooler, Vision};
-use tailrace_backend::{AdapterLoader, Backend, Device, KvType, OptionalOp};
+use tailrace_backend::{AdapterLoader, Backend, Device, KvType};
 use tailrace_checkpoint::{Adapter, Source, TextFiles};
 use tailrace_kernels::{Cpu, Pinning};
 
@@ -58,8 +58,7 @@ pub struct Loaded {
     /// The draft shares the model's threads, and has cache groups of its own.
     pub draft: Option<Box<dyn Backend>>,
     pub vision: Result<LoadedVision, NoVision>,
-    /// `None` if the device lacks adapters.
-    pub adapter_loader: Option<Arc<dyn AdapterLoader>>,
+    pub adapter_loader: Arc<dyn AdapterLoader>,
     pub memory: MemorySplit,
 }
 
@@ -114,25 +113,19 @@ impl Model {
     }
 
     /// Everything that can be checked is checked before any weight is read.
-    pub fn load_on<H: Hardware<Device: 'static>>(
+    pub fn load_on<H: Hardware>(
         &self,
         hardware: &H,
         draft_model: Option<&Self>,
         options: &Options,
     ) -> Result<Loaded, Error> {
         let context = self.context(options)?;
-        let has_adapters = options.has_adapters || self.source.adapter().is_some();
-        let needed_ops = [Some(self), draft_model].into_iter().flatten().flat_map(|model| model.spec.optional_ops());
-        let mut needed_ops = needed_ops.chain(has_adapters.then_some(OptionalOp::Adapters));
-        if let Some(lacking) = needed_ops.find(|&op| !H::Device::supports(op)) {
-            return Err(lacking.refusal().into());
-        }
         let own = self.locate(options.precision)?;
         let drafter = self.locate_drafter::<H>(&own, options.drafting)?;
         // A draft's errors cost only time, and int8 saves more than that.
         let draft =
             draft_model.map(|draft| draft.locate(draft.compiled.is_none().then_some(Precision::Int8))).transpose()?;
-        let tower = self.locate_tower::<H>(own.precision(), options);
+        let tower = self.locate_tower(own.precision(), options);
         let limits = self.step_limits::<H>(context, own.precision(), tower.as_ref().ok().map(|it| it.vision), options);
         let planner = Planner {
             model: own.outline()?,
@@ -142,7 +135,7 @@ impl Model {
             smaller: &|| self.smaller_forms(),
             limits,
         };
-        let plan = match planner.plan::<H>(&hardware.memory()?, options) {
+        let plan = match planner.plan(hardware, &hardware.memory()?, options) {
             // A head that was not asked for must not be why a model does not fit.
             Err(_) if drafter.is_some() && options.drafting == Drafting::Auto => {
                 return self.load_on(hardware, draft_model, &Options { drafting: Drafting::Off, ..options.clone() });
@@ -159,20 +152,20 @@ impl Model {
         // This thread packs a share of each matrix, which must land on the first NUMA node.
         let _pinned = cpu.pin_caller();
 
-        let assembler = Assembler { hardware, cpu, limits, blocks: plan.blocks };
-        let model = assembler.backend(&own, drafter.as_ref(), plan.shards)?;
-        let loader = || {
-            let tower = self.vision.as_ref().ok().map(|vision| vision.tower.clone());
-            Arc::new(Loader { spec: self.spec.clone(), tower, shards: plan.shards }) as Arc<dyn AdapterLoader>
+        let assembler = Assembler { hardware, cpu, limits };
+        let model = assembler.load(&own, drafter.as_ref(), plan.shards)?;
+        let draft = draft.as_ref().map(|draft| assembler.load(draft, None, 1)).transpose()?;
+        let vision = match &tower {
+            Ok(tower) => Ok(tower.load(hardware, &assembler.cpu)?),
+            Err(cause) => Err(cause.clone()),
         };
+        let plan = planner.after_loading::<H>(plan, &hardware.memory()?, options)?;
+        let tower = self.vision.as_ref().ok().map(|vision| vision.tower.clone());
         Ok(Loaded {
-            model,
-            draft: draft.map(|draft| assembler.backend(&draft, None, 1)).transpose()?,
-            vision: match tower {
-                Ok(tower) => Ok(tower.load(&assembler.cpu)?),
-                Err(cause) => Err(cause),
-            },
-            adapter_loader: H::Device::supports(OptionalOp::Adapters).then(loader),
+            model: model.with_caches(plan.blocks)?,
+            draft: draft.map(|draft| draft.with_caches(plan.blocks)).transpose()?,
+            vision,
+            adapter_loader: Arc::new(Loader { spec: self.spec.clone(), tower, shards: plan.shards }),
             memory: plan.memory,
         })
     }
@@ -197,7 +190,7 @@ impl Model {
         let files = self.source.small_files()?;
         let own = self.locate(options.precision)?;
         let drafters = self.drafters_to_compile(&own, options.drafting)?;
-        let tower = self.locate_tower::<Processor>(own.precision(), options).ok().map(|tower| tower.located);
+        let tower = self.locate_tower(own.precision(), options).ok().map(|tower| tower.located);
         let parts = [&own].into_iter().chain(drafters.iter().map(|drafter| &drafter.located)).chain(&tower);
         let parts = Vec::from_iter(parts.filter_map(Located::in_checkpoint));
         let drafter_bytes: usize = drafters.iter().map(|drafter| drafter.outline.bytes::<Processor>()).sum();

@@ -10,9 +10,12 @@ use super::capacity::{BlockCounts, StepLimits};
 use crate::cpu::Processor;
 use crate::hardware::{Hardware, Memory, StepSize};
 use crate::rank::Rank;
-use crate::vision::KEPT_PATCHES;
+use crate::vision::{self, KEPT_PATCHES};
 use crate::weights::packed_shape;
 use crate::{Error, Options, Precision, Shards, shard};
+
+/// Unless `--context` asks for more, a model is not split for the sake of a context longer than this.
+const USEFUL_CONTEXT: usize = 8192;
 
 pub(super) struct MemoryPlan {
     pub shards: usize,
@@ -57,7 +60,7 @@ pub(super) struct Planner<'a> {
     pub draft: Option<Outline<'a>>,
     /// The built-in drafter, less what it shares with the model.
     pub drafter: Option<(DrafterKind, &'a Outline<'a>)>,
-    /// The vision tower runs whole, on the CPU.
+    /// The vision tower runs whole, on the first device.
     pub tower: Option<Outline<'a>>,
     /// The smaller forms are asked for only if the model does not fit.
     pub smaller: &'a dyn Fn() -> Remedies<'a>,
@@ -106,8 +109,10 @@ impl<'a> Outline<'a> {
             tokens: limits.step_tokens,
             values: limits.step_tokens * shard::values_per_row(spec, rank) + logits,
             max_in_features: matrices.iter().map(|matrix| matrix.in_features).fold(spec.hidden_size, usize::max),
-            has_integers: matrices.iter().any(|matrix| matrix.format.is_integer()),
-            caches: spec.paged_caches().map(|cache| rank.heads(cache)).collect(),
+            max_product: logits.max(limits.step_tokens * shard::widest_product(spec, rank)),
+            is_quantized: matrices.iter().any(|matrix| matrix.format.is_quantized()),
+            caches: spec.paged_caches().map(|cache| (rank.heads(cache), cache.indexer)).collect(),
+            context: limits.context,
         };
         let [mut full_bytes, mut window_bytes] = [0, 0];
         for cache in spec.paged_caches().filter(|cache| rank.heads(cache).kv > 0) {
@@ -130,32 +135,49 @@ impl<'a> Outline<'a> {
 }
 
 impl Planner<'_> {
-    pub fn plan<H: Hardware>(&self, memory: &Memory, options: &Options) -> Result<MemoryPlan, Error> {
+    pub fn plan<H: Hardware>(&self, hardware: &H, memory: &Memory, options: &Options) -> Result<MemoryPlan, Error> {
         let devices = match memory {
             Memory::Shared(_) => 1,
             Memory::Own(free) => free.len(),
         };
-        let shards = match (options.shards, memory) {
-            (Shards::Exactly(asked), Memory::Own(_)) if asked.get() > devices => {
-                return Err(Error::Device(format!(
-                    "--tensor-parallel {asked} needs as many GPUs, and there are {devices}"
-                )));
-            }
-            (Shards::Exactly(asked), _) => asked.get(),
-            (Shards::AtMost(asked), _) => asked.get().min(devices),
+        let with = |shards: usize| {
+            let plan = self.with::<H>(shards, memory, options)?;
+            if shards > 1 { hardware.check_splitting().map(|()| plan) } else { Ok(plan) }
+        };
+        match (options.shards, memory) {
+            (Shards::Exactly(asked), Memory::Own(_)) if asked.get() > devices => Err(Error::UnfitDevice(format!(
+                "--tensor-parallel {asked} needs as many GPUs, and there are {devices}"
+            ))),
+            (Shards::Exactly(asked), _) => with(asked.get()),
+            (Shards::AtMost(asked), _) => with(asked.get().min(devices)),
             (Shards::AsNeeded, _) => {
-                // Take the fewest shards with room for one full context, or else for as much of one as can be had.
+                // Take the fewest shards with room for the wanted context, or else for as much of it as can be had.
                 let is_sized = options.kv_cache_bytes.is_some() || self.model.spec.pooler().is_some();
-                let wanted = if is_sized { 0 } else { self.limits.context.div_ceil(BLOCK_TOKENS) };
+                let wanted = options.context.unwrap_or(USEFUL_CONTEXT.min(self.limits.context));
+                let wanted = if is_sized { 0 } else { wanted.div_ceil(BLOCK_TOKENS) };
                 let plans = (1..=devices).filter_map(|shards| self.with::<H>(shards, memory, options).ok());
                 match plans.min_by_key(|plan| wanted.saturating_sub(plan.blocks.full)) {
-                    Some(plan) => return Ok(plan),
+                    // A shorter context on one GPU serves better than the CPU.
+                    Some(plan) => with(plan.shards).or_else(|cause| with(1).map_err(|_| cause)),
                     // Planning with all devices gives the error that says what is short.
-                    None => devices,
+                    None => with(devices),
                 }
             }
-        };
-        self.with::<H>(shards, memory, options)
+        }
+    }
+
+    /// Sizes the caches anew, now that the weights have shown what they take of their devices' `memory`.
+    pub fn after_loading<H: Hardware>(
+        &self,
+        plan: MemoryPlan,
+        memory: &Memory,
+        options: &Options,
+    ) -> Result<MemoryPlan, Error> {
+        // What a machine has free says little of weights that are mapped from files.
+        let Memory::Own(free) = memory else { return Ok(plan) };
+        let budgets = self.budgets::<H>(&self.model, plan.shards, memory)?;
+        let with_weights = budgets.iter().zip(free).map(|(budget, free)| free + budget.weight_bytes + H::OPENING_BYTES);
+        self.with::<H>(plan.shards, &Memory::Own(with_weights.collect()), options)
     }
 
     fn with<H: Hardware>(&self, shards: usize, memory: &Memory, options: &Options) -> Result<MemoryPlan, Error> {
@@ -207,18 +229,20 @@ impl Planner<'_> {
             }
             Some((DrafterKind::Mtp, head)) => {
                 let state_bytes = head.spec.hidden_size * size_of::<f32>();
-                budgets[0].take_in(&Budget { state_bytes, ..head.budget::<H>(Rank::ALONE, self.limits)? });
+                take_in_model::<H>(
+                    &mut budgets[0],
+                    Budget { state_bytes, ..head.budget::<H>(Rank::ALONE, self.limits)? },
+                );
             }
         }
         if let Some(draft) = &self.draft {
-            let draft = draft.budget::<H>(Rank::ALONE, self.limits)?;
-            budgets[0].take_in(&draft);
-            budgets[0].working_bytes += if H::Device::IS_GPU { draft.working_bytes } else { 0 };
+            take_in_model::<H>(&mut budgets[0], draft.budget::<H>(Rank::ALONE, self.limits)?);
         }
         if let Some(tower) = &self.tower {
-            budgets[0].weight_bytes += tower.bytes::<Processor>();
+            budgets[0].weight_bytes += tower.bytes::<H>();
+            // A CPU keeps only the activations, and finds the rest in what its caches leave.
             budgets[0].working_bytes +=
-                KEPT_PATCHES * shard::values_per_row(tower.spec, Rank::ALONE) * size_of::<f32>();
+                vision::working_bytes(tower.spec, KEPT_PATCHES) / if H::Device::IS_GPU { 1 } else { 2 };
         }
         match memory {
             Memory::Shared(available) => {
@@ -232,6 +256,12 @@ impl Planner<'_> {
             }
         }
     }
+}
+
+/// Adds a second model to a budget. On a CPU, the working memory of the first has room for both.
+fn take_in_model<H: Hardware>(budget: &mut Budget, other: Budget) {
+    budget.take_in(&other);
+    budget.working_bytes += if H::Device::IS_GPU { other.working_bytes } else { 0 };
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use tailrace_arch::{ModelSpec, Role};
+use tailrace_arch::{MatrixSpec, ModelSpec, Role};
 use tailrace_backend::Device;
 use tailrace_kernels::{Cpu, Matrix, Rows};
 
@@ -26,8 +26,8 @@ pub(super) enum Stored<'a> {
     Compiled(&'a Compiled, Precision),
 }
 
-/// The matrices with a row for each token that have been packed so far, by name. A model's drafter takes its from here.
-pub(super) type Vocabularies = HashMap<String, Matrix>;
+/// Each shard's part of the matrices with a row for each token, by name. A model's drafter takes its from here.
+pub(super) type Vocabularies<D> = HashMap<String, Vec<Option<<D as Device>::Matrix>>>;
 
 /// Each shard's part of a model's weights.
 pub(super) type Dealt<D> = Vec<ShardWeights<<D as Device>::Matrix, <D as Device>::Vector>>;
@@ -68,7 +68,7 @@ impl<'a> Located<'a> {
         &self,
         devices: &mut [H::Device],
         cpu: &Cpu,
-        vocabularies: &mut Vocabularies,
+        vocabularies: &mut Vocabularies<H::Device>,
     ) -> Result<Dealt<H::Device>, Error> {
         let spec = self.spec;
         match &self.weights {
@@ -76,20 +76,11 @@ impl<'a> Located<'a> {
                 let mut cpu = cpu.with_same_threads();
                 let mut packer = Packer::new(spec, found, *precision, &mut cpu)?;
                 packer.in_passing = (H::Device::IS_GPU || devices.len() > 1).then_some(H::packed_as);
-                let packed = |index: usize| match &found.weights[index] {
-                    Weight::Matrix(matrix) if matrix.spec.role == Role::Vocabulary => {
-                        let name = matrix.spec.name();
-                        let whole = vocabularies.get(&name).cloned().map_or_else(|| packer.matrix(matrix), Ok)?;
-                        vocabularies.insert(name, whole.clone());
-                        Ok(Weight::Matrix(whole))
-                    }
-                    weight => packer.pack(weight),
-                };
-                deal(spec, packed, found.tables(), devices)
+                deal(spec, |index| packer.pack(&found.weights[index]), found.tables(), devices, vocabularies)
             }
             Stored::Compiled(compiled, _) => {
                 let tables = spec.weights.iter().map(|weight| compiled.table(weight)).collect::<Result<_, _>>()?;
-                deal(spec, |index| compiled.weight(&spec.weights[index]), tables, devices)
+                deal(spec, |index| compiled.weight(&spec.weights[index]), tables, devices, vocabularies)
             }
         }
     }
@@ -101,12 +92,18 @@ fn deal<D: Load>(
     mut packed: impl FnMut(usize) -> Result<Weight<Matrix, Rows>, Error>,
     tables: Vec<Option<Table>>,
     devices: &mut [D],
+    vocabularies: &mut Vocabularies<D>,
 ) -> Result<Dealt<D>, Error> {
     let ranks = Vec::from_iter(Rank::all(devices.len()));
     let mut dealt = Vec::from_iter(ranks.iter().map(|_| Vec::new()));
     for (index, weight_spec) in spec.weights.iter().enumerate() {
         if tables[index].is_some() {
             dealt.iter_mut().for_each(|weights| weights.push(None));
+            continue;
+        }
+        let vocabulary = weight_spec.as_matrix().filter(|it| it.role == Role::Vocabulary).map(MatrixSpec::name);
+        if let Some(parts) = vocabulary.as_ref().and_then(|name| vocabularies.get(name)) {
+            dealt.iter_mut().zip(parts).for_each(|(weights, part)| weights.push(part.clone().map(Weight::Matrix)));
             continue;
         }
         let whole = packed(index)?;
@@ -119,6 +116,11 @@ fn deal<D: Load>(
                 }
             });
         }
+        if let Some(name) = vocabulary {
+            let part = |weights: &Vec<Option<Weight<D::Matrix, _>>>| weights[index].as_ref()?.as_matrix().cloned();
+            vocabularies.insert(name, dealt.iter().map(part).collect());
+        }
     }
+    devices.iter_mut().try_for_each(D::finish)?;
     Ok(dealt.into_iter().map(|held| ShardWeights { held, tables: tables.clone() }).collect())
 }

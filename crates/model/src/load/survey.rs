@@ -1,6 +1,6 @@
 //! How much memory a model needs at each precision and context, from its settings and its tensors' shapes alone.
 
-use tailrace_backend::{Device, OptionalOp};
+use tailrace_backend::Device;
 use tailrace_checkpoint::Dtype;
 
 use super::Model;
@@ -41,13 +41,9 @@ impl Model {
     }
 
     pub fn survey_on<H: Hardware>(&self, hardware: &H, options: &Options) -> Result<Survey, Error> {
-        if let Some(lacking) = self.spec.optional_ops().into_iter().find(|&op| !H::Device::supports(op)) {
-            return Err(lacking.refusal().into());
-        }
         let (context, memory) = (self.context(options)?, hardware.memory()?);
         let contexts = Vec::from_iter(USUAL_CONTEXTS.into_iter().filter(|&usual| usual < context).chain([context]));
-        let has_tower = options.no_vision.is_none() && H::Device::supports(OptionalOp::Images);
-        let vision = self.vision.as_ref().ok().filter(|_| has_tower);
+        let vision = self.vision.as_ref().ok().filter(|_| options.no_vision.is_none());
         let dtype = self.source.stated_dtype()?;
 
         let footprint = |(precision, model): (Precision, Outline<'_>)| {
@@ -56,7 +52,7 @@ impl Model {
             let tower = vision.map(|vision| Outline::of_dtype(&vision.tower, dtype, of_tower));
             let planner = Planner { model, draft: None, drafter: None, tower, smaller: &Vec::new, limits };
             let budget = planner.unsplit_budget::<H>()?;
-            let plan = planner.plan::<H>(&memory, options).ok();
+            let plan = planner.plan(hardware, &memory, options).ok();
             Ok(Footprint {
                 precision,
                 weight_bytes: budget.weight_bytes,

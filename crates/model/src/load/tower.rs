@@ -1,12 +1,11 @@
 //! Finds a model's vision tower. A model whose tower cannot be used still reads text.
 
 use tailrace_arch::Vision;
-use tailrace_backend::{Device, ImageEncoder, OptionalOp};
+use tailrace_backend::ImageEncoder;
 use tailrace_kernels::Cpu;
 
 use super::Model;
 use super::stored::{Located, Vocabularies};
-use crate::cpu::{CpuDevice, Processor};
 use crate::hardware::Hardware;
 use crate::vision::Tower;
 use crate::{Error, Options, Precision};
@@ -26,17 +25,10 @@ pub(super) struct LocatedTower<'a> {
 
 impl Model {
     /// `precision` is the language model's.
-    pub(super) fn locate_tower<H: Hardware>(
-        &self,
-        precision: Precision,
-        options: &Options,
-    ) -> Result<LocatedTower<'_>, NoVision> {
+    pub(super) fn locate_tower(&self, precision: Precision, options: &Options) -> Result<LocatedTower<'_>, NoVision> {
         let vision = self.vision.as_ref().map_err(NoVision::clone)?;
         if let Some(cause) = &options.no_vision {
             return Err(cause.clone());
-        }
-        if !H::Device::supports(OptionalOp::Images) {
-            return Err(OptionalOp::Images.refusal().0);
         }
         // A tower is a small part of a model, and its errors would reach every token of a picture.
         let precision = if precision.keeps_codes() { precision } else { Precision::Bf16 };
@@ -49,10 +41,11 @@ impl Model {
 }
 
 impl LocatedTower<'_> {
-    pub fn load(&self, cpu: &Cpu) -> Result<LoadedVision, Error> {
-        let mut device = [CpuDevice::new(cpu.with_same_threads())];
-        let weights = self.located.deal::<Processor>(&mut device, cpu, &mut Vocabularies::new())?.remove(0);
-        let tower = Tower::new(self.vision.clone(), weights, cpu.with_same_threads());
+    pub fn load<H: Hardware>(&self, hardware: &H, cpu: &Cpu) -> Result<LoadedVision, Error> {
+        // Whatever its weights are, the device is not to round its activations to 8 bits.
+        let mut devices = hardware.open(1, Precision::Exact, cpu)?;
+        let weights = self.located.deal::<H>(&mut devices, cpu, &mut Vocabularies::<H::Device>::new())?.remove(0);
+        let tower = Tower::new(self.vision.clone(), weights, devices.remove(0));
         Ok(LoadedVision { vision: self.vision.clone(), encoder: Box::new(tower) })
     }
 }

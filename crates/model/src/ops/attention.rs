@@ -7,7 +7,7 @@
 //! ```
 
 use tailrace_arch::{Attention, ModelSpec, QkNorm};
-use tailrace_backend::{AttentionLayer, Device, Epilogue, Error, GateFunction, Gating, GroupNorm, Heads};
+use tailrace_backend::{AttentionLayer, Device, Epilogue, GateFunction, Gating, GroupNorm, Heads};
 
 use super::context::{Buffer, Cache, Context};
 use crate::rank::Rank;
@@ -24,9 +24,9 @@ pub(super) fn buffers(op: &Attention, spec: &ModelSpec, rank: Rank) -> [Buffer; 
     ]
 }
 
-pub(super) fn forward<D: Device>(op: &Attention, context: Context<'_, D>) -> Result<(), Error> {
+pub(super) fn forward<D: Device>(op: &Attention, context: Context<'_, D>) {
     let Context { spec, rank, device, weights, linears, input, sum, .. } = context;
-    let Cache::Paged(cache) = &mut context.caches[op.cache.group] else { return Ok(()) };
+    let Cache::Paged(cache) = &mut context.caches[op.cache.group] else { return };
     let [qkv, attended, gates, indexer_qk] = context.buffers.get(buffers(op, spec, rank));
     let group = spec.paged_cache(op.cache);
     let Heads { query, kv, dim } = rank.heads(group);
@@ -46,27 +46,26 @@ pub(super) fn forward<D: Device>(op: &Attention, context: Context<'_, D>) -> Res
         None => {}
         Some(QkNorm::PerHead(norms)) => layer.qk_norm = Some(norms.map(|norm| weights.norm(norm))),
         Some(QkNorm::AcrossHeads([q_norm, k_norm])) => {
-            device.norm_groups(qkv, 0..keys, weights.group_norm(q_norm, keys))?;
-            device.norm_groups(qkv, keys..values, weights.group_norm(k_norm, values - keys))?;
+            device.norm_groups(qkv, 0..keys, weights.group_norm(q_norm, keys));
+            device.norm_groups(qkv, keys..values, weights.group_norm(k_norm, values - keys));
         }
     }
     if let Some(epsilon) = op.value_norm {
-        device.norm_groups(qkv, values..end, GroupNorm::weightless(dim, epsilon))?;
+        device.norm_groups(qkv, values..end, GroupNorm::weightless(dim, epsilon));
     }
     if let Some((indexer, sizes)) = op.indexer.zip(group.indexer) {
         linears.project_in_f32(device, input, indexer.qk_proj, Epilogue::Store, indexer_qk);
-        device.norm_groups(indexer_qk, 0..sizes.heads * sizes.dim, weights.group_norm(indexer.q_norm, sizes.dim))?;
-        device.select_keys(cache, op.cache.index, weights.norm(indexer.k_norm), indexer_qk)?;
+        device.norm_groups(indexer_qk, 0..sizes.heads * sizes.dim, weights.group_norm(indexer.q_norm, sizes.dim));
+        device.select_keys(cache, op.cache.index, weights.norm(indexer.k_norm), indexer_qk);
     }
 
     device.attend(cache, layer, qkv, attended);
     if let Some(gate) = op.output_gate.filter(|_| !layer.only_stores) {
         linears.project(device, input, gate.proj, Epilogue::Store, gates);
-        device.gate(attended, gates, Gating::groups(GateFunction::Sigmoid, gate.group))?;
+        device.gate(attended, gates, Gating::groups(GateFunction::Sigmoid, gate.group));
     }
     if let Some(rows) = context.kept_rows {
         device.retain(attended, rows);
     }
     linears.project(device, attended, op.o_proj, Epilogue::Add, sum);
-    Ok(())
 }

@@ -5,7 +5,7 @@
 //! ```
 
 use tailrace_arch::{ClippedAttention, ClippedLinear, ClippedMlp, ModelSpec};
-use tailrace_backend::{Area, AttentionLayer, Device, Epilogue, Error, GateFunction, Gating, GroupNorm};
+use tailrace_backend::{Area, AttentionLayer, Device, Epilogue, GateFunction, Gating, GroupNorm};
 
 use super::context::{Buffer, Cache, Context};
 use crate::linear::Linears;
@@ -22,9 +22,9 @@ pub(super) fn attention_buffers(op: &ClippedAttention, spec: &ModelSpec) -> [Buf
     ]
 }
 
-pub(super) fn attention<D: Device>(op: &ClippedAttention, context: Context<'_, D>) -> Result<(), Error> {
+pub(super) fn attention<D: Device>(op: &ClippedAttention, context: Context<'_, D>) {
     let Context { spec, device, weights, linears, input, sum, num_rows, .. } = context;
-    let Cache::Paged(cache) = &mut context.caches[op.cache.group] else { return Ok(()) };
+    let Cache::Paged(cache) = &mut context.caches[op.cache.group] else { return };
     let [clipped, queries, keys_or_values, qkv, attended, result] = context.buffers.get(attention_buffers(op, spec));
     let heads = spec.paged_cache(op.cache).heads;
 
@@ -34,18 +34,17 @@ pub(super) fn attention<D: Device>(op: &ClippedAttention, context: Context<'_, D
         let projected = if first == 0 { &mut *queries } else { &mut *keys_or_values };
         let len = spec.matrix(layer.proj).out_features();
         copy(device, input, num_rows, clipped);
-        project(device, &linears, layer, clipped, projected)?;
-        device.add_area(projected, Area::new(num_rows, 0, len), 1.0, qkv, Area::new(num_rows, first, len))?;
+        project(device, &linears, layer, clipped, projected);
+        device.add_area(projected, Area::new(num_rows, 0, len), 1.0, qkv, Area::new(num_rows, first, len));
         first += len;
     }
     let values = first - heads.kv * heads.dim..first;
-    device.norm_groups(qkv, values, GroupNorm::weightless(heads.dim, op.qk_norm[0].epsilon))?;
+    device.norm_groups(qkv, values, GroupNorm::weightless(heads.dim, op.qk_norm[0].epsilon));
     let qk_norm = Some(op.qk_norm.map(|norm| weights.norm(norm)));
     let layer = AttentionLayer { score_scale: 1.0, qk_norm, ..AttentionLayer::plain(op.cache.index, heads) };
     device.attend(cache, layer, qkv, attended);
-    project(device, &linears, op.o_proj, attended, result)?;
+    project(device, &linears, op.o_proj, attended, result);
     device.add(result, 1.0, sum);
-    Ok(())
 }
 
 pub(super) fn mlp_buffers(op: &ClippedMlp, spec: &ModelSpec) -> [Buffer; 4] {
@@ -58,17 +57,16 @@ pub(super) fn mlp_buffers(op: &ClippedMlp, spec: &ModelSpec) -> [Buffer; 4] {
     ]
 }
 
-pub(super) fn mlp<D: Device>(op: &ClippedMlp, context: Context<'_, D>) -> Result<(), Error> {
+pub(super) fn mlp<D: Device>(op: &ClippedMlp, context: Context<'_, D>) {
     let Context { spec, device, linears, input, sum, num_rows, .. } = context;
     let [clipped, gates, intermediate, result] = context.buffers.get(mlp_buffers(op, spec));
     for (layer, projected) in [(op.gate_proj, &mut *gates), (op.up_proj, &mut *intermediate)] {
         copy(device, input, num_rows, clipped);
-        project(device, &linears, layer, clipped, projected)?;
+        project(device, &linears, layer, clipped, projected);
     }
-    device.gate(intermediate, gates, Gating::each(GateFunction::GeluTanh, 0))?;
-    project(device, &linears, op.down_proj, intermediate, result)?;
+    device.gate(intermediate, gates, Gating::each(GateFunction::GeluTanh, 0));
+    project(device, &linears, op.down_proj, intermediate, result);
     device.add(result, 1.0, sum);
-    Ok(())
 }
 
 fn copy<D: Device>(device: &mut D, x: &D::Rows, num_rows: usize, out: &mut D::Rows) {
@@ -83,9 +81,13 @@ fn project<D: Device>(
     layer: ClippedLinear,
     x: &mut D::Rows,
     out: &mut D::Rows,
-) -> Result<(), Error> {
+) {
     let bounds = layer.bounds.map(|both| both.map(|ids| ids.map(|id| linears.weights.vector(id))));
-    bounds.map_or(Ok(()), |[of_input, _]| device.clamp(x, of_input))?;
+    if let Some([of_input, _]) = bounds {
+        device.clamp(x, of_input);
+    }
     linears.project(device, x, layer.proj, Epilogue::Store, out);
-    bounds.map_or(Ok(()), |[_, of_output]| device.clamp(out, of_output))
+    if let Some([_, of_output]) = bounds {
+        device.clamp(out, of_output);
+    }
 }

@@ -14,11 +14,10 @@
 
 use std::ops::Range;
 
-use tailrace_arch::{LatentAttention, ModelSpec, WeightId};
-use tailrace_backend::{Area, AttentionLayer, Device, Epilogue, Error};
+use tailrace_arch::{LatentAttention, ModelSpec};
+use tailrace_backend::{Area, AttentionLayer, Device, Epilogue, Grouping, Repeat};
 
 use super::context::{Buffer, Cache, Context};
-use crate::linear::Groups;
 
 /// The sizes of one head.
 struct Sizes {
@@ -61,9 +60,9 @@ pub(super) fn buffers(op: &LatentAttention, spec: &ModelSpec) -> [Buffer; 10] {
     ]
 }
 
-pub(super) fn forward<D: Device>(op: &LatentAttention, context: Context<'_, D>) -> Result<(), Error> {
+pub(super) fn forward<D: Device>(op: &LatentAttention, context: Context<'_, D>) {
     let Context { spec, device, weights, linears, input, sum, num_rows, .. } = context;
-    let Cache::Paged(cache) = &mut context.caches[op.cache.group] else { return Ok(()) };
+    let Cache::Paged(cache) = &mut context.caches[op.cache.group] else { return };
     let [
         low_rank,
         queries,
@@ -83,24 +82,30 @@ pub(super) fn forward<D: Device>(op: &LatentAttention, context: Context<'_, D>) 
     if let Some((proj, norm)) = op.q_down {
         let rank = spec.matrix(proj).out_features();
         linears.project(device, input, proj, Epilogue::Store, low_rank);
-        device.norm_groups(low_rank, 0..rank, weights.group_norm(norm, rank))?;
+        device.norm_groups(low_rank, 0..rank, weights.group_norm(norm, rank));
         query_input = low_rank;
     }
     linears.project(device, query_input, op.q_proj, Epilogue::Store, queries);
     linears.project(device, input, op.kv_down, Epilogue::Store, compressed);
-    device.norm_groups(compressed, rope..dim, weights.group_norm(op.latent_norm, latent))?;
+    device.norm_groups(compressed, rope..dim, weights.group_norm(op.latent_norm, latent));
 
+    let by_head = Grouping::Even(heads);
     let rows = HeadRows { heads, num_rows };
-    rows.split(device, queries, |head| head * plain, plain, head_queries)?;
-    linears.project_groups(device, head_queries, rows.groups(&op.key_up), Epilogue::Store, head_latent_queries);
+    rows.split(device, queries, 0..plain, plain, head_queries);
+    linears.project_groups(device, head_queries, by_head, |it| op.key_up[it], Epilogue::Store, head_latent_queries);
     device.clear(qkv, num_rows);
-    rows.join(device, head_latent_queries, latent, qkv, |head| head * dim + rope)?;
-    for head in 0..heads {
-        let rotated = Area::new(num_rows, heads * plain + head * rope, rope);
-        device.add_area(queries, rotated, 1.0, qkv, Area::new(num_rows, head * dim, rope))?;
-    }
+    rows.join(device, head_latent_queries, qkv, rope..dim, dim);
+    let each_head = Repeat { count: heads, from_step: [0, rope], to_step: [0, dim] };
+    device.add_areas(
+        queries,
+        Area::new(num_rows, heads * plain, rope),
+        1.0,
+        qkv,
+        Area::new(num_rows, 0, rope),
+        each_head,
+    );
     // The compressed vector is both the key and the value.
-    device.add_area(compressed, Area::new(num_rows, 0, dim), 1.0, qkv, Area::new(num_rows, heads * dim, 2 * dim))?;
+    device.add_area(compressed, Area::new(num_rows, 0, dim), 1.0, qkv, Area::new(num_rows, heads * dim, 2 * dim));
 
     let layer = AttentionLayer::plain(op.cache.index, spec.paged_cache(op.cache).heads);
     let only_stores = context.kept_rows.is_some_and(<[_]>::is_empty);
@@ -110,72 +115,34 @@ pub(super) fn forward<D: Device>(op: &LatentAttention, context: Context<'_, D>) 
     }
 
     let rows = HeadRows { heads, num_rows: context.kept_rows.map_or(num_rows, <[_]>::len) };
-    rows.split(device, latents, |head| head * dim + rope, latent, head_latents)?;
-    linears.project_groups(device, head_latents, rows.groups(&op.value_up), Epilogue::Store, head_values);
+    rows.split(device, latents, rope..dim, dim, head_latents);
+    linears.project_groups(device, head_latents, by_head, |it| op.value_up[it], Epilogue::Store, head_values);
     device.clear(attended, rows.num_rows);
-    rows.join(device, head_values, value, attended, |head| head * value)?;
+    rows.join(device, head_values, attended, 0..value, value);
     linears.project(device, attended, op.o_proj, Epilogue::Add, sum);
-    Ok(())
 }
 
-/// Moves between `[row, head, feature]` and `[head, row, feature]`. `first(head)` is where a head's `len` features
-/// start in a row.
+/// Moves between `[row, head, feature]` and `[head, row, feature]`. In the former, the first head has the given
+/// `columns`, and each other head is `step` columns further on.
 struct HeadRows {
     heads: usize,
     num_rows: usize,
 }
 
 impl HeadRows {
-    fn of(&self, head: usize) -> Range<usize> {
-        head * self.num_rows..(head + 1) * self.num_rows
-    }
-
-    /// Each head's rows, with its own of `matrices`.
-    fn groups(
-        &self,
-        matrices: &[WeightId],
-    ) -> Groups<impl Fn(usize) -> (Range<usize>, WeightId), impl Fn(usize) -> usize> {
-        let group = |head| (self.of(head), matrices[head]);
-        Groups { count: self.heads, group, num_tokens: self.num_rows, token_of: |row| row % self.num_rows }
-    }
-
-    fn split<D: Device>(
-        &self,
-        device: &mut D,
-        x: &D::Rows,
-        first: impl Fn(usize) -> usize,
-        len: usize,
-        out: &mut D::Rows,
-    ) -> Result<(), Error> {
-        device.clear(out, self.heads * self.num_rows);
-        (0..self.heads).try_for_each(|head| {
-            device.add_area(
-                x,
-                Area::new(self.num_rows, first(head), len),
-                1.0,
-                out,
-                Area { rows: self.of(head), columns: 0..len },
-            )
-        })
+    fn split<D: Device>(&self, device: &mut D, x: &D::Rows, columns: Range<usize>, step: usize, out: &mut D::Rows) {
+        let Self { heads, num_rows } = *self;
+        let to = Area::new(num_rows, 0, columns.len());
+        let each_head = Repeat { count: heads, from_step: [0, step], to_step: [num_rows, 0] };
+        device.clear(out, heads * num_rows);
+        device.add_areas(x, Area { rows: 0..num_rows, columns }, 1.0, out, to, each_head);
     }
 
     /// Adds to `out`.
-    fn join<D: Device>(
-        &self,
-        device: &mut D,
-        x: &D::Rows,
-        len: usize,
-        out: &mut D::Rows,
-        first: impl Fn(usize) -> usize,
-    ) -> Result<(), Error> {
-        (0..self.heads).try_for_each(|head| {
-            device.add_area(
-                x,
-                Area { rows: self.of(head), columns: 0..len },
-                1.0,
-                out,
-                Area::new(self.num_rows, first(head), len),
-            )
-        })
+    fn join<D: Device>(&self, device: &mut D, x: &D::Rows, out: &mut D::Rows, columns: Range<usize>, step: usize) {
+        let Self { heads, num_rows } = *self;
+        let from = Area::new(num_rows, 0, columns.len());
+        let each_head = Repeat { count: heads, from_step: [num_rows, 0], to_step: [0, step] };
+        device.add_areas(x, from, 1.0, out, Area { rows: 0..num_rows, columns }, each_head);
     }
 }

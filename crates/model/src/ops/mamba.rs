@@ -10,7 +10,7 @@
 //! The first shard runs all of it.
 
 use tailrace_arch::Mamba2;
-use tailrace_backend::{ConvKind, Device, Epilogue, Error, GateFunction, Gating, ScanLayer, ScanRule};
+use tailrace_backend::{ConvKind, Device, Epilogue, GateFunction, Gating, ScanLayer, ScanRule};
 
 use super::context::{Buffer, Cache, Context};
 
@@ -23,15 +23,15 @@ pub(super) fn buffers(op: &Mamba2) -> [Buffer; 3] {
     ]
 }
 
-pub(super) fn forward<D: Device>(op: &Mamba2, context: Context<'_, D>) -> Result<(), Error> {
+pub(super) fn forward<D: Device>(op: &Mamba2, context: Context<'_, D>) {
     let Context { batch, device, weights, linears, input, sum, .. } = context;
-    let Cache::Recurrent { states, .. } = &mut context.caches[op.conv.cache.group] else { return Ok(()) };
+    let Cache::Recurrent { states, .. } = &mut context.caches[op.conv.cache.group] else { return };
     let [projected, xbc, scanned] = context.buffers.get(buffers(op));
     let segments = batch.state_segments(op.conv.cache.group);
     let sizes = op.sizes;
 
     linears.project(device, input, op.in_proj, Epilogue::Store, projected);
-    device.convolve(states, weights.conv(op.conv, ConvKind::Silu), segments.clone(), projected, xbc)?;
+    device.convolve(states, weights.conv(op.conv, ConvKind::Silu), segments.clone(), projected, xbc);
 
     let [a_log, dt_bias, skip] = [op.a_log, op.dt_bias, op.skip].map(|id| weights.vector(id));
     let rule = ScanRule::Mamba2 { skip, dt_limits: op.dt_limits };
@@ -42,14 +42,13 @@ pub(super) fn forward<D: Device>(op: &Mamba2, context: Context<'_, D>) -> Result
         xbc,
         projected,
         scanned,
-    )?;
+    );
 
-    device.gate(scanned, projected, Gating::each(GateFunction::Silu, sizes.qkv_size()))?;
+    device.gate(scanned, projected, Gating::each(GateFunction::Silu, sizes.qkv_size()));
     let norm = weights.group_norm(op.norm, sizes.values_size() / sizes.key_heads);
-    device.norm_groups(scanned, 0..sizes.values_size(), norm)?;
+    device.norm_groups(scanned, 0..sizes.values_size(), norm);
     if let Some(rows) = context.kept_rows {
         device.retain(scanned, rows);
     }
     linears.project(device, scanned, op.out_proj, Epilogue::Add, sum);
-    Ok(())
 }

@@ -6,7 +6,7 @@
 //! ```
 
 use tailrace_arch::Mlp;
-use tailrace_backend::{Device, Epilogue, Error, GateFunction, Gating};
+use tailrace_backend::{Device, Epilogue, GateFunction, Gating};
 
 use super::context::{Buffer, Context};
 use crate::rank::Rank;
@@ -23,7 +23,7 @@ pub(super) fn epilogue(op: &Mlp) -> Epilogue {
     if op.is_gated { Epilogue::Gate(op.activation) } else { Epilogue::Activate(op.activation) }
 }
 
-pub(super) fn forward<D: Device>(op: &Mlp, context: Context<'_, D>) -> Result<(), Error> {
+pub(super) fn forward<D: Device>(op: &Mlp, context: Context<'_, D>) {
     let Context { rank, device, weights, linears, input, sum, .. } = context;
     if weights.has(op.up_proj) {
         let [intermediate, gate] = context.buffers.get(buffers(op, rank));
@@ -31,9 +31,8 @@ pub(super) fn forward<D: Device>(op: &Mlp, context: Context<'_, D>) -> Result<()
         // Scaling what `down_proj` reads scales what it gives.
         if let Some(gate_proj) = op.output_gate {
             linears.project_in_f32(device, input, gate_proj, Epilogue::Store, gate);
-            device.gate(intermediate, gate, Gating::groups(GateFunction::Sigmoid, op.intermediate_size))?;
+            device.gate(intermediate, gate, Gating::groups(GateFunction::Sigmoid, op.intermediate_size));
         }
         linears.project(device, intermediate, op.down_proj, Epilogue::Add, sum);
     }
-    Ok(())
 }

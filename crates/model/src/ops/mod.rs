@@ -16,12 +16,12 @@ mod short_conv;
 pub(crate) mod streams;
 
 pub(crate) use context::{Buffer, Buffers, Cache, Carried, Context};
-pub(crate) use moe::score_experts;
 use tailrace_arch::{ModelSpec, Op};
 use tailrace_backend::{Device, Error};
 
 use crate::rank::Rank;
 
+/// Only an op that reads a table from its file can fail.
 pub(crate) fn forward<D: Device>(op: &Op, context: Context<'_, D>) -> Result<(), Error> {
     match op {
         Op::Attention(op) => attention::forward(op, context),
@@ -32,10 +32,11 @@ pub(crate) fn forward<D: Device>(op: &Op, context: Context<'_, D>) -> Result<(),
         Op::GatedDeltaNet(op) => delta_net::forward(op, context),
         Op::Mamba2(op) => mamba::forward(op, context),
         Op::PerLayerInput(op) => per_layer::forward(op, context),
-        Op::NgramEmbedding(op) => ngram::forward(op, context),
+        Op::NgramEmbedding(op) => ngram::forward(op, context)?,
         Op::ClippedAttention(op) => clipped::attention(op, context),
         Op::ClippedMlp(op) => clipped::mlp(op, context),
     }
+    Ok(())
 }
 
 /// The activations that a shard's ops work in. Ops of the same sizes share theirs.

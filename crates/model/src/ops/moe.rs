@@ -8,12 +8,11 @@
 //! A *pick* is one row's choice of one expert. The picks are sorted by expert, so each of an expert's two matrices is
 //! one group of a single product. Every shard routes all rows, and has its part of each expert.
 
-use tailrace_arch::{Mlp, ModelSpec, Moe, WeightId};
-use tailrace_backend::{Device, Epilogue, Error, RouterLayer};
+use tailrace_arch::{ModelSpec, Moe};
+use tailrace_backend::{Device, Epilogue, Grouping, RouterLayer};
 
 use super::context::{Buffer, Context};
 use super::mlp;
-use crate::linear::Groups;
 use crate::rank::Rank;
 
 pub(super) fn buffers(op: &Moe, spec: &ModelSpec, rank: Rank) -> [Buffer; 6] {
@@ -30,28 +29,24 @@ pub(super) fn buffers(op: &Moe, spec: &ModelSpec, rank: Rank) -> [Buffer; 6] {
     ]
 }
 
-/// The first half of the op. A GPU routes on the host, so all shards must be under way before any goes on.
-pub(crate) fn score_experts<D: Device>(op: &Moe, context: Context<'_, D>) {
-    let Context { spec, rank, device, weights, linears, mut input, num_rows, .. } = context;
-    let [router_logits, normed, ..] = context.buffers.get(buffers(op, spec, rank));
-    if let Some([router_norm, _]) = op.norms {
-        device.norm(input, 0..num_rows, weights.norm(router_norm), normed);
-        input = normed;
-    }
-    linears.project_in_f32(device, input, op.router, Epilogue::Store, router_logits);
-}
-
-pub(super) fn forward<D: Device>(op: &Moe, context: Context<'_, D>) -> Result<(), Error> {
+pub(super) fn forward<D: Device>(op: &Moe, context: Context<'_, D>) {
     let Context { spec, rank, device, weights, linears, mut input, sum, routings, num_rows, .. } = context;
+    if !weights.has(op.experts[0].up_proj) {
+        return;
+    }
     let [router_logits, normed, latent, expert_input, intermediate, expert_output] =
         context.buffers.get(buffers(op, spec, rank));
     let (_, routing) = routings.iter_mut().find(|(mixture, _)| *mixture == op.mixture).expect("each mixture has one");
 
-    let [choice_bias, expert_scales] = [op.choice_bias, op.expert_scales].map(|id| id.map(|id| weights.vector(id)));
-    device.route(routing, RouterLayer { choice_bias, expert_scales }, router_logits)?;
-    if !weights.has(op.experts[0].up_proj) {
-        return Ok(());
+    let mut router_input = input;
+    if let Some([router_norm, _]) = op.norms {
+        device.norm(input, 0..num_rows, weights.norm(router_norm), normed);
+        router_input = normed;
     }
+    linears.project_in_f32(device, router_input, op.router, Epilogue::Store, router_logits);
+    let [choice_bias, expert_scales] = [op.choice_bias, op.expert_scales].map(|id| id.map(|id| weights.vector(id)));
+    device.route(routing, RouterLayer { choice_bias, expert_scales }, router_logits);
+
     if let Some([_, expert_norm]) = op.norms {
         device.norm(input, 0..num_rows, weights.norm(expert_norm), normed);
         input = normed;
@@ -61,16 +56,18 @@ pub(super) fn forward<D: Device>(op: &Moe, context: Context<'_, D>) -> Result<()
         input = latent;
     }
 
-    let routing = &*routing;
-    let experts = |matrix_of: fn(&Mlp) -> WeightId| Groups {
-        count: op.experts.len(),
-        group: move |expert| (D::picks_of(routing, expert), matrix_of(&op.experts[expert])),
-        num_tokens: num_rows,
-        token_of: |pick| D::row_of_pick(routing, pick),
-    };
+    let experts = Grouping::Experts(&*routing);
+    let activation = mlp::epilogue(&op.experts[0]);
     device.gather(routing, input, expert_input);
-    linears.project_groups(device, expert_input, experts(|it| it.up_proj), mlp::epilogue(&op.experts[0]), intermediate);
-    linears.project_groups(device, intermediate, experts(|it| it.down_proj), Epilogue::Store, expert_output);
+    linears.project_groups(device, expert_input, experts, |it| op.experts[it].up_proj, activation, intermediate);
+    linears.project_groups(
+        device,
+        intermediate,
+        experts,
+        |it| op.experts[it].down_proj,
+        Epilogue::Store,
+        expert_output,
+    );
 
     match op.latent {
         None => device.scatter(routing, expert_output, sum),
@@ -80,5 +77,4 @@ pub(super) fn forward<D: Device>(op: &Moe, context: Context<'_, D>) -> Result<()
             linears.project(device, latent, out_of_latent, Epilogue::Add, sum);
         }
     }
-    Ok(())
 }

@@ -36,23 +36,23 @@ pub(super) fn forward<D: Device>(op: &NgramEmbedding, mut context: Context<'_, D
     let each_stream = |norm| weights.group_norm(norm, spec.hidden_size);
 
     linears.project(device, ngrams, op.key_proj, Epilogue::Store, keys);
-    device.norm_groups(keys, all.columns.clone(), each_stream(op.key_norm))?;
+    device.norm_groups(keys, all.columns.clone(), each_stream(op.key_norm));
     device.clear(work, num_rows);
     device.add(streams, 1.0, work);
-    device.norm_groups(work, all.columns.clone(), each_stream(op.query_norm))?;
-    device.gate(work, keys, Gating::each(GateFunction::Identity, 0))?;
-    device.sum_groups(work, (spec.hidden_size as f32).sqrt().recip(), gates)?;
+    device.norm_groups(work, all.columns.clone(), each_stream(op.query_norm));
+    device.gate(work, keys, Gating::each(GateFunction::Identity, 0));
+    device.sum_groups(work, (spec.hidden_size as f32).sqrt().recip(), gates);
 
     linears.project(device, ngrams, op.value_proj, Epilogue::Store, values);
     device.clear(work, num_rows);
-    device.add_area(values, one, 1.0, work, all.clone())?;
-    device.gate(work, gates, Gating::groups(GateFunction::SigmoidOfRoot, spec.hidden_size))?;
+    device.add_area(values, one, 1.0, work, all.clone());
+    device.gate(work, gates, Gating::groups(GateFunction::SigmoidOfRoot, spec.hidden_size));
     device.add(work, 1.0, streams);
 
     let convolved = keys;
-    device.norm_groups(work, all.columns, each_stream(op.conv_norm))?;
+    device.norm_groups(work, all.columns, each_stream(op.conv_norm));
     let segments = batch.state_segments(op.conv.cache.group);
-    device.convolve(states, weights.conv(op.conv, ConvKind::Silu), segments, work, convolved)?;
+    device.convolve(states, weights.conv(op.conv, ConvKind::Silu), segments, work, convolved);
     device.add(convolved, 1.0, streams);
     Ok(())
 }
@@ -83,7 +83,7 @@ fn look_up<D: Device>(op: &NgramEmbedding, context: &mut Context<'_, D>) -> Resu
             for (head, index) in table_rows(&op.hash, latest).enumerate() {
                 let values =
                     context.table_row.look_up(weights.table(op.table[index / piece_rows]), index % piece_rows)?;
-                context.device.write(values, ngrams, row, head * piece.in_features)?;
+                context.device.write(values, ngrams, row, head * piece.in_features);
             }
             if latest[0] == op.hash.end_token {
                 latest.fill(op.hash.end_token);

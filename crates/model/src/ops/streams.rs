@@ -9,7 +9,7 @@
 //! The shard's residual rows, `context.sum`, hold first `x` and then `block(x)`. Every shard does all of this.
 
 use tailrace_arch::{ModelSpec, StreamMixer, Streams};
-use tailrace_backend::{Activation, Area, Device, Epilogue, Error, GateFunction, Gating, GroupNorm};
+use tailrace_backend::{Activation, Area, Device, Epilogue, GateFunction, Gating, GroupNorm};
 
 use super::context::{Buffer, Carried, Context};
 
@@ -27,15 +27,15 @@ pub(super) fn areas(spec: &ModelSpec, num_rows: usize) -> [Area; 2] {
 }
 
 /// Starts each stream as the embeddings.
-pub(crate) fn begin<D: Device>(context: Context<'_, D>) -> Result<(), Error> {
+pub(crate) fn begin<D: Device>(context: Context<'_, D>) {
     let Context { spec, device, sum, num_rows, .. } = context;
-    let Some(streams) = &mut context.carried.streams else { return Ok(()) };
+    let Some(streams) = &mut context.carried.streams else { return };
     let [one, all] = areas(spec, num_rows);
     device.clear(streams, num_rows);
-    device.add_area(sum, one, 1.0, streams, all)
+    device.add_area(sum, one, 1.0, streams, all);
 }
 
-pub(crate) fn mix<D: Device>(mixer: StreamMixer, context: Context<'_, D>) -> Result<(), Error> {
+pub(crate) fn mix<D: Device>(mixer: StreamMixer, context: Context<'_, D>) {
     let Context { spec, device, weights, linears, sum, num_rows, .. } = context;
     let (Some(sizes), Carried { streams: Some(streams), injection: Some(injection), .. }) =
         (spec.streams, context.carried)
@@ -46,21 +46,21 @@ pub(crate) fn mix<D: Device>(mixer: StreamMixer, context: Context<'_, D>) -> Res
     let [one, all] = areas(spec, num_rows);
 
     device.clear(normed, num_rows);
-    device.add_area(streams, all.clone(), 1.0, normed, all.clone())?;
+    device.add_area(streams, all.clone(), 1.0, normed, all.clone());
     let norm = GroupNorm { scale: 1.0 / sizes.count as f32, ..weights.group_norm(mixer.norm, spec.hidden_size) };
-    device.norm_groups(normed, all.columns.clone(), norm)?;
+    device.norm_groups(normed, all.columns.clone(), norm);
     if let Some(inject_proj) = mixer.inject_proj {
         linears.project_in_f32(device, normed, inject_proj, Epilogue::Store, injection);
     }
     linears.project(device, normed, mixer.down_proj, Epilogue::Activate(Activation::Silu), low_rank);
     linears.project(device, low_rank, mixer.up_proj, Epilogue::Store, logits);
-    device.gate(normed, logits, Gating::each(GateFunction::Sigmoid, 0))?;
+    device.gate(normed, logits, Gating::each(GateFunction::Sigmoid, 0));
     device.clear(sum, num_rows);
-    device.add_area(normed, all, 1.0, sum, one)
+    device.add_area(normed, all, 1.0, sum, one);
 }
 
 /// Adds a block's result to the streams.
-pub(crate) fn inject<D: Device>(context: Context<'_, D>) -> Result<(), Error> {
+pub(crate) fn inject<D: Device>(context: Context<'_, D>) {
     let Context { spec, device, sum, num_rows, .. } = context;
     let (Some(sizes), Carried { streams: Some(streams), injection: Some(injection), .. }) =
         (spec.streams, context.carried)
@@ -71,7 +71,7 @@ pub(crate) fn inject<D: Device>(context: Context<'_, D>) -> Result<(), Error> {
     let [one, all] = areas(spec, num_rows);
 
     device.clear(weighted, num_rows);
-    device.add_area(sum, one, 1.0, weighted, all.clone())?;
-    device.gate(weighted, injection, Gating::groups(GateFunction::Sigmoid, spec.hidden_size))?;
-    device.add_area(weighted, all.clone(), 2.0, streams, all)
+    device.add_area(sum, one, 1.0, weighted, all.clone());
+    device.gate(weighted, injection, Gating::groups(GateFunction::Sigmoid, spec.hidden_size));
+    device.add_area(weighted, all.clone(), 2.0, streams, all);
 }

@@ -29,6 +29,8 @@ pub(super) async fn info(State(server): State<Server>, uri: Uri) -> Response {
                 "max_total_tokens": model.context,
                 "validation_workers": std::thread::available_parallelism().map_or(1, usize::from),
                 "max_client_batch_size": max_inputs,
+                "device": model.device,
+                "model_device_type": model.device_type(),
                 "tensor_parallel": model.tensor_parallel,
                 "router": "tailrace",
                 "version": env!("CARGO_PKG_VERSION"),

@@ -1,0 +1,70 @@
+//! A step whose operations have come before replays as a CUDA graph, which saves launching each.
+
+use std::collections::HashMap;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use tailrace_model::Error;
+
+use crate::driver::{GpuOp, Graph, Stream};
+
+/// This many kinds of steps are remembered. Past that, all are forgotten.
+const MOST_REMEMBERED: usize = 512;
+/// Each operation of a graph takes this much memory on drivers before 550.
+const OP_BYTES: usize = 64 << 10;
+/// This much memory is left free for the kernels that cuBLAS has yet to load.
+const MARGIN_BYTES: usize = 384 << 20;
+
+enum GraphState {
+    SeenOnce,
+    Captured(Graph),
+    /// The capture failed. A graph only saves time, so the step still runs.
+    Uncaptured,
+}
+
+pub(super) struct Graphs {
+    /// The steps that have been seen, by a hash of their operations.
+    seen: HashMap<u64, GraphState>,
+    pub failures: Arc<AtomicUsize>,
+}
+
+impl Graphs {
+    pub fn new(failures: Arc<AtomicUsize>) -> Self {
+        Self { seen: HashMap::new(), failures }
+    }
+
+    pub fn queue(&mut self, stream: &Arc<Stream>, ops: &[GpuOp]) -> Result<(), Error> {
+        let Self { seen, failures } = self;
+        let key = seen.hasher().hash_one(ops);
+        if seen.len() == MOST_REMEMBERED && !seen.contains_key(&key) {
+            seen.clear();
+        }
+        let state = seen.entry(key).and_modify(|state| {
+            if let GraphState::SeenOnce = state {
+                let graph = capture(stream, ops).inspect_err(|cause| report(failures, cause));
+                *state = graph.map_or(GraphState::Uncaptured, GraphState::Captured);
+            }
+        });
+        match state.or_insert(GraphState::SeenOnce) {
+            GraphState::Captured(graph) => graph.queue(),
+            _ => stream.queue(ops),
+        }
+    }
+}
+
+fn capture(stream: &Arc<Stream>, ops: &[GpuOp]) -> Result<Graph, Error> {
+    let free = stream.context.free_bytes()?;
+    if free < MARGIN_BYTES + ops.len() * OP_BYTES {
+        return Err(Error::Device(format!("only {} MiB of GPU memory is free; lower --kv-cache", free >> 20)));
+    }
+    stream.capture(ops)
+}
+
+/// Counts every failure, and logs ever fewer of them.
+fn report(failures: &AtomicUsize, cause: &Error) {
+    let count = failures.fetch_add(1, Ordering::Relaxed) + 1;
+    if count.is_power_of_two() {
+        tracing::warn!("A kind of step could not become a CUDA graph, and so runs slower ({count} so far): {cause}");
+    }
+}
