@@ -13,6 +13,11 @@ pub(crate) enum Device {
     Cuda,
 }
 
+fn find_gpus() -> Result<Gpus, Error> {
+    let kernel_cache = HubSettings::from_env().own_cache.join("kernels");
+    Ok(Gpus::find(Search::from_env(), Some(kernel_cache))?)
+}
+
 impl Device {
     pub fn parse(name: Option<&str>) -> Result<Self, String> {
         match name.map_or("auto".to_owned(), |name| name.trim().to_lowercase()).as_str() {
@@ -29,14 +34,12 @@ impl Device {
     /// Does some work on GPUs or on the CPU, as this says.
     fn choose<T>(
         self,
-        on_gpus: impl Fn(&Gpus) -> Result<T, Error>,
+        on_gpus: impl Fn() -> Result<T, Error>,
         on_cpu: impl Fn() -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let on_any_gpus =
-            || on_gpus(&Gpus::find(Search::from_env(), Some(HubSettings::from_env().own_cache.join("kernels")))?);
         let result = match self {
             Self::Cpu => return on_cpu(),
-            Self::Auto | Self::Cuda => on_any_gpus(),
+            Self::Auto | Self::Cuda => on_gpus(),
         };
         match (self, result) {
             (Self::Auto, Err(Error::NoDevice(_))) => on_cpu(),
@@ -53,12 +56,15 @@ impl Device {
     }
 
     pub fn survey(self, model: &Model, options: &Options) -> Result<Survey, Error> {
-        self.choose(|gpus| model.survey_on(gpus, options), || model.survey(options))
+        // A look at a model serves nobody slowly, and a running server may have the GPU to itself.
+        let as_unfit = |error| if let Error::Device(cause) = error { Error::UnfitDevice(cause) } else { error };
+        let on_gpus = || find_gpus().and_then(|gpus| model.survey_on(&gpus, options)).map_err(as_unfit);
+        self.choose(on_gpus, || model.survey(options))
     }
 
     pub fn load(self, model: &Model, draft: Option<&Model>, options: &Options) -> Result<Loaded, Error> {
         let loaded =
-            self.choose(|gpus| model.load_on(gpus, draft, options), || model.load_with_draft(draft, options))?;
+            self.choose(|| model.load_on(&find_gpus()?, draft, options), || model.load_with_draft(draft, options))?;
         let placement = loaded.model.placement();
         if let Shards::AtMost(asked) = options.shards
             && placement.shards < asked.get()

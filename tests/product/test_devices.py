@@ -80,6 +80,13 @@ def test_auto_exits_if_the_driver_fails_or_the_gpu_computes_wrongly(gpus, tiny):
         assert tailrace(*command, "--device", "cpu", env=env).returncode == 0
 
 
+def test_show_describes_a_model_although_the_driver_fails(gpus, tiny):
+    env = gpus(2000)
+    file_of(env, "status").write_text("803")
+    shown = tailrace("show", tiny, env=env)
+    assert shown.returncode == 0 and "cuInit failed" in shown.stderr
+
+
 # Each is a seeded request to /v1/completions.
 SAMPLED = [
     {"temperature": 1},
@@ -87,7 +94,7 @@ SAMPLED = [
     {"temperature": 1.5, "min_p": 0.2, "typical_p": 0.7},
     {"temperature": 0.5, "presence_penalty": 1, "frequency_penalty": 0.4, "logit_bias": {"9": 2}},
     {"temperature": 0, "repetition_penalty": 1.3, "min_tokens": 12},
-    {"temperature": 1, "guided_regex": "[a-f]{5} [x-z]{5}"},
+    {"temperature": 1, "guided_regex": "[a-f]{5}[x-z]{5}"},
     {"temperature": 1, "echo": True},
 ]
 
@@ -152,7 +159,7 @@ def test_eight_gpus_connect_within_the_shared_memory_of_a_container(gpus, tiny):
 
     assert run().stdout == tailrace("run", tiny, "a", "--max-tokens", 3).stdout
     # NCCL's own default, which a user's setting keeps.
-    assert_fails(run(NCCL_BUFFSIZE="4194304"), "no space left in /dev/shm")
+    assert_fails(run(NCCL_BUFFSIZE="4194304"), "no space left in /dev/shm", "--shm-size")
 
 
 def test_a_gpu_that_fails_makes_the_server_unhealthy_and_ends_it(gpus, tiny):

@@ -97,10 +97,12 @@ pub trait Device: Send + Sized {
         self.add_areas(x, from, factor, out, to, Repeat::ONCE);
     }
     fn add_areas(&mut self, x: &Self::Rows, from: Area, factor: f32, out: &mut Self::Rows, to: Area, repeat: Repeat);
+    /// Copies some rows to `first_row` on. Copies and writes that follow each other must not depend on each other.
+    fn copy_rows(&mut self, x: &Self::Rows, rows: Range<usize>, out: &mut Self::Rows, first_row: usize);
     /// Copies values from the host into one row, from the column `first` on.
     fn write(&mut self, values: &[f32], out: &mut Self::Rows, row: usize, first: usize);
 
-    /// Takes the block tables for all layers of this step.
+    /// Takes the block tables for all layers that run before the device next gives a result or finishes.
     fn begin_attention<'a>(&mut self, cache: &mut Self::KvCache, segments: impl Iterator<Item = AttentionSegment<'a>>);
     /// Applies RoPE, caches the keys and values, and attends.
     fn attend(

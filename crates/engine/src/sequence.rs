@@ -344,7 +344,7 @@ impl Sequence {
         self.send(Update::Token { id, score, ending, was_drafted });
     }
 
-    /// Counts this step's rows as computed, and has the next mask of a grammar computed beside the next forward pass.
+    /// Counts this step's rows as computed, and has the next mask of a grammar computed on another thread.
     pub fn finish_step(&mut self) {
         let has_sampled = self.num_scheduled > 0 && self.prefill.is_none();
         self.num_computed += std::mem::take(&mut self.num_scheduled);

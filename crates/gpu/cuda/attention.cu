@@ -13,6 +13,12 @@ FUNCTION void store_attended(const Attend& a, int row, int head, int i, f32 firs
     if (i + 1 < a.head_dim) a.out.values.row(row, stride)[column + 1] = second;
 }
 
+FUNCTION void prefetch_entry(In<f16> cache, int index, int len) {
+    constexpr int LINE = 64;
+#pragma unroll 4
+    for (int at = lane() * LINE; at < len; at += 32 * LINE) prefetch(cache.row(index, len)[at]);
+}
+
 // A warp takes up to 16 queries of one KV head through a span of blocks, with an online softmax, for up to VALUES of the
 // head's dimensions. A prompt has many tasks because it has many queries, and a decode step because its positions are
 // split. A split task leaves a part for each query: its weighted values, its highest score and its weights' total.
@@ -44,6 +50,8 @@ template <int DIM, int VALUES, bool IS_INT8> FUNCTION void attend(const Attend& 
     f32 sums[VALUES / 8][4] = {}, peaks[2] = {LOWEST, LOWEST}, totals[2] = {};
     for (int block = task.first_block; block < task.end_block; block++) {
         const Entry<IS_INT8> entry(a.cache, task.table[block] * a.kv_heads + kv_head, dim);
+        // The next block is on its way from memory while this one is multiplied.
+        if (block + 1 < task.end_block) prefetch_entry(a.cache, task.table[block + 1] * a.kv_heads + kv_head, entry_len(dim, IS_INT8));
         f32 scores[2][4] = {};
         if constexpr (IS_GENERAL) {
 #pragma unroll 2
@@ -102,7 +110,8 @@ template <int DIM, int VALUES, bool IS_INT8> FUNCTION void attend(const Attend& 
         const f32 total = across_lanes<4>(totals[side], Sum());
         if (task.first_query + line + 8 * side >= task.end_query) continue;
         const int row = row_of(side), head = head_of(side), first = first_value + 2 * quarter;
-        if (!a.parts) {
+        const Token& token = a.tokens[row];
+        if (token.spans == 1) {
             const f32 inverse = 1 / (total + sink_weight(a, head, peaks[side]));
 #pragma unroll
             for (int j = 0; j < VALUES / 8; j++) {
@@ -110,7 +119,6 @@ template <int DIM, int VALUES, bool IS_INT8> FUNCTION void attend(const Attend& 
             }
             continue;
         }
-        const Token& token = a.tokens[row];
         const int index = token.first_part + head % a.group * token.spans + task.span;
         const Out<Pair> part = a.parts.row(index * a.kv_heads + kv_head, dim / 2 + 1);
 #pragma unroll
@@ -131,27 +139,27 @@ KERNEL(attend_any, Attend, 32 * HEAD_WARPS, 1) { attend<0, MOST_VALUES, false>(a
 KERNEL(attend_128_int8, Attend, 32 * HEAD_WARPS, 1) { attend<128, 128, true>(a); }
 KERNEL(attend_any_int8, Attend, 32 * HEAD_WARPS, 1) { attend<0, MOST_VALUES, true>(a); }
 
-// A warp joins the parts of one head of one row, as flash-decoding does. Each lane weighs one of them.
+// A warp joins the parts of one head of one row, as flash-decoding does.
 KERNEL(merge_parts, Attend, 32 * HEAD_WARPS, 1) {
     const int head = blockIdx.y * HEAD_WARPS + warp();
-    if (head >= a.kv_heads * a.group) return;
     const int first_part = a.tokens[blockIdx.x].first_part, spans = a.tokens[blockIdx.x].spans;
+    if (head >= a.kv_heads * a.group || spans == 1) return;
     auto part = [&](int span) { return a.parts.row((first_part + head % a.group * spans + span) * a.kv_heads + head / a.group, a.dim / 2 + 1); };
-    Pair own = {LOWEST, 0};
-    if (lane() < spans) own = part(lane())[a.dim / 2];
-    const f32 peak = across_lanes<32>(own.first, Largest());
-    f32 weight = expf(own.first - peak);
-    weight /= across_lanes<32>(weight * own.second, Sum()) + sink_weight(a, head, peak);
-    // Lanes past the end only hand out their weights.
-    for (int pair = lane(); pair < (a.dim / 2 + 31) / 32 * 32; pair += 32) {
+    auto peak_and_total = [&](int span) { return Pair(part(span)[a.dim / 2]); };
+    f32 peak = LOWEST, total = 0;
+    for (int span = lane(); span < spans; span += 32) peak = fmaxf(peak, peak_and_total(span).first);
+    peak = across_lanes<32>(peak, Largest());
+    for (int span = lane(); span < spans; span += 32) total += __expf(peak_and_total(span).first - peak) * peak_and_total(span).second;
+    const f32 inverse = 1 / (across_lanes<32>(total, Sum()) + sink_weight(a, head, peak));
+    for (int pair = lane(); pair < a.dim / 2; pair += 32) {
         f32 first = 0, second = 0;
 #pragma unroll 8
         for (int span = 0; span < spans; span++) {
-            const Pair values = part(span)[min(pair, a.dim / 2)];
-            const f32 share = __shfl_sync(ALL_LANES, weight, span);
-            first += share * values.first;
-            second += share * values.second;
+            const Pair values = part(span)[pair];
+            const f32 weight = __expf(peak_and_total(span).first - peak);
+            first += weight * values.first;
+            second += weight * values.second;
         }
-        store_attended(a, blockIdx.x, head, 2 * pair, first, second);
+        store_attended(a, blockIdx.x, head, 2 * pair, inverse * first, inverse * second);
     }
 }

@@ -41,46 +41,52 @@ KERNEL(index_groups, Index, 32, 1) {
     FOR_SHARE(i, a.dim) group_key(a, token, token.position / a.group)[i] = head[i];
 }
 
-FUNCTION f32 score_group(const Index& a, int row, Out<f32> key) {
-    f32 total = 0;
-    for (int head = 0; head < a.heads; head++) {
-        const Out<f32> query = a.queries.row(row * a.heads + head, a.dim);
-        f32 product = 0;
-        for (int i = 0; i < a.dim; i++) product += query[i] * key[i];
-        total += product > 0 ? product : 0.0f;
+// The keys by which one of the present rows' groups are ranked.
+FUNCTION Out<u32> ranking_keys(const Index& a) { return a.scores.row(blockIdx.x, a.selected_stride * (BLOCK_TOKENS / a.group)); }
+
+// A warp scores one row's groups in SCORED_BLOCKS blocks, unless the row will see them all.
+KERNEL(score_groups, Index, 32, 1) {
+    const int row = a.first_row + blockIdx.x, share = SCORED_BLOCKS * BLOCK_TOKENS / a.group;
+    const Token& token = a.tokens[row];
+    const int whole_groups = (token.position + 1) / a.group;
+    if (whole_groups <= a.budget) return;
+    for (int group = blockIdx.y * share; group < min((int)(blockIdx.y + 1) * share, whole_groups); group++) {
+        const Out<f32> key = group_key(a, token, group);
+        f32 total = 0;
+        for (int head = 0; head < a.heads; head++) {
+            const Out<f32> query = a.queries.row(row * a.heads + head, a.dim);
+            f32 product = 0;
+#pragma unroll 8
+            for (int i = lane(); i < a.dim; i += 32) product += query[i] * key[i];
+            total += fmaxf(across_lanes<32>(product, Sum()), 0);
+        }
+        if (lane() == 0) ranking_keys(a)[group] = descending(total);
     }
-    return total;
 }
 
-// Gives each row a bit for each position: set in its best groups, and since its last whole one. A block takes one row
-// at a time, so that the scores of only a few are held.
+// A block gives one row a bit for each position: set in its best groups, and since its last whole one.
 KERNEL(select_groups, Index, 256, 1) {
     __shared__ Histogram histogram;
-    const Out<u32> keys = a.scores.row(blockIdx.x, a.selected_stride * (BLOCK_TOKENS / a.group));
-    for (int row = blockIdx.x; row < a.rows; row += a.rows_at_once) {
-        const Token& token = a.tokens[row];
-        const int whole_groups = (token.position + 1) / a.group;
-        const bool is_limited = whole_groups > a.budget;
-        u32 last_key = 0;
-        int last_tie = 0;
-        if (is_limited) {
-            __syncthreads();  // The last row's scores have been read.
-            FOR_SHARE(group, whole_groups) keys[group] = descending(score_group(a, row, group_key(a, token, group)));
-            u64 needed = a.budget;
-            last_key = least_key_reaching(histogram, needed, [&](auto count) {
-                FOR_SHARE(group, whole_groups) count(keys[group], [] { return 1; });
-            });
-            // Of equal groups, the first ones win.
-            last_tie = first_reaching(whole_groups, needed, [&](int group) { return keys[group] == last_key; });
+    const int row = a.first_row + blockIdx.x, position = a.tokens[row].position, whole_groups = (position + 1) / a.group;
+    const Out<u32> keys = ranking_keys(a);
+    const bool is_limited = whole_groups > a.budget;
+    u32 last_key = 0;
+    int last_tie = 0;
+    if (is_limited) {
+        u64 needed = a.budget;
+        last_key = least_key_reaching(histogram, needed, [&](auto count) {
+            FOR_SHARE(group, whole_groups) count(keys[group], [] { return 1; });
+        });
+        // Of equal groups, the first ones win.
+        last_tie = first_reaching(whole_groups, needed, [&](int group) { return keys[group] == last_key; });
+    }
+    FOR_SHARE(block, position / BLOCK_TOKENS + 1) {
+        u32 bits = 0;
+        for (int slot = 0; slot < BLOCK_TOKENS; slot++) {
+            const int group = (block * BLOCK_TOKENS + slot) / a.group;
+            const bool is_ranked = is_limited && group < whole_groups;
+            if (!is_ranked || keys[group] < last_key || (keys[group] == last_key && group <= last_tie)) bits |= 1 << slot;
         }
-        FOR_SHARE(block, token.position / BLOCK_TOKENS + 1) {
-            u32 bits = 0;
-            for (int slot = 0; slot < BLOCK_TOKENS; slot++) {
-                const int group = (block * BLOCK_TOKENS + slot) / a.group;
-                const bool is_ranked = is_limited && group < whole_groups;
-                if (!is_ranked || keys[group] < last_key || (keys[group] == last_key && group <= last_tie)) bits |= 1 << slot;
-            }
-            a.selected.row(row, a.selected_stride)[block] = bits;
-        }
+        a.selected.row(row, a.selected_stride)[block] = bits;
     }
 }

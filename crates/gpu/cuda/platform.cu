@@ -30,6 +30,9 @@ template <class T> struct Out {
     template <class U> FUNCTION Out<U> as_writable() const { return {(U*)items}; }
 };
 
+// Asks for the line of 128 bytes that has this item to be brought to the L2 cache.
+FUNCTION void prefetch(const f16& item) { asm volatile("prefetch.L2 [%0];" : : "l"(&item)); }
+
 FUNCTION f16 narrow(f32 value) {
     f16 half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));

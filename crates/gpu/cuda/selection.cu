@@ -44,6 +44,7 @@ struct Histogram {
     u32 low[1 << DIGIT_BITS], high[1 << DIGIT_BITS];
 
     FUNCTION void add(int digit, u64 weight) {
+        if (!weight) return;
         const u32 before = atomicAdd(&low[digit], (u32)weight);
         const u32 upper = (u32)(weight >> 32) + (before + (u32)weight < before);
         if (upper) atomicAdd(&high[digit], upper);

@@ -116,6 +116,7 @@ struct Communicator {
 };
 
 API const char* ncclGetErrorString(int status) { return status == 2 ? "no space left in /dev/shm" : "invalid argument"; }
+API int ncclGetVersion(int* version) { return *version = 22705, 0; }
 API const char* ncclGetLastError(Communicator*) { return ""; }
 API int ncclCommDestroy(Communicator* communicator) { return delete communicator, 0; }
 

@@ -193,6 +193,7 @@ using std::min;
 inline u32 __float_as_uint(f32 value) { return same_bits<u32>(value); }
 inline f32 __uint_as_float(u32 bits) { return same_bits<f32>(bits); }
 inline void __syncthreads() { emulator::pause(emulator::State::AtBarrier); }
+inline void prefetch(const f16&) {}
 inline void __syncwarp() { emulator::exchange(0, 0); }
 inline f32 __fdividef(f32 a, f32 b) { return a / b; }
 inline f32 __fmul_rn(f32 a, f32 b) { return a * b; }

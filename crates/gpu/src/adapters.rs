@@ -13,8 +13,6 @@ use crate::driver::{Address, GpuBuffer, PinnedBuffer};
 use crate::experts::Groups;
 use crate::kernels::{self, Adapt, Field, GROUP, HalfPanel, LowRank, SHRINK_WARPS, block_threads, by_column};
 
-/// An update stays in the host's memory, where kernels read it slowly, if it would leave the GPU less than this.
-const MARGIN_BYTES: usize = 640 << 20;
 /// A block shrinks a row to this many ranks.
 const RANK_GROUP: usize = 16;
 
@@ -35,6 +33,11 @@ struct Held {
 }
 
 impl Adapters {
+    /// Makes room for the updates of the largest product, before adapters themselves take what is free.
+    pub fn reserve(&mut self, bytes: usize, commands: &mut CommandBuffer) {
+        commands.reserve::<u8>(&mut self.updates, bytes);
+    }
+
     /// Computes what the rows' adapters add to a product of `x`, and returns where that is. It is null if none has any.
     pub fn compute_updates<'a>(
         &mut self,
@@ -68,15 +71,13 @@ impl Adapters {
             return Address::NULL;
         }
 
-        // Room grows in steps, so that it is seldom replaced.
-        let room = x.count().next_power_of_two();
         let adapt = Adapt {
             table: commands.list(table.into_iter()),
             slots: commands.list(slots.into_iter()),
             row_groups: groups.rows(),
             x: commands.values(x),
-            shrunk: commands.reserve::<f32>(&mut self.shrunk, room * most_ranks),
-            out: commands.reserve::<f32>(&mut self.updates, room * columns),
+            shrunk: commands.reserve::<f32>(&mut self.shrunk, x.count().next_power_of_two() * most_ranks),
+            out: commands.reserve::<f32>(&mut self.updates, x.count() * columns),
             num_groups: groups.count(),
             width: x.width(),
             most_ranks,
@@ -119,8 +120,9 @@ fn upload(
         bytes.extend(record);
     }
 
+    // An update that the GPU has no room for stays in the host's memory, where kernels read it slowly.
     let context = Arc::clone(&commands.stream.context);
-    let (start, memory) = if context.free_bytes()? > MARGIN_BYTES + bytes.len() {
+    let (start, memory) = if context.spare_bytes()? >= bytes.len() {
         let buffer = context.allocate::<u8>(bytes.len())?;
         commands.write(buffer.address, bytes.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word)));
         (buffer.address, (Some(buffer), None))

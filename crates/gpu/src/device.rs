@@ -148,6 +148,7 @@ impl Device for Gpu {
         update_of: impl Fn(&'a AdapterWeights, usize) -> Option<&'a LowRank>,
     ) {
         let groups = Groups { grouping, num_rows: x.count() };
+        self.adapters.reserve(self.products.largest_bytes(), &mut self.commands);
         self.updates = self.adapters.compute_updates(x, groups, adapter_of, update_of, &mut self.commands);
     }
 
@@ -222,6 +223,13 @@ impl Device for Gpu {
 
     fn add_areas(&mut self, x: &GpuRows, from: Area, factor: f32, out: &mut GpuRows, to: Area, repeat: Repeat) {
         columns::add_areas((x, from), factor, (out, to), repeat, &mut self.commands);
+    }
+
+    fn copy_rows(&mut self, x: &GpuRows, rows: Range<usize>, out: &mut GpuRows, first_row: usize) {
+        let (from, to) = (self.commands.values(x), self.commands.values_mut(out));
+        for (from_row, to_row) in rows.zip(first_row..) {
+            self.commands.copy(from.plus::<f32>(from_row * x.stride()), to.plus::<f32>(to_row * x.stride()), x.width());
+        }
     }
 
     fn write(&mut self, values: &[f32], out: &mut GpuRows, row: usize, first: usize) {
@@ -351,6 +359,6 @@ impl Load for Gpu {
     }
 
     fn free_bytes(&self) -> Option<usize> {
-        self.commands.stream.context.free_bytes().ok()
+        self.commands.stream.context.spare_bytes().ok()
     }
 }

@@ -36,8 +36,6 @@ use crate::device::Gpu;
 pub use crate::driver::{CompiledKernels, Compiler, Search, companions};
 use crate::driver::{CudaContext, Driver, Failure};
 
-/// This much memory is kept for cuBLAS, NCCL, graphs, uploads and adapters' results.
-const RESERVED_BYTES: usize = 1 << 30;
 /// GPUs whose free memory differs by less than this part of the most are as good as each other, and keep their order.
 const FREE_MEMORY_STEPS: usize = 32;
 
@@ -95,6 +93,8 @@ impl Hardware for Gpus {
 
     /// Fewer tokens would leave the tensor cores idle, and more would make running answers wait.
     const STEP_TOKENS: usize = 2048;
+    /// This is for cuBLAS, NCCL, graphs, uploads and adapters' results.
+    const RESERVED_BYTES: usize = 1 << 30;
     /// This is for the libraries' own memory, and for the buffers that weights pass through.
     const OPENING_BYTES: usize = 256 << 20;
 
@@ -119,10 +119,10 @@ impl Hardware for Gpus {
         self.driver.nccl().map(drop)
     }
 
-    fn working_bytes(step: &StepSize) -> usize {
+    fn step_bytes(step: &StepSize) -> usize {
         // Rows that are multiplied have halves beside their values.
         let rows = step.values * (size_of::<f32>() + size_of::<u16>());
-        RESERVED_BYTES + rows + product::working_bytes(step) + attention::working_bytes(step)
+        rows + product::working_bytes(step) + attention::working_bytes(step)
     }
 
     fn open(&self, shards: usize, precision: Precision, cpu: &Cpu) -> Result<Vec<Gpu>, Error> {

@@ -49,6 +49,11 @@ impl Products {
         commands.grow::<f32>(&mut self.sums, if is_input { 2 * values } else { values }).map(drop)
     }
 
+    /// The size of the largest plain product, in f32.
+    pub fn largest_bytes(&self) -> usize {
+        self.sums.bytes()
+    }
+
     pub fn reserve_for(&mut self, matrix: &GpuMatrix, commands: &mut CommandBuffer) -> Result<(), Error> {
         for (_, weights) in matrix.sections.iter().filter(|(coding, _)| *coding != Coding::F16) {
             commands.grow::<u16>(&mut self.expanded, weights.columns.min(CHUNK_COLUMNS) * weights.groups * GROUP)?;

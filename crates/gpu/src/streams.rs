@@ -8,7 +8,7 @@ use tailrace_model::Error;
 
 use crate::command_buffer::CommandBuffer;
 use crate::cubins::Cubins;
-use crate::driver::{Communicator, CudaContext, Driver, Failure, GpuOp, Stream};
+use crate::driver::{Communicator, CudaContext, Driver, Failure, GpuOp, Stream, with_advice};
 use crate::kernels::NAMES;
 
 /// NCCL connects each of its algorithms at its first use, and chooses one by the size of the sum. These sizes, in
@@ -34,22 +34,24 @@ pub(crate) fn open(
     }
 
     let nccl = driver.nccl()?;
+    let ranks = cards.len();
     let connect = move || {
         let communicator = Communicator::new(nccl, &contexts)?;
         let open = |rank: usize| {
             Stream::open(cublas, &contexts[rank], (&cubins[rank], NAMES), Some((Arc::clone(&communicator), rank)))
         };
-        let streams: Vec<_> = (0..contexts.len()).map(open).collect::<Result<_, _>>()?;
+        let streams: Vec<_> = (0..ranks).map(open).collect::<Result<_, _>>()?;
         sum_once(&streams).map(|()| streams)
     };
     // Nothing can stop NCCL once it hangs, so its thread is left behind.
     let (sender, receiver) = mpsc::channel();
-    let spawned = thread::Builder::new().name("nccl".to_owned()).spawn(move || _ = sender.send(connect()));
+    let spawned = thread::Builder::new()
+        .name("nccl".to_owned())
+        .spawn(move || _ = sender.send(connect().map_err(|error| with_advice(error, ranks))));
     spawned.map_err(|cause| Error::Device(format!("cannot start a thread: {cause}")))?;
     receiver.recv_timeout(deadline).unwrap_or_else(|_| {
         failure.note(Err(Error::Device(format!(
-            "NCCL has not connected {} GPUs within {deadline:?}; NCCL_DEBUG=INFO shows where it waits, and NCCL_P2P_DISABLE=1 often helps",
-            cards.len()
+            "NCCL has not connected {ranks} GPUs within {deadline:?}; NCCL_DEBUG=INFO shows where it waits, and NCCL_P2P_DISABLE=1 often helps"
         ))))
     })
 }

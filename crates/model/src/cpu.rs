@@ -23,6 +23,8 @@ impl Hardware for Processor {
 
     /// More tokens would not multiply any faster, and would make running answers wait longer behind a new prompt.
     const STEP_TOKENS: usize = 192;
+    /// The tokenizer and the server take most of this memory, and a step little.
+    const RESERVED_BYTES: usize = 200 << 20;
 
     fn memory(&self) -> Result<Memory, Error> {
         Ok(Memory::Shared(memory::available()))
@@ -44,9 +46,8 @@ impl Hardware for Processor {
         Ok(())
     }
 
-    /// The tokenizer and the server take most of this memory.
-    fn working_bytes(_step: &StepSize) -> usize {
-        200 << 20
+    fn step_bytes(_step: &StepSize) -> usize {
+        0
     }
 
     fn open(&self, shards: usize, precision: Precision, cpu: &Cpu) -> Result<Vec<Self::Device>, Error> {
@@ -376,6 +377,17 @@ impl<M: CpuMatrix> Device for CpuDevice<M> {
     fn add_areas(&mut self, x: &Rows, from: Area, factor: f32, out: &mut Rows, to: Area, repeat: Repeat) {
         for times in 0..repeat.count {
             self.cpu.add_area(x, from.moved(times, repeat.from_step), factor, out, to.moved(times, repeat.to_step));
+        }
+    }
+
+    fn copy_rows(&mut self, x: &Rows, rows: Range<usize>, out: &mut Rows, first_row: usize) {
+        let mut piece = [0.0; 256];
+        for (from, to) in rows.zip(first_row..) {
+            for column in (0..x.width()).step_by(piece.len()) {
+                let len = piece.len().min(x.width() - column);
+                x.read(from, column, &mut piece[..len]);
+                out.write(to, column, &piece[..len]);
+            }
         }
     }
 

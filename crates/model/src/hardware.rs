@@ -11,7 +11,7 @@ pub trait Load: Device<Matrix: Clone, Vector: Clone, LowRank = LowRank> + 'stati
     fn load_vector(&mut self, vector: &Rows) -> Result<Self::Vector, Error>;
     /// Another device that can use this one's weights. The two must take turns.
     fn sibling(&self) -> Self;
-    /// `None` where the system does not say.
+    /// What may be allocated now, or `None` where the system does not say.
     fn free_bytes(&self) -> Option<usize>;
 }
 
@@ -44,7 +44,9 @@ pub trait Hardware {
 
     /// One step takes this many tokens, unless more sequences than half of this run at once.
     const STEP_TOKENS: usize;
-    /// This part of the working bytes is taken by the time that the weights have been loaded.
+    /// A device needs this much beside its models, however many those are.
+    const RESERVED_BYTES: usize;
+    /// This part of that is taken by the time that the weights have been loaded.
     const OPENING_BYTES: usize = 0;
 
     fn memory(&self) -> Result<Memory, Error>;
@@ -55,8 +57,8 @@ pub trait Hardware {
     fn block_bytes(heads: Heads, layers: usize, kv_type: KvType) -> Result<usize, Error>;
     /// Says why no model can be split over several devices, if none can.
     fn check_splitting(&self) -> Result<(), Error>;
-    /// What a device needs beside weights and caches.
-    fn working_bytes(step: &StepSize) -> usize;
+    /// What a model's steps need beside its weights, its caches and the reserve.
+    fn step_bytes(step: &StepSize) -> usize;
     /// Opens a device for each shard, sharing the threads of `cpu`.
     fn open(&self, shards: usize, precision: Precision, cpu: &Cpu) -> Result<Vec<Self::Device>, Error>;
 }

@@ -125,12 +125,16 @@ impl<D: Device> Shard<D> {
     pub fn begin_step(&mut self, batch: &Batch) {
         self.num_rows = batch.tokens().len();
         self.is_adapted = self.takes_adapters && batch.segments().iter().any(|segment| segment.adapter.is_some());
+        self.begin_attention(batch);
+        self.device.clear(&mut self.residual, self.num_rows);
+    }
+
+    pub fn begin_attention(&mut self, batch: &Batch) {
         for (group, cache) in (self.first_group..).zip(&mut self.caches) {
             if let Cache::Paged(cache) = cache {
                 self.device.begin_attention(cache, batch.attention_segments(group));
             }
         }
-        self.device.clear(&mut self.residual, self.num_rows);
     }
 
     /// Lets the layers that reuse KV attend with the given `rows` of the batch alone, which ascend.

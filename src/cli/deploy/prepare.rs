@@ -100,7 +100,8 @@ impl<'a> Preparer<'a> {
         let on_gpus = |precision| order.is_on_gpus().then(|| model.bytes_on::<Gpus>(precision));
         let smaller = [Precision::Int8, Precision::Int4]
             .map(|it| (format!("use --weights {it}"), on_gpus(Some(it)).unwrap_or(model.least_bytes(it)) as u64));
-        order.check_fit(on_gpus(precision).unwrap_or(model.expected_bytes(precision)?) as u64, &smaller)?;
+        let gpu_bytes = order.is_on_gpus().then(|| model.expected_bytes_on::<Gpus>(precision)).transpose()?;
+        order.check_fit(gpu_bytes.unwrap_or(model.expected_bytes(precision)?) as u64, &smaller)?;
         carry_over(&package, precision, &mut environment);
         let adapters = self.adapters(names, sources, Some(&model))?;
 
@@ -110,7 +111,7 @@ impl<'a> Preparer<'a> {
                 let folder = self.workshop.place(&names.name)?;
                 note(format_args!("Compiling {}", package.model));
                 let bytes = compile(&package.model, &folder, &options)?;
-                order.check_fit(on_gpus(precision).unwrap_or(bytes) as u64, &smaller)?;
+                order.check_fit(gpu_bytes.unwrap_or(bytes) as u64, &smaller)?;
                 folder
             }
         };

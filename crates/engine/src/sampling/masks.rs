@@ -1,4 +1,5 @@
-//! Computes a grammar's next mask on a thread of its own, beside the forward pass that gives the logits for it.
+//! Computes a grammar's next mask on a thread of its own, beside the forward pass that gives the logits for it. A
+//! device that draws tokens needs the mask first, and so has more of these threads.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;

@@ -6,7 +6,7 @@ use tailrace_model::Error;
 use super::plan::Plan;
 use crate::command_buffer::{CommandBuffer, Scratch};
 use crate::driver::{Address, GpuBuffer};
-use crate::kernels::{self, Index};
+use crate::kernels::{self, Index, SCORED_BLOCKS};
 
 /// The groups of this many rows are ranked at a time.
 const ROWS_AT_ONCE: usize = 256;
@@ -66,8 +66,6 @@ impl Indexer {
             scores: commands.reserve::<u32>(&mut self.scores, room.min(ROWS_AT_ONCE) * stride * BLOCK_TOKENS / group),
             selected: commands.reserve::<u16>(&mut self.bits, room * stride),
             selected_stride: stride,
-            rows,
-            rows_at_once: rows.min(ROWS_AT_ONCE),
             heads,
             dim,
             group,
@@ -76,7 +74,11 @@ impl Indexer {
         };
         commands.launch(kernels::index_tokens, ([rows, heads + 1, 1], 32), index);
         commands.launch(kernels::index_groups, ([rows, 1, 1], 32), index);
-        commands.launch(kernels::select_groups, ([index.rows_at_once, 1, 1], 256), index);
+        for first_row in (0..rows).step_by(ROWS_AT_ONCE) {
+            let (count, index) = (ROWS_AT_ONCE.min(rows - first_row), Index { first_row, ..index });
+            commands.launch(kernels::score_groups, ([count, stride.div_ceil(SCORED_BLOCKS), 1], 32), index);
+            commands.launch(kernels::select_groups, ([count, 1, 1], 256), index);
+        }
         self.selected = (index.selected, stride);
     }
 }

@@ -155,6 +155,7 @@ impl GpuKvCache {
         commands: &mut CommandBuffer,
     ) {
         let Self { planner: Planner { heads, .. }, plan, .. } = *self;
+        assert_eq!(plan.run, commands.num_runs, "attention has been begun since the last run");
         self.rotate(layer, qkv, commands);
         if layer.only_stores {
             commands.overwrite(out, plan.num_rows);
@@ -171,7 +172,7 @@ impl GpuKvCache {
             tasks: plan.tasks,
             queries: self.queries.address,
             cache: self.layers[layer.index].address,
-            parts: if plan.is_split { self.parts.address } else { Address::NULL },
+            parts: self.parts.address,
             sinks: from_head(layer.sinks, 1),
             position_bias: from_head(layer.position_bias, 2 * MAX_BIASED_DISTANCE + 1),
             selected,
@@ -183,17 +184,15 @@ impl GpuKvCache {
             score_scale: layer.score_scale,
             score_cap: self.score_cap,
         };
-        let mut kernel = self.kernel_for(layer);
-        let mut grid = [plan.num_tasks / HEAD_WARPS, heads.kv, attend.dim.div_ceil(MOST_VALUES)];
-        if plan.is_split {
-            commands.launch(kernel, (grid, 32 * HEAD_WARPS), attend);
-            kernel = kernels::merge_parts;
-            grid = [plan.num_rows, heads.query.div_ceil(HEAD_WARPS), 1];
-        }
         // Halves are written in pairs, and nothing would write their padding.
         let has_halves = heads.dim.is_multiple_of(2) && out.width().is_multiple_of(GROUP);
         let maker = if has_halves { Maker::Heads } else { Maker::ValuesOnly };
-        commands.produce((out, plan.num_rows), maker, kernel, (grid, 32 * HEAD_WARPS), attend);
+        let grid = [plan.num_tasks / HEAD_WARPS, heads.kv, attend.dim.div_ceil(MOST_VALUES)];
+        commands.produce((out, plan.num_rows), maker, self.kernel_for(layer), (grid, 32 * HEAD_WARPS), attend);
+        if plan.is_split {
+            let grid = [plan.num_rows, heads.query.div_ceil(HEAD_WARPS), 1];
+            commands.produce_more(kernels::merge_parts, (grid, 32 * HEAD_WARPS), attend);
+        }
     }
 
     fn rotate(&self, layer: AttentionLayer<'_, GpuVector>, qkv: &GpuRows, commands: &mut CommandBuffer) {

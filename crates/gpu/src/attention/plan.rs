@@ -13,11 +13,11 @@ const TASK_QUERIES: usize = 16;
 /// Positions are split into spans, as in flash-decoding, until there are about this many warps, which fill the largest
 /// GPU.
 const AMPLE_WARPS: usize = 2048;
-/// No step has more partial results.
-pub(super) const MOST_PARTS: usize = AMPLE_WARPS * TASK_QUERIES;
+/// No step has more partial results. Rounding a sequence's spans up at most doubles them.
+pub(super) const MOST_PARTS: usize = 2 * AMPLE_WARPS * TASK_QUERIES;
 const LEAST_SPAN_BLOCKS: usize = 2;
-/// The merging warp has one lane for each span.
-const MOST_SPANS: usize = 32;
+/// One warp merges a query's spans, one after the other.
+const MOST_SPANS: usize = 128;
 
 /// What a cache group's tasks depend on, beside the batch.
 #[derive(Clone, Copy)]
@@ -35,7 +35,9 @@ pub(super) struct Plan {
     pub tasks: Address,
     pub num_rows: usize,
     pub num_tasks: usize,
-    /// Tasks leave parts, which must then be merged. This follows from the batch's shape, and not from its positions.
+    /// The run of the command buffer that its lists are for.
+    pub run: u64,
+    /// Some tokens have several spans, whose parts must be merged.
     pub is_split: bool,
     /// The most blocks that any of its sequences has.
     pub most_blocks: usize,
@@ -44,19 +46,23 @@ pub(super) struct Plan {
 impl Planner {
     pub fn plan(self, segments: &[AttentionSegment<'_>], commands: &mut CommandBuffer) -> Plan {
         let group = self.heads.group();
-        let tiles: usize = segments.iter().map(|segment| (segment.num_tokens * group).div_ceil(TASK_QUERIES)).sum();
-        let most_spans = (AMPLE_WARPS / self.heads.kv / tiles.max(1)).clamp(1, MOST_SPANS);
+        let segments = segments.iter().filter(|segment| segment.num_tokens > 0);
+        let tiles = |segment: &AttentionSegment<'_>| (segment.num_tokens * group).div_ceil(TASK_QUERIES);
+        let work: usize = segments.clone().map(|it| tiles(it) * self.blocks_seen(it, 0..it.num_tokens).len()).sum();
+        // All spans are about equally long, so one long sequence does not hold up a step of many.
+        let span_blocks = (work * self.heads.kv).div_ceil(AMPLE_WARPS).max(LEAST_SPAN_BLOCKS);
         let mut tokens = Vec::new();
         let mut tasks = Vec::new();
-        for segment in segments.iter().filter(|segment| segment.num_tokens > 0) {
-            self.add(segment, most_spans, &mut tokens, &mut tasks, commands);
+        for segment in segments {
+            self.add(segment, span_blocks, &mut tokens, &mut tasks, commands);
         }
         // The tasks are padded to a power of two, so that a sequence's steps keep to a few graphs as it grows.
         tasks.resize(tasks.len().next_power_of_two().max(HEAD_WARPS), WarpTask::default());
         Plan {
             num_rows: tokens.len(),
             num_tasks: tasks.len(),
-            is_split: most_spans > 1,
+            run: commands.num_runs,
+            is_split: tokens.iter().any(|token| token.spans > 1),
             most_blocks: tokens.iter().map(|token| token.end_seen.div_ceil(BLOCK_TOKENS)).max().unwrap_or(0),
             tokens: commands.list(tokens.into_iter()),
             tasks: commands.list(tasks.into_iter()),
@@ -71,20 +77,22 @@ impl Planner {
         seen.start..image.map_or(seen.end, |image| seen.end.max(image.end))
     }
 
+    fn blocks_seen(self, segment: &AttentionSegment<'_>, tokens: Range<usize>) -> Range<usize> {
+        let [first, last] = [tokens.start, tokens.end - 1].map(|token| self.seen_by(segment, token));
+        first.start / BLOCK_TOKENS..last.end.div_ceil(BLOCK_TOKENS)
+    }
+
     fn add(
         self,
         segment: &AttentionSegment<'_>,
-        most_spans: usize,
+        span_blocks: usize,
         tokens: &mut Vec<Token>,
         tasks: &mut Vec<WarpTask>,
         commands: &mut CommandBuffer,
     ) {
         let group = self.heads.group();
-        let blocks_seen = |first: usize, last: usize| {
-            self.seen_by(segment, first).start / BLOCK_TOKENS..self.seen_by(segment, last).end.div_ceil(BLOCK_TOKENS)
-        };
-        let all_seen = blocks_seen(0, segment.num_tokens - 1);
-        let spans = all_seen.len().div_ceil(LEAST_SPAN_BLOCKS).min(most_spans);
+        let all_seen = self.blocks_seen(segment, 0..segment.num_tokens);
+        let spans = all_seen.len().div_ceil(span_blocks).min(MOST_SPANS);
         let table = commands.attach(segment.blocks[..all_seen.end].iter().copied());
         let first_query = tokens.len() * group;
 
@@ -98,7 +106,9 @@ impl Planner {
                 position,
                 first_seen: seen.start,
                 end_seen: seen.end,
-                first_part: tokens.last().map_or(0, |last| last.first_part + group * last.spans),
+                first_part: tokens
+                    .last()
+                    .map_or(0, |last| last.first_part + if last.spans > 1 { group * last.spans } else { 0 }),
                 spans,
                 time,
                 height,
@@ -110,7 +120,7 @@ impl Planner {
         let num_queries = segment.num_tokens * group;
         for first in (0..num_queries).step_by(TASK_QUERIES).rev() {
             let end = (first + TASK_QUERIES).min(num_queries);
-            let seen = blocks_seen(first / group, (end - 1) / group);
+            let seen = self.blocks_seen(segment, first / group..end.div_ceil(group));
             let edge = |span: usize| seen.start + seen.len() * span / spans;
             tasks.extend((0..spans).map(|span| WarpTask {
                 table,

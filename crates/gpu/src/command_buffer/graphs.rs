@@ -9,12 +9,10 @@ use tailrace_model::Error;
 
 use crate::driver::{GpuOp, Graph, Stream};
 
-/// This many kinds of steps are remembered. Past that, all are forgotten.
+/// This many kinds of steps are remembered. Past that, those that are no graph are forgotten, or all if they are few.
 const MOST_REMEMBERED: usize = 512;
 /// Each operation of a graph takes this much memory on drivers before 550.
 const OP_BYTES: usize = 64 << 10;
-/// This much memory is left free for the kernels that cuBLAS has yet to load.
-const MARGIN_BYTES: usize = 384 << 20;
 
 enum GraphState {
     SeenOnce,
@@ -38,7 +36,10 @@ impl Graphs {
         let Self { seen, failures } = self;
         let key = seen.hasher().hash_one(ops);
         if seen.len() == MOST_REMEMBERED && !seen.contains_key(&key) {
-            seen.clear();
+            seen.retain(|_, state| matches!(state, GraphState::Captured(_)));
+            if seen.len() > MOST_REMEMBERED * 3 / 4 {
+                seen.clear();
+            }
         }
         let state = seen.entry(key).and_modify(|state| {
             if let GraphState::SeenOnce = state {
@@ -54,9 +55,8 @@ impl Graphs {
 }
 
 fn capture(stream: &Arc<Stream>, ops: &[GpuOp]) -> Result<Graph, Error> {
-    let free = stream.context.free_bytes()?;
-    if free < MARGIN_BYTES + ops.len() * OP_BYTES {
-        return Err(Error::Device(format!("only {} MiB of GPU memory is free; lower --kv-cache", free >> 20)));
+    if stream.context.spare_bytes()? < ops.len() * OP_BYTES {
+        return Err(Error::Device("too little GPU memory is free; lower --kv-cache".to_owned()));
     }
     stream.capture(ops)
 }

@@ -38,6 +38,8 @@ pub(crate) struct CommandBuffer {
     retired: Vec<GpuBuffer>,
     /// The step that is being recorded has this many tokens. Work that is no step has none.
     pub step_tokens: usize,
+    /// The runs so far. A list lasts only until the next.
+    pub num_runs: u64,
     graphs: Graphs,
     pub stream: Arc<Stream>,
 }
@@ -65,6 +67,7 @@ impl CommandBuffer {
             last_addition: None,
             retired: Vec::new(),
             step_tokens: 0,
+            num_runs: 0,
             graphs: Graphs::new(failed_captures),
             stream,
         }
@@ -125,6 +128,10 @@ impl CommandBuffer {
     pub fn write<T: Field>(&mut self, to: Address, records: impl ExactSizeIterator<Item = T>) {
         let words = records.len() * T::SIZE / size_of::<u32>();
         let from = self.attach(records);
+        self.copy(from, to, words);
+    }
+
+    pub fn copy(&mut self, from: Address, to: Address, words: usize) {
         self.writes.extend((words > 0).then_some(Piece { from, to, words }));
     }
 
@@ -139,7 +146,7 @@ impl CommandBuffer {
 
     /// Makes room ahead of its use, where a lack of it is an error that the GPU survives.
     pub fn grow<T>(&mut self, scratch: &mut Scratch, items: usize) -> Result<Address, Error> {
-        if scratch.0.as_ref().is_none_or(|buffer| buffer.bytes < items * size_of::<T>()) {
+        if scratch.bytes() < items * size_of::<T>() {
             let larger = self.stream.context.allocate::<T>(items)?;
             self.retired.extend(scratch.0.replace(larger));
         }
@@ -185,6 +192,7 @@ impl CommandBuffer {
     fn queue(&mut self) -> Result<(), Error> {
         self.launch_writes();
         self.settle_rows();
+        self.num_runs += 1;
         let Self { ops, staged, graphs, stream, .. } = self;
         // NCCL warns that graphs on several GPUs of one process may deadlock.
         let may_replay = (1..=GRAPH_ROWS).contains(&mem::take(&mut self.step_tokens)) && stream.is_alone();
@@ -194,6 +202,12 @@ impl CommandBuffer {
         });
         ops.clear();
         queued
+    }
+}
+
+impl Scratch {
+    pub fn bytes(&self) -> usize {
+        self.0.as_ref().map_or(0, |buffer| buffer.bytes)
     }
 }
 

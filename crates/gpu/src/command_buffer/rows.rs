@@ -46,7 +46,8 @@ pub(crate) enum Maker {
 pub(super) struct Producer {
     /// The values of its rows.
     values: Address,
-    op: usize,
+    /// Attention takes two launches, each of which writes some of the rows.
+    ops: Range<usize>,
     maker: Maker,
     outputs: Outputs,
 }
@@ -79,8 +80,10 @@ impl GpuRows {
 impl Producer {
     fn set_outputs(&mut self, ops: &mut [GpuOp], outputs: Outputs) {
         self.outputs = outputs;
-        if let GpuOp::Launch { arguments, .. } = &mut ops[self.op] {
-            outputs.write(arguments.as_mut());
+        for op in &mut ops[self.ops.clone()] {
+            if let GpuOp::Launch { arguments, .. } = op {
+                outputs.write(arguments.as_mut());
+            }
         }
     }
 
@@ -136,9 +139,17 @@ impl CommandBuffer {
     ) {
         let values = self.overwrite(x, count);
         let op = self.launch(kernel, shape, arguments);
-        let mut producer = Producer { values, op, maker, outputs: Outputs::default() };
+        let mut producer = Producer { values, ops: op..op + 1, maker, outputs: Outputs::default() };
         producer.set_outputs(&mut self.ops, Outputs { width: x.width, ..Outputs::default() });
         self.producers.push(producer);
+    }
+
+    /// Records a second kernel for the rows that have just been produced, with the same outputs.
+    pub fn produce_more<A: Field>(&mut self, kernel: Kernel<A>, shape: ([usize; 3], usize), arguments: A) {
+        let op = self.launch(kernel, shape, arguments);
+        let producer = self.producers.last_mut().expect("rows have just been produced");
+        producer.ops.end = op + 1;
+        producer.set_outputs(&mut self.ops, producer.outputs);
     }
 
     /// Returns the halves of rows, for a matrix that has these smoothing factors or none.
@@ -174,7 +185,8 @@ impl CommandBuffer {
 
     /// Returns the sums that rows are about to be made from, if the next operation can read those instead.
     pub fn sums(&self, x: &GpuRows) -> Option<Sums> {
-        let producer = self.producers.last().filter(|it| it.values == x.values.address && self.is_last(it.op))?;
+        let producer =
+            self.producers.last().filter(|it| it.values == x.values.address && self.is_last(it.ops.start))?;
         if let Maker::PlainProduct(sums) = producer.maker { Some(sums) } else { None }
     }
 
@@ -205,10 +217,10 @@ impl CommandBuffer {
 
     /// No more outputs will be asked of the kernel that made these rows.
     fn forget(&mut self, x: &GpuRows) {
-        for Producer { op, maker, outputs, .. } in self.producers.extract_if(.., |it| it.values == x.values.address) {
+        for Producer { ops, maker, outputs, .. } in self.producers.extract_if(.., |it| it.values == x.values.address) {
             let is_unread = outputs.values == Address::NULL && outputs.halves == Address::NULL;
             if is_unread && matches!(maker, Maker::PlainProduct(_)) {
-                self.ops[op] = GpuOp::Nothing;
+                self.ops[ops.start] = GpuOp::Nothing;
             }
         }
     }

@@ -140,6 +140,7 @@ library!(Cublas {
 library!(Nccl {
     ncclGetErrorString(Status) -> *const c_char;
     ncclGetLastError(Handle) -> *const c_char;
+    ncclGetVersion(*mut c_int) -> Status;
     ncclCommInitAll(*mut Handle, c_int, *const c_int) -> Status;
     ncclCommDestroy(Handle) -> Status;
     ncclAllReduce(Pointer, Pointer, usize, c_int, c_int, Handle, Handle) -> Status;

@@ -21,8 +21,11 @@ pub(crate) struct Communicator {
 impl Communicator {
     pub fn new(nccl: Nccl, contexts: &[Arc<CudaContext>]) -> Result<Arc<Self>, Error> {
         let devices = Vec::from_iter(contexts.iter().map(|context| context.device));
+        let mut version = 0;
+        // SAFETY: it writes one integer.
+        unsafe { call!(nccl, ncclGetVersion(&mut version)) }?;
         if let Some(free) = shared_memory::free_bytes().filter(|_| !have_nvlink(contexts[0].cuda, &devices)) {
-            let settings = shared_memory::nccl_settings(devices.len(), free);
+            let settings = shared_memory::nccl_settings(devices.len(), free, version);
             for (name, value) in settings.into_iter().filter(|(name, _)| env::var_os(name).is_none()) {
                 // SAFETY: NCCL takes these from the environment alone, and itself sets variables so as it starts. Rust's
                 // readers hold a lock. A C library that read on another thread at this moment would race with both.

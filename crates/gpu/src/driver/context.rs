@@ -9,6 +9,9 @@ use tailrace_model::Error;
 use super::Driver;
 use super::api::{CU_MEMHOSTALLOC_DEVICEMAP, Cuda, Handle, call};
 
+/// This much memory is left free for what a step cannot do without: its uploads, and kernels that cuBLAS has yet to load.
+const MARGIN_BYTES: usize = 384 << 20;
+
 /// An address in a GPU's memory. Zero is the null pointer.
 #[derive(Clone, Copy, Default, Hash, PartialEq)]
 pub(crate) struct Address(pub u64);
@@ -74,6 +77,11 @@ impl CudaContext {
         let (mut free, mut total) = (0, 0);
         // SAFETY: it writes two sizes.
         self.enter(|cuda| unsafe { call!(cuda, cuMemGetInfo_v2(&mut free, &mut total)) }).map(|()| free)
+    }
+
+    /// The free bytes that pictures, adapters and graphs may take.
+    pub fn spare_bytes(&self) -> Result<usize, Error> {
+        Ok(self.free_bytes()?.saturating_sub(MARGIN_BYTES))
     }
 
     /// Allocates a buffer, whose content is unspecified.

@@ -23,6 +23,7 @@ pub(crate) use self::communicator::Communicator;
 pub use self::compiler::{CompiledKernels, Compiler};
 pub(crate) use self::context::{Address, CudaContext, Failure, GpuBuffer, PinnedBuffer};
 pub use self::search::{Search, companions};
+pub(crate) use self::shared_memory::with_advice;
 pub(crate) use self::stream::{Arguments, Gemm, GpuOp, Graph, Stream};
 
 /// This is the T4's compute capability. Older GPUs lack the tensor-core instructions.

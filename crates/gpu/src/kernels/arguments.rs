@@ -311,7 +311,7 @@ declare! {
         /// The token attends to the positions `first_seen..end_seen`.
         first_seen: i32,
         end_seen: i32,
-        /// Each of the token's queries has a partial result for each span.
+        /// Each of the token's queries has a partial result for each span, unless there is only one.
         first_part: i32,
         spans: i32,
         /// Its place on RoPE's axes.
@@ -371,7 +371,6 @@ declare! {
         tasks: In<WarpTask>,
         queries: In<Octet>,
         cache: In<f16>,
-        /// Only a step whose positions are split has parts.
         parts: Out<Pair>,
         sinks: In<f32>,
         position_bias: In<f32>,
@@ -387,7 +386,7 @@ declare! {
         score_cap: f32,
     }
 
-    struct Index for index_tokens, index_groups, select_groups {
+    struct Index for index_tokens, index_groups, score_groups, select_groups {
         tokens: In<Token>,
         qk: In<f32>,
         key_norm: In<f32>,
@@ -398,8 +397,8 @@ declare! {
         scores: Out<u32>,
         selected: Out<u16>,
         selected_stride: i32,
-        rows: i32,
-        rows_at_once: i32,
+        /// The last two kernels take some rows at a time, from this one on.
+        first_row: i32,
         heads: i32,
         dim: i32,
         group: i32,

@@ -43,6 +43,8 @@ sizes! {
     MOST_VALUES = 128;
     /// The widest head, which shared memory must hold. Latent attention's are 576 wide.
     MOST_HEAD_DIM = 768;
+    /// One warp of an indexer scores the groups of this many KV blocks.
+    SCORED_BLOCKS = 4;
     BIASED_DISTANCE = MAX_BIASED_DISTANCE;
     /// A convolution's task has this many rows, so that the next does not reach back before its segment.
     CONV_ROWS = ConvSpec::MAX_REACH + 1;

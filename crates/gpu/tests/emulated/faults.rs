@@ -27,7 +27,7 @@ const FAULTS: [(&str, &str, &str); 19] = [
     // Several sequences that decode, and draft tokens that see each other.
     ("task.table[block]", "(FAULT && a.tokens[0].position ? a.tokens[0].table : task.table)[block]", "attention of 7 rows"),
     ("end_seen[side] = a.tokens[row_of(side)].end_seen", "end_seen[side] = a.tokens[row_of(side)].end_seen + (FAULT && a.tokens[row_of(side)].position == 37)", "attention of 7 rows"),
-    ("inverse = 1 / (total + sink", "inverse = (FAULT ? 1.02f : 1) / (total + sink", "ManyHeads"),
+    ("inverse = 1 / (total + sink", "inverse = (FAULT ? 1.02f : 1) / (total + sink", "attention of 39 rows"),
     ("keys[group] < last_key ||", "keys[group] + FAULT * 4000000 < last_key ||", "Sparse"),
     ("if (is_source != (index", "if ((is_source != FAULT) != (index", "convolution of 1 rows"),
     // The arg-max, and a filter.

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::json;
-use tailrace_backend::{Backend, Batch, ImageEncoder, KvType, Output, Tile, Want};
+use tailrace_backend::{AdapterWeights, Backend, Batch, ImageEncoder, KvType, Output, Tile, Want};
 use tailrace_model::{Drafting, Loaded, Options, Precision};
 
 use crate::machine::{AMPLE_MIB, Machine, exact, large_differences, logits, options};
@@ -53,7 +53,7 @@ fn an_adapter_that_the_gpu_has_no_room_for_is_read_from_the_host() {
         report.iter().filter(|line| *line == "launch copy_pieces").count()
     };
     assert!(copies(0) > 0);
-    assert_eq!(copies(1000 << 20), 0);
+    assert_eq!(copies(1300 << 20), 0);
 }
 
 /// The outputs of two texts in one step, all of whose rows want one.
@@ -84,8 +84,8 @@ fn embedders_and_rerankers_match_the_cpu() {
     }
 }
 
-fn encode(encoder: &mut dyn ImageEncoder, tile: &Tile) -> Vec<f32> {
-    encoder.begin(tile, None).unwrap();
+fn encode(encoder: &mut dyn ImageEncoder, tile: &Tile, adapter: Option<&AdapterWeights>) -> Vec<f32> {
+    encoder.begin(tile, adapter).unwrap();
     std::iter::repeat_with(|| encoder.advance().unwrap()).flatten().next().unwrap().to_vec()
 }
 
@@ -93,18 +93,33 @@ fn encode(encoder: &mut dyn ImageEncoder, tile: &Tile) -> Vec<f32> {
 fn vision_towers_run_on_the_gpu_and_match_the_cpu() {
     let machine = Machine::new(&[AMPLE_MIB * 2]);
     let mut random = fastrand::Rng::with_seed(1);
-    for name in ["idefics3", "gemma3", "qwen3_vl", "qwen3_5", "gemma4"] {
+    let plain = ["idefics3", "gemma3", "qwen3_vl", "qwen3_5", "gemma4"].map(|name| (name, false));
+    for (name, is_adapted) in plain.into_iter().chain([("idefics3", true)]) {
         let folder = tiny("../vision").join(name);
-        let mut ours = machine.load_all(&folder, exact()).unwrap().vision.unwrap();
-        let mut theirs = on_cpu(&folder, exact()).vision.unwrap();
+        let ours = machine.load_all(&folder, exact()).unwrap();
+        let adapter = is_adapted.then(|| ours.adapter_loader.load(&tiny("../vision/adapter/idefics3")).unwrap().0);
+        let [mut ours, mut theirs] = [ours, on_cpu(&folder, exact())].map(|loaded| loaded.vision.unwrap());
         let side = ours.vision.patches.size * ours.vision.patches.merge * 2;
         let tile = Tile { width: side, height: side, rgb: (0..3 * side * side).map(|_| random.u8(..)).collect() };
         let mut encoding = Vec::new();
-        let report = machine.report(|| encoding = encode(&mut *ours.encoder, &tile));
+        let report = machine.report(|| encoding = encode(&mut *ours.encoder, &tile, adapter.as_ref()));
         assert!(report.iter().any(|line| line.starts_with("launch attend")), "{name}");
-        let error = relative_error(&vec![encoding], &vec![encode(&mut *theirs.encoder, &tile)]);
+        assert_eq!(report.iter().any(|line| line == "launch shrink_rows"), is_adapted);
+        let error = relative_error(&vec![encoding], &vec![encode(&mut *theirs.encoder, &tile, adapter.as_ref())]);
         assert!(error < 0.002, "{name}: {error}");
     }
+}
+
+#[test]
+fn a_picture_that_the_gpu_has_no_room_for_is_refused_and_the_next_is_not() {
+    let machine = Machine::new(&[AMPLE_MIB * 2]);
+    let mut tower = machine.load_all(&tiny("../vision/qwen3_5"), exact()).unwrap().vision.unwrap();
+    let side = tower.vision.patches.size * tower.vision.patches.merge;
+    let tile = Tile { width: side, height: side, rgb: vec![9; 3 * side * side] };
+    fs::write(machine.file("taken"), (2900_usize << 20).to_string()).unwrap();
+    assert!(tower.encoder.begin(&tile, None).unwrap_err().to_string().contains("send a smaller one"));
+    fs::remove_file(machine.file("taken")).unwrap();
+    assert!(encode(&mut *tower.encoder, &tile, None).iter().all(|value| value.is_finite()));
 }
 
 #[test]

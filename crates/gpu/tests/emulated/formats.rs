@@ -72,6 +72,11 @@ fn quantised_weights_stay_quantised() {
     assert_eq!(bits(Levels::E4m3, ScaleType::F32, 64, Offsets::None), 8.26);
     assert_eq!(bits(Levels::Integer(4), ScaleType::F16, 64, Offsets::ZeroPoints), 4.51);
     assert_eq!(bits(Levels::E2m1, ScaleType::E4m3, 16, Offsets::None), 5.01);
+
+    // A deployment is sized by those formats, and not as if the file were in bf16.
+    let model = open(&tiny("../formats/gguf/Q4_K_M.gguf")).unwrap();
+    let [expected, in_bf16] = [model.expected_bytes_on::<Gpus>(None).unwrap(), model.bytes_on::<Gpus>(None)];
+    assert!(expected < in_bf16 * 2 / 3, "{expected} of {in_bf16}");
 }
 
 #[test]

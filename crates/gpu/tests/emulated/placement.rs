@@ -19,8 +19,8 @@ use crate::support::{random_llama, tiny};
 /// A block has keys and values of 16 tokens in 15 layers, for 2 heads that are padded to 32.
 const BLOCK_BYTES: usize = 2 * 16 * 15 * 2 * 32 * size_of::<u16>();
 /// What a GPU holds back for the model below, and that model's weights.
-const HELD_BACK_MIB: usize = 1064;
-const WEIGHTS_MIB: usize = 25;
+const HELD_BACK_MIB: usize = 1067;
+const WEIGHTS_MIB: usize = 26;
 
 /// 8,192 tokens of it take 30 MiB, and its whole context four times that.
 fn model() -> TempDir {
@@ -61,7 +61,7 @@ fn a_model_takes_the_fewest_gpus_that_hold_it_and_a_useful_context() {
     assert!(matches!(placed(&tight, Options::default()), Ok((2, 8192..))));
     assert!(matches!(placed(&tight, Options { kv_cache_bytes: Some(1 << 17), ..Options::default() }), Ok((1, _))));
 
-    let small = Machine::new(&[with_spare(0) - 6]);
+    let small = Machine::new(&[with_spare(0) - 3]);
     let Err(Error::UnfitDevice(cause)) = placed(&small, Options::default()) else { panic!() };
     assert!(cause.contains("of GPU memory") && cause.contains("use --weights int8"), "{cause}");
     let Err(Error::UnfitDevice(cause)) = placed(&small, options(2, Precision::Exact)) else { panic!() };

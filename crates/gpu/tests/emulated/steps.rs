@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering;
 
 use serde_json::json;
 use tailrace_backend::{Backend, Batch, Filters, Output, Want};
-use tailrace_model::Precision;
+use tailrace_model::{Drafting, Options, Precision};
 
-use crate::machine::{AMPLE_MIB, Machine, TOLERANCE, exact, options};
-use crate::support::{self, MODELS, edited, load, random_llama, run, tiny, tokens};
+use crate::machine::{AMPLE_MIB, Machine, TOLERANCE, exact, large_differences, options};
+use crate::support::{self, MODELS, edited, load, open, random_llama, run, tiny, tokens};
 
 const STREAMS: u32 = 64;
 
@@ -67,7 +67,8 @@ fn greedy_steps_replay_as_graphs_and_take_the_cpus_tokens() {
 
 /// What the second of three layers launches in a step of one sequence.
 fn launches_of_a_layer(machine: &Machine, precision: Precision, rows: usize) -> Vec<String> {
-    let sizes = json!({"num_hidden_layers": 3, "num_attention_heads": 64, "num_key_value_heads": 64, "head_dim": 2});
+    // So many heads fill a GPU with a short prompt, as a long one does with fewer.
+    let sizes = json!({"num_hidden_layers": 3, "num_attention_heads": 128, "num_key_value_heads": 128, "head_dim": 2});
     let mut backend = machine.load(random_llama(sizes).path(), options(1, precision)).unwrap();
     let report = machine.report(|| drop(run(&mut *backend, &[&[7].repeat(rows)], || rows)));
     let names = Vec::from_iter(report.iter().map(|line| line.trim_start_matches("launch ").to_owned()));
@@ -89,7 +90,7 @@ fn a_layer_has_no_kernel_that_only_moves_its_activations() {
     // One row's gate is spread over many blocks, so its halves take a kernel of their own.
     assert_eq!(
         launches_of_a_layer(&machine, Precision::Exact, 1).join(", "),
-        "add_and_norm, multiply_f16, rotate_heads, attend_32, merge_parts, multiply_f16, add_and_norm, multiply_f16, \
+        "add_and_norm, multiply_f16, rotate_heads, attend_32, multiply_f16, add_and_norm, multiply_f16, \
          copy_rows, multiply_f16"
     );
 }
@@ -152,4 +153,52 @@ fn a_gpu_that_fails_ends_the_step_on_all() {
         let error = backend.step_serially(&batch, &mut |_, output| panic!("{output:?}")).unwrap_err();
         assert!(error.to_string().contains("an illegal memory access"), "{error}");
     }
+}
+
+#[test]
+fn a_long_sequence_is_split_beside_a_prompt_that_is_not() {
+    let machine = Machine::new(&[AMPLE_MIB * 2]);
+    let sizes = json!({"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 2048});
+    let model = random_llama(sizes);
+    let options = Options { context: Some(2048), max_batch: 1000, ..exact() };
+    let step = |backend: &mut dyn Backend| {
+        let mut batch = Batch::new(backend.capacity());
+        let row = |position: u32, end: u32| {
+            (position * position % 70, if position + 1 == end { Want::Logits } else { Want::Nothing })
+        };
+        let long = Vec::from_iter(0..100);
+        batch.push_with_blocks(0, &long, (0..1500).map(|position| row(position, 0)));
+        backend.step_serially(&batch, &mut |_, _| ()).unwrap();
+        batch.clear();
+        // The first has 47 spans, which is more than a warp has lanes, and the second one.
+        batch.push_with_blocks(1500, &long, [row(1500, 1501)]);
+        batch.push_with_blocks(0, &[100, 101], (0..20).map(|position| row(position, 20)));
+        let mut logits = vec![Vec::new(); 2];
+        let mut keep = |row: usize, output: Output<'_>| {
+            let Output::Logits(output) = output else { panic!("{output:?}") };
+            logits[row.min(1)] = output.values.to_vec();
+        };
+        backend.step_serially(&batch, &mut keep).unwrap();
+        logits
+    };
+    let expected = step(&mut *open(model.path()).unwrap().load(&options).unwrap());
+    let mut backend = machine.load_all(model.path(), options).unwrap().model;
+    let report = machine.report(|| assert_eq!(large_differences(&step(&mut *backend), &expected), []));
+    assert!(report.contains(&"launch merge_parts".to_owned()));
+}
+
+#[test]
+fn the_steps_of_an_mtp_head_replay_whichever_slots_they_use() {
+    let machine = Machine::new(&[AMPLE_MIB * 2]);
+    let folder = support::drafts::with_head("glm4_moe");
+    let mut backend = machine.load(folder.path(), Options { drafting: Drafting::Mtp, ..exact() }).unwrap();
+    let caches = backend.capacity().caches.clone();
+    let mut batch = Batch::new(backend.capacity());
+    let mut step = |position: u32| {
+        support::drafts::fill(&mut batch, &caches, position as usize, &[7], [position, position + 1]);
+        backend.step_serially(&batch, &mut |_, _| ()).unwrap();
+    };
+    (0..3).for_each(&mut step);
+    let report = machine.report(|| step(3));
+    assert!(!report.iter().any(|line| line.starts_with("launch")), "{report:?}");
 }

@@ -21,21 +21,18 @@ enum Variant {
     Int8Cache,
     PositionBias,
     Sparse,
-    /// With so many heads that a GPU splits no positions.
-    ManyHeads,
 }
 
 pub(super) fn check<D: Load>(probe: &mut Probe<'_, D>, head_dims: &[usize]) -> Result<(), Error> {
-    use Variant::{Int8Cache, ManyHeads, Plain, PositionBias, Sparse, Windowed};
+    use Variant::{Int8Cache, Plain, PositionBias, Sparse, Windowed};
     let own_kernels = head_dims.iter().copied().zip([Plain, Windowed].into_iter().cycle());
-    let others = [(160, Plain), (128, Int8Cache), (64, Int8Cache), (16, PositionBias), (16, Sparse), (2, ManyHeads)];
+    let others = [(160, Plain), (128, Int8Cache), (64, Int8Cache), (16, PositionBias), (16, Sparse)];
     own_kernels.chain(others).try_for_each(|(dim, variant)| attention(probe, dim, variant))
 }
 
 fn attention<D: Load>(probe: &mut Probe<'_, D>, dim: usize, variant: Variant) -> Result<(), Error> {
     let is = |other| variant == other;
-    let heads =
-        if is(Variant::ManyHeads) { Heads { query: 544, kv: 544, dim } } else { Heads { query: 2, kv: 1, dim } };
+    let heads = Heads { query: 2, kv: 1, dim };
     let frequencies = probe.values(dim.div_ceil(4));
     let indexer = IndexerSpec { heads: 2, dim, group: 4, budget: 3 };
     let spec = AttentionSpec {
@@ -64,12 +61,11 @@ fn attention<D: Load>(probe: &mut Probe<'_, D>, dim: usize, variant: Variant) ->
     let o_proj = probe.matrix(Format::F16, FEATURES, heads.query * dim)?;
 
     let prompts = [AttentionSegment::new(0, 37, &[4, 0, 3]), AttentionSegment::new(0, 2, &[5])];
-    // The first goes on with two draft tokens.
+    // A GPU splits the positions of the first, which goes on with two draft tokens.
     let [long, short] =
         [(prompts[0], 3), (prompts[1], 1)].map(|(it, rows)| AttentionSegment::new(it.num_tokens, rows, it.blocks));
     let steps = [&prompts[..], &[long, short, AttentionSegment::new(0, 3, &[2])]];
-    let only_short = [&[prompts[1], AttentionSegment::new(0, 1, &[2])][..]];
-    for segments in if is(Variant::ManyHeads) { &only_short[..] } else { &steps } {
+    for segments in steps {
         let count = segments.iter().map(|segment| segment.num_tokens).sum();
         let [x, indexer_qk] = [probe.rows(count, FEATURES)?, probe.rows(count, (indexer.heads + 1) * dim)?];
         let [mut qkv, mut attended, mut out] =

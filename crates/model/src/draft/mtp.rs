@@ -35,7 +35,6 @@ pub(crate) struct WithMtp<D: Device> {
     joined: D::Rows,
     /// `[slot, hidden_size]`: the cache group of hidden states.
     states: D::Rows,
-    zeros: Vec<f32>,
 }
 
 impl<D: Device> WithMtp<D> {
@@ -53,7 +52,6 @@ impl<D: Device> WithMtp<D> {
             previous: device.new_rows(capacity.step_tokens, hidden_size, false)?,
             joined: device.new_rows(capacity.step_tokens, 2 * hidden_size, true)?,
             states: device.new_rows(slots, hidden_size, false)?,
-            zeros: vec![0.0; hidden_size],
             norms: [spec.embedding_norm, spec.hidden_norm],
             proj: spec.proj,
             hidden_size,
@@ -70,29 +68,24 @@ impl<D: Device> WithMtp<D> {
     /// Fills `previous`. A segment's first row has it from its sequence's state, and the others from `hidden`.
     fn shift_hidden(&mut self, batch: &Batch) {
         let segments = self.state_segments(batch);
-        let area = |rows: Range<usize>| Area { rows, columns: 0..self.hidden_size };
         let device = &mut self.head.first_shard().device;
         device.clear(&mut self.previous, batch.tokens().len());
         for StateSegment { rows: Range { start, end }, source, .. } in segments {
             if let Some(slot) = source.map(|slot| slot as usize) {
-                device.add_area(&self.states, area(slot..slot + 1), 1.0, &mut self.previous, area(start..start + 1));
+                device.copy_rows(&self.states, slot..slot + 1, &mut self.previous, start);
             }
-            if start + 1 < end {
-                device.add_area(&self.hidden, area(start..end - 1), 1.0, &mut self.previous, area(start + 1..end));
-            }
+            device.copy_rows(&self.hidden, start..end - 1, &mut self.previous, start + 1);
         }
     }
 
     /// This ends a step of the head.
     fn save_hidden(&mut self, batch: &Batch) -> Result<(), Error> {
         let segments = self.state_segments(batch);
-        let area = |row: usize| Area { rows: row..row + 1, columns: 0..self.hidden_size };
         let device = &mut self.head.first_shard().device;
         for segment in segments {
             for save in segment.saves {
-                let (row, slot) = (segment.rows.start + save.num_rows - 1, save.slot as usize);
-                device.write(&self.zeros, &mut self.states, slot, 0);
-                device.add_area(&self.hidden, area(row), 1.0, &mut self.states, area(slot));
+                let row = segment.rows.start + save.num_rows - 1;
+                device.copy_rows(&self.hidden, row..row + 1, &mut self.states, save.slot as usize);
             }
         }
         device.finish()

@@ -267,11 +267,16 @@ impl Model {
         Outline::assumed(&self.spec, precision).bytes::<H>()
     }
 
-    /// Returns the size of the weights on a CPU. It is the true size for a compiled or a quantised model.
+    /// See [`Model::expected_bytes_on`].
     pub fn expected_bytes(&self, precision: Option<Precision>) -> Result<usize, Error> {
+        self.expected_bytes_on::<Processor>(precision)
+    }
+
+    /// Returns the size of the weights. For a compiled or a quantised model, it goes by their true formats.
+    pub fn expected_bytes_on<H: Hardware>(&self, precision: Option<Precision>) -> Result<usize, Error> {
         match self.compiled.is_some() || self.source.may_be_quantized()? {
-            true => Ok(self.locate(precision)?.outline()?.bytes::<Processor>()),
-            false => Ok(self.least_bytes(precision.unwrap_or_default())),
+            true => Ok(self.locate(precision)?.outline()?.bytes::<H>()),
+            false => Ok(self.bytes_on::<H>(precision)),
         }
     }
 

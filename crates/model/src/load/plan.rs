@@ -126,7 +126,7 @@ impl<'a> Outline<'a> {
             available: None,
             is_dedicated: false,
             weight_bytes: matrices.into_iter().map(H::matrix_bytes).sum(),
-            working_bytes: H::working_bytes(&step),
+            working_bytes: H::RESERVED_BYTES + H::step_bytes(&step),
             state_bytes: recurrent_caches.map(|cache| state_bytes(cache.spec)).sum(),
             block_bytes: [full_bytes, window_bytes],
             window_span: widest_window.map_or(0, |window| window_span(window, limits.step_tokens)),
@@ -242,7 +242,7 @@ impl Planner<'_> {
             budgets[0].weight_bytes += tower.bytes::<H>();
             // A CPU keeps only the activations, and finds the rest in what its caches leave.
             budgets[0].working_bytes +=
-                vision::working_bytes(tower.spec, KEPT_PATCHES) / if H::Device::IS_GPU { 1 } else { 2 };
+                vision::working_bytes::<H::Device>(tower.spec, KEPT_PATCHES) / if H::Device::IS_GPU { 1 } else { 2 };
         }
         match memory {
             Memory::Shared(available) => {
@@ -258,10 +258,10 @@ impl Planner<'_> {
     }
 }
 
-/// Adds a second model to a budget. On a CPU, the working memory of the first has room for both.
+/// Adds a second model to a budget.
 fn take_in_model<H: Hardware>(budget: &mut Budget, other: Budget) {
     budget.take_in(&other);
-    budget.working_bytes += if H::Device::IS_GPU { other.working_bytes } else { 0 };
+    budget.working_bytes += other.working_bytes - H::RESERVED_BYTES;
 }
 
 #[cfg(test)]

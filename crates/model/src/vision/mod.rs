@@ -5,8 +5,8 @@ mod projector;
 
 use tailrace_arch::{ModelSpec, Vision};
 use tailrace_backend::{
-    AdapterWeights, BLOCK_TOKENS, Backend, Batch, Encoding, Epilogue, Error, GateFunction, Gating, ImageEncoder, Tile,
-    Want,
+    AdapterWeights, BLOCK_TOKENS, Backend, Batch, Device, Encoding, Epilogue, Error, GateFunction, Gating,
+    ImageEncoder, Tile, Want,
 };
 
 use self::patches::Grid;
@@ -45,9 +45,12 @@ impl<D: Load> Tower<D> {
 
     fn new_work(&self, num_patches: usize) -> Result<Work<D>, Error> {
         let tower = &self.vision.tower;
-        let needed = working_bytes(tower, num_patches);
+        let needed = working_bytes::<D>(tower, num_patches);
         if self.device.free_bytes().is_some_and(|free| free < needed) {
-            return Err(Error(format!("encoding it needs {} MiB of free memory; send a smaller one", needed >> 20)));
+            return Err(Error(format!(
+                "encoding it needs {} MiB of free memory; send a smaller one, or lower --kv-cache",
+                needed >> 20
+            )));
         }
         let capacity = one_sequence(tower, num_patches, 1);
         let batch = Batch::new(&capacity);
@@ -57,8 +60,9 @@ impl<D: Load> Tower<D> {
 }
 
 /// What encoding a tile takes: its activations, and about as much again for the projectors and the products' own copies.
-pub(crate) fn working_bytes(tower: &ModelSpec, num_patches: usize) -> usize {
-    2 * num_patches * shard::values_per_row(tower, Rank::ALONE) * size_of::<f32>()
+/// A GPU holds the products' sums too.
+pub(crate) fn working_bytes<D: Device>(tower: &ModelSpec, num_patches: usize) -> usize {
+    (2 + usize::from(D::IS_GPU)) * num_patches * shard::values_per_row(tower, Rank::ALONE) * size_of::<f32>()
 }
 
 impl<D: Load> ImageEncoder for Tower<D> {
@@ -88,6 +92,7 @@ impl<D: Load> ImageEncoder for Tower<D> {
             return Err(Error("no tile has been begun".to_owned()));
         };
         let _step = device.begin_step();
+        runner.first_shard().begin_attention(batch);
         runner.advance(*num_blocks_run, batch)?;
         *num_blocks_run += 1;
 
