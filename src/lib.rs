@@ -30,7 +30,6 @@ use tailrace_checkpoint::TextFiles;
 use tailrace_checkpoint::read_text;
 use tailrace_client::Client;
 pub use tailrace_client::{Dialect, Options as RemoteOptions};
-use tailrace_core::filled;
 pub use tailrace_core::{
     AdapterInfo, Adapters, Answer, BoxFuture, Candidate, ChatOptions, ClassifyOptions, Constraint, EmbedOptions, End,
     Error, ErrorKind, Event, EventStream, FinishReason, Generate, Image, ImageSource, Implied, Label, MemoryUse,
@@ -166,7 +165,7 @@ fn start(id: &str, stored: &Model, files: TextFiles, options: &Options) -> Resul
         vision: vision.map(|it| (it.vision, it.encoder)),
         adapter_loader: Some(adapter_loader),
         own_adapter,
-        memory: Some(filled!(MemoryUse { model_bytes: memory.model_bytes, cache_bytes: memory.cache_bytes })),
+        memory: Some(MemoryUse { model_bytes: memory.model_bytes, cache_bytes: memory.cache_bytes }),
     };
     if let Some(pooler) = stored.pooler() {
         let loaded = device.load(stored, None, &for_model)?;

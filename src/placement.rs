@@ -15,7 +15,7 @@ pub(crate) enum Device {
 
 fn find_gpus() -> Result<Gpus, Error> {
     let kernel_cache = HubSettings::from_env().own_cache.join("kernels");
-    Ok(Gpus::find(Search::from_env(), Some(kernel_cache))?)
+    Gpus::find(Search::from_env(), Some(kernel_cache))
 }
 
 impl Device {

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use tailrace_core::{Answer, End, Event, FinishReason, Piece, Start, filled};
+use tailrace_core::{Answer, End, Event, FinishReason, Piece, Start,};
 use tailrace_wire::{Body, Call, Context, Dialect, Route};
 
 const DIALECTS: [Dialect; 5] =
@@ -26,10 +26,10 @@ const ROUTES: [Route; 15] = [
 ];
 
 fn reply(Call { requests, stream, mut writer, .. }: Call) {
-    let piece = filled!(Piece { text: "é ".to_owned(), is_last: true });
-    let end = filled!(End { reason: FinishReason::Length });
+    let piece = Piece { text: "é ".to_owned(), is_last: true, ..Piece::default() };
+    let end = End { reason: FinishReason::Length, ..End::default() };
     if !stream {
-        let answer = filled!(Answer { pieces: vec![piece], end });
+        let answer = Answer { pieces: vec![piece], end, ..Answer::default() };
         return drop(writer.whole(vec![answer; requests.len()]));
     }
     for choice in 0..requests.len() {

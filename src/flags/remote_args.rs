@@ -10,8 +10,9 @@ use crate::{Dialect, Options};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Remote endpoint")]
 pub struct RemoteArgs {
-    /// tgi, lmi, lmi-outputs, jumpstart, openai, torchserve, text, labels or tei. It is what a remote endpoint takes; for a
-    /// model that is served, it settles what a request's body cannot
+    /// tgi, lmi, lmi-outputs, jumpstart, openai, converse, torchserve, text, labels or tei. For a remote endpoint, the
+    /// format that it takes. For a served model, the reply format for {"inputs": ...} requests, which TGI, LMI and
+    /// JumpStart answer differently
     #[arg(long, env = "TAILRACE_DIALECT")]
     dialect: Option<Dialect>,
 

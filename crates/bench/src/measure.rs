@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
-use tailrace_core::{Error, ErrorKind, Event, EventStream, Generate, Piece, Request, Task, Token, Usage, filled};
+use tailrace_core::{Error, ErrorKind, Event, EventStream, Generate, Piece, Request, Task, Token, Usage};
 
 use crate::Subject;
 use crate::counter::CountedBy;
@@ -77,7 +77,7 @@ impl Heard {
         }
         // A reranker's label is no answer to show.
         self.text.clear();
-        Ok(filled!(Usage { prompt_tokens, completion_tokens: Some(0) }))
+        Ok(Usage { prompt_tokens, completion_tokens: Some(0), ..Usage::default() })
     }
 
     async fn follow(&mut self, mut events: EventStream) -> Result<Usage, Error> {
@@ -185,7 +185,7 @@ mod tests {
         let (began, mut heard) = (Instant::now(), Heard::default());
         let at = |ms| began + Duration::from_millis(ms);
         for (ms, text, num_tokens) in chunks {
-            heard.add(&filled!(Piece { text: text.to_owned(), num_tokens }), at(ms));
+            heard.add(&Piece { text: text.to_owned(), num_tokens, ..Piece::default() }, at(ms));
         }
         let (name, target, parameters) = Default::default();
         let subject = Subject {
@@ -209,7 +209,7 @@ mod tests {
             length: Length::default(),
         };
         let item = Item::new(Prompt::Text(String::new())).into();
-        let outcome = Ok(filled!(Usage { completion_tokens: stated }));
+        let outcome = Ok(Usage { completion_tokens: stated, ..Usage::default() });
         Measured { number: 0, item, began, lag: Duration::ZERO, ended: at(700), heard, outcome }
             .into_record(0, 0.0, &subject)
     }
@@ -222,7 +222,7 @@ mod tests {
         let uncounted = record(&[200, 300], None);
         assert_eq!((uncounted.output_tokens, uncounted.tpot_ms), (None, None));
         assert_eq!([record(&[200], Some(1)).tpot_ms, record(&[200], Some(9)).tpot_ms], [None; 2]);
-        assert!(!holds_a_token(&filled!(Piece { is_last: true })));
+        assert!(!holds_a_token(&Piece { is_last: true, ..Piece::default() }));
     }
 
     #[test]

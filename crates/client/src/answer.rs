@@ -8,9 +8,7 @@ use futures_util::{StreamExt, stream};
 use reqwest::Response;
 use reqwest::header::CONTENT_TYPE;
 use tailrace_aws::root_cause;
-use tailrace_core::{
-    End, Error, ErrorKind, Event, EventStream, FinishReason, Piece, Request, Start, StopFilter, filled,
-};
+use tailrace_core::{End, Error, ErrorKind, Event, EventStream, FinishReason, Piece, Request, Start, StopFilter};
 use tailrace_wire::sagemaker::EVENT_STREAM;
 use tailrace_wire::{DecodeError, Decoder, Dialect, Outgoing};
 
@@ -93,7 +91,7 @@ impl Listener {
             heeds_stops: outgoing.has_stop_strings,
             stopped_at: None,
             pieces: Vec::new(),
-            ready: [Ok(Event::Start(filled!(Start { seed: request.sampling.seed, variant })))].into(),
+            ready: [Ok(Event::Start(Start { seed: request.sampling.seed, variant, ..Start::default() }))].into(),
             _in_use: in_use,
         }
     }
@@ -153,7 +151,7 @@ impl Listener {
         if self.stopped_at.is_none() {
             let text;
             (text, self.stopped_at) = self.stops.push(&self.echo.strip(String::new(), true), true);
-            self.ready.extend((!text.is_empty()).then(|| Ok(Event::Piece(filled!(Piece { text })))));
+            self.ready.extend((!text.is_empty()).then(|| Ok(Event::Piece(Piece { text, ..Piece::default() }))));
         }
         if let Some(mut response) = self.response.take().filter(|_| result.is_ok() && self.decoder.is_over()) {
             tokio::spawn(tokio::time::timeout(

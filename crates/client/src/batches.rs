@@ -2,7 +2,7 @@
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tailrace_aws::root_cause;
-use tailrace_core::{Error, ErrorKind, Event, EventStream, Request, Start, filled};
+use tailrace_core::{Error, ErrorKind, Event, EventStream, Request, Start};
 use tailrace_wire::{Batch, DecodeError, Dialect};
 
 use crate::Client;
@@ -30,7 +30,8 @@ impl Client {
         let (reply, _) = sent.map_err(|error| from_text(batch.start, error))?;
         let variant = reply.variant();
         let ends = batch.read(&self.read_whole(reply).await?)?;
-        let events = |end| [Ok(Event::Start(filled!(Start { variant: variant.clone() }))), Ok(Event::End(end))];
+        let events =
+            |end| [Ok(Event::Start(Start { variant: variant.clone(), ..Start::default() })), Ok(Event::End(end))];
         Ok(ends.into_iter().map(|end| stream::iter(events(end)).boxed()).collect())
     }
 

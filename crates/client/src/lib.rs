@@ -16,14 +16,13 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use reqwest::redirect::Policy;
 use tailrace_aws::{install_tls, root_cause, trust_ca_bundle};
 use tailrace_core::{
-    BoxFuture, Error, ErrorKind, EventStream, Generate, Message, ModelInfo, Prompt, Request, Stats, Task, filled,
+    BoxFuture, Error, ErrorKind, EventStream, Generate, Message, ModelInfo, Prompt, Request, Stats, Task,
 };
 pub use tailrace_wire::Dialect;
 use tailrace_wire::{Outgoing, is_context_overflow};
 
 use crate::answer::Listener;
 use crate::sagemaker::Waking;
-#[doc(hidden)]
 pub use crate::secrets::Secrets;
 use crate::target::{Purpose, Target};
 
@@ -51,10 +50,8 @@ pub struct Options {
     /// They replace any of the same name.
     pub headers: Vec<(String, String)>,
     /// A text prompt is the whole body, and the URL is used as it is.
-    #[doc(hidden)]
     pub verbatim: bool,
     /// Credentials that such a body holds. Like those of the URL and the headers, they are struck out of errors.
-    #[doc(hidden)]
     pub secrets: Vec<String>,
     pub connect_timeout: Duration,
     /// For the reply's head, and then for each of its parts.
@@ -126,13 +123,14 @@ impl Client {
         let http = reqwest::Client::builder().user_agent(concat!("tailrace/", env!("CARGO_PKG_VERSION")));
         let http = if target.is_url() { http } else { trust_ca_bundle(http).map_err(account::denied)? };
         let http = http.redirect(Policy::none()).connect_timeout(options.connect_timeout).build();
-        let info = filled!(ModelInfo {
+        let info = ModelInfo {
             id: target.to_string(),
             has_chat_template: true,
             reads_images: true,
             is_classifier: options.dialect == Some(Dialect::Labels),
-            device: "remote".to_owned()
-        });
+            device: "remote".to_owned(),
+            ..ModelInfo::default()
+        };
         let http = http
             .map_err(|error| Error::new(ErrorKind::Failed, format!("cannot set up HTTPS: {}", root_cause(&error))))?;
         let waking = Waking::new(options.wake_timeout);
@@ -140,13 +138,11 @@ impl Client {
     }
 
     /// Whether the endpoint is known to lay out chats by itself.
-    #[doc(hidden)]
     pub fn takes_messages(&self) -> bool {
         matches!(self.dialect(), Some(Dialect::OpenAi | Dialect::Converse)) && !self.target.is_for_prompts()
     }
 
     /// The dialect that the options give, or that the target's URL shows.
-    #[doc(hidden)]
     pub fn dialect_of(target: &str, options: &Options) -> Option<Dialect> {
         options.dialect.or_else(|| Target::parse(target, options).ok()?.dialect())
     }
@@ -156,7 +152,6 @@ impl Client {
     }
 
     /// The credentials that it sends.
-    #[doc(hidden)]
     pub fn secrets(&self) -> Arc<Secrets> {
         self.target.secrets()
     }
@@ -256,6 +251,6 @@ impl Generate for Client {
 
     /// The endpoint is not asked.
     fn health(&self) -> Result<Stats, Error> {
-        Ok(filled!(Stats { running: Arc::strong_count(&self.in_use) - 1 }))
+        Ok(Stats { running: Arc::strong_count(&self.in_use) - 1, ..Stats::default() })
     }
 }

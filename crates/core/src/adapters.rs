@@ -18,7 +18,6 @@ pub trait Adapters: Send + Sync {
 }
 
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct NewAdapter {
     pub name: String,
     /// A folder on this machine, as PEFT saves one.
@@ -32,7 +31,6 @@ pub struct NewAdapter {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct AdapterInfo {
     pub name: String,
     pub folder: PathBuf,

@@ -15,7 +15,6 @@ pub enum Event {
 }
 
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Start {
     /// The seed in use; `None` if the request is greedy.
     pub seed: Option<u64>,
@@ -42,7 +41,6 @@ impl PartialEq for Start {
 
 /// One token, and the text that became certain with it. From a remote endpoint it is one record, of any number of tokens.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Piece {
     /// Whole characters only. It is empty for a special token, and lags while a character or a
     /// possible stop string is unfinished.
@@ -63,7 +61,6 @@ pub struct Piece {
 
 /// A call, or in a [`Piece`] a part of one. Only its first part has the `id`, and as a rule all of the `name`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct ToolCall {
     /// Among the answer's calls.
     pub index: usize,
@@ -76,7 +73,6 @@ pub struct ToolCall {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Label {
     pub name: String,
     /// Or the logit, of a regression or where the request asks for that.
@@ -84,7 +80,6 @@ pub struct Label {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Token {
     pub id: u32,
     /// How the token is spelled, which need not be whole characters.
@@ -100,7 +95,6 @@ pub struct Token {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Candidate {
     pub id: u32,
     pub bytes: Vec<u8>,
@@ -109,7 +103,6 @@ pub struct Candidate {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct End {
     pub reason: FinishReason,
     pub usage: Usage,
@@ -132,7 +125,6 @@ pub enum FinishReason {
 
 /// A count is `None` if a remote endpoint did not state it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Usage {
     pub prompt_tokens: Option<usize>,
     /// Prompt tokens that the prefix cache supplied.
@@ -147,7 +139,6 @@ pub struct Usage {
 
 /// A whole event stream, folded. Unstreamed replies are made from it, so they cannot differ from streamed ones.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Answer {
     pub start: Start,
     pub pieces: Vec<Piece>,

@@ -20,31 +20,17 @@ pub use event::{Answer, Candidate, End, Event, FinishReason, Label, Piece, Start
 pub use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream, StreamExt, TryStreamExt};
 pub use image::{Image, ImageSource, MAX_IMAGE_BYTES};
-pub use request::{ChatOptions, Constraint, Implied, Message, NextTurn, Prompt, Request, ToolChoice};
-#[doc(hidden)]
-pub use request::{Function, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS};
+pub use request::{
+    ChatOptions, Constraint, Function, Implied, MAX_STOP_STRINGS, MAX_TOP_LOGPROBS, Message, NextTurn, Prompt, Request,
+    ToolChoice,
+};
 pub use sampling::Sampling;
-#[doc(hidden)]
 pub use stop::StopFilter;
 pub use task::{EmbedOptions, Task};
-#[doc(hidden)]
 pub use utf8::settled_len;
 
 /// A `Start`, any number of `Piece`s and an `End`; an error cuts it short. Dropping it cancels the work.
 pub type EventStream = BoxStream<'static, Result<Event, Error>>;
-
-/// A struct literal whose other fields have their defaults. Outside this crate, `#[non_exhaustive]` forbids a plain one.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! filled {
-    ($kind:ident { $($field:ident $(: $value:expr)?),+ $(,)? }) => {{
-        let mut filled = $kind::default();
-        $(filled.$field = $crate::filled!(@value $field $(, $value)?);)+
-        filled
-    }};
-    (@value $field:ident) => { $field };
-    (@value $field:ident, $value:expr) => { $value };
-}
 
 /// Something that generates, classifies, embeds or reranks text.
 pub trait Generate: Send + Sync {
@@ -93,7 +79,6 @@ fn no_tokenizer() -> Error {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct PromptToken {
     pub id: u32,
     /// The token as its vocabulary spells it, such as `Ġthe`.
@@ -101,7 +86,6 @@ pub struct PromptToken {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct TokenSpan {
     pub id: u32,
     /// Its bytes in the text. A token that the tokenizer added has none.
@@ -109,7 +93,6 @@ pub struct TokenSpan {
 }
 
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct ModelInfo {
     pub id: String,
     /// The most tokens that a prompt and its answer may have together, if that is known.
@@ -144,7 +127,6 @@ impl ModelInfo {
 
 /// What a model takes, over all of its devices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct MemoryUse {
     /// With the buffers of a step.
     pub model_bytes: usize,
@@ -153,7 +135,6 @@ pub struct MemoryUse {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Stats {
     /// Neither this nor `waiting` counts background requests.
     pub running: usize,

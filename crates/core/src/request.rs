@@ -94,7 +94,6 @@ pub struct Message {
 
 /// How a [`Prompt::Chat`] is laid out and answered.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct ChatOptions {
     /// As OpenAI describes them: `{"type": "function", "function": {"name", "parameters"}}`.
     pub tools: Vec<Value>,

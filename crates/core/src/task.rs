@@ -13,7 +13,6 @@ pub enum Task {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct EmbedOptions {
     /// Whether the vector is scaled to length 1. `None` is the model's own choice.
     pub normalize: Option<bool>,

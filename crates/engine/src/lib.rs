@@ -47,7 +47,6 @@ use tailrace_backend::{AdapterLoader, Backend, ImageEncoder, Placement};
 use tailrace_checkpoint::TextFiles;
 use tailrace_core::{
     Adapters, BoxFuture, Error, EventStream, Generate, MemoryUse, ModelInfo, PromptToken, Request, Stats, TokenSpan,
-    filled,
 };
 pub use templated::Templated;
 pub use text::{ChatFeatures, Text, TextError, ToolSupport, token_counter};
@@ -203,7 +202,7 @@ impl Engine {
         let capacity = backend.capacity();
         let max_requests = capacity.max_batch.saturating_add(options.max_queue);
         let Placement { description, shards, is_on_gpu, failed_graph_captures } = backend.placement();
-        let mut info = filled!(ModelInfo {
+        let mut info = ModelInfo {
             id: id.to_owned(),
             context: Some(Limits::of(capacity).max_len()),
             max_batch: Some(capacity.max_batch),
@@ -212,7 +211,8 @@ impl Engine {
             device: description,
             tensor_parallel: Some(shards),
             is_on_gpu,
-        });
+            ..ModelInfo::default()
+        };
         match &input {
             InputProcessor::Generator(input) => info.has_chat_template = input.text.template_error().is_none(),
             InputProcessor::Pooler(input) => match &input.pooler.meaning {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use axum::http::HeaderMap;
-use tailrace_core::{Error, ErrorKind, Request, Stats, filled};
+use tailrace_core::{Error, ErrorKind, Request, Stats};
 use tailrace_wire::{Body, Context, Need, check_adapter_name};
 
 use crate::{Served, unix_time};
@@ -24,14 +24,14 @@ impl<'a> Choice<'a> {
     }
 
     pub fn context(&self, always_stream: bool) -> Context<'_> {
-        let mut context = Context::default();
-        context.model = self.adapter.as_deref().unwrap_or(self.served.name());
-        context.now = unix_time();
-        context.always_stream = always_stream;
-        context.classifies = self.served.model.model().is_classifier;
-        context.embeds = self.served.embeds();
-        context.profile = self.served.profile;
-        context
+        Context {
+            model: self.adapter.as_deref().unwrap_or(self.served.name()),
+            now: unix_time(),
+            always_stream,
+            classifies: self.served.model.model().is_classifier,
+            embeds: self.served.embeds(),
+            profile: self.served.profile,
+        }
     }
 
     /// Gives a request its adapter, by the name that the model knows it by.
@@ -142,12 +142,13 @@ impl Models {
     pub fn health(&self) -> Result<Stats, Error> {
         self.0.iter().try_fold(Stats::default(), |sum, served| {
             let stats = served.model.health()?;
-            Ok(filled!(Stats {
+            Ok(Stats {
                 running: sum.running + stats.running,
                 waiting: sum.waiting + stats.waiting,
                 kv_blocks_used: sum.kv_blocks_used + stats.kv_blocks_used,
                 kv_blocks_total: sum.kv_blocks_total + stats.kv_blocks_total,
-            }))
+                ..Stats::default()
+            })
         })
     }
 }

@@ -7,7 +7,7 @@ use axum::http::Request as HttpRequest;
 use futures_util::future::join;
 use futures_util::{FutureExt, StreamExt, stream};
 use tailrace_core::{
-    BoxFuture, End, Error, ErrorKind, Event, EventStream, Generate, ModelInfo, Piece, Request, Start, Stats, filled,
+    BoxFuture, End, Error, ErrorKind, Event, EventStream, Generate, ModelInfo, Piece, Request, Start, Stats,
 };
 use tailrace_server::{Options, Served, Server};
 use tower::ServiceExt;
@@ -16,7 +16,7 @@ struct BreaksOff(ModelInfo);
 
 impl Generate for BreaksOff {
     fn generate(&self, _: Request) -> BoxFuture<'_, Result<EventStream, Error>> {
-        let piece = filled!(Piece { text: " so far ".to_owned() });
+        let piece = Piece { text: " so far ".to_owned(), ..Piece::default() };
         let events = [
             Ok(Event::Start(Start::default())),
             Ok(Event::Piece(piece)),
@@ -145,7 +145,7 @@ impl Generate for Counting {
 
 #[tokio::test]
 async fn a_call_for_many_answers_is_one_request_to_the_model() {
-    let model = Arc::new(Counting(filled!(ModelInfo { max_batch: Some(64) }), Mutex::default()));
+    let model = Arc::new(Counting(ModelInfo { max_batch: Some(64), ..ModelInfo::default() }, Mutex::default()));
     let server = loading();
     server.set_models(vec![Served::new(model.clone())]).unwrap();
     let [many, one] = [r#"{"prompt": "many", "n": 100}"#, r#"{"prompt": "one"}"#];

@@ -8,7 +8,6 @@ use crate::{Dialect, JSON};
 
 /// What a reply needs that its request does not say.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct Context<'a> {
     pub model: &'a str,
     /// Seconds since 1970.
@@ -24,7 +23,6 @@ pub struct Context<'a> {
 
 /// Which container an endpoint stands in for, where a body cannot tell.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Profile {
     pub dialect: Dialect,
     /// For plain text, which has no way to say it.
@@ -36,7 +34,6 @@ pub struct Profile {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum LmiFormat {
     Json,
     JsonLines,
@@ -44,7 +41,6 @@ pub enum LmiFormat {
 }
 
 /// A request body, understood.
-#[non_exhaustive]
 pub struct Call {
     /// One for each choice of the reply.
     pub requests: Vec<Request>,
@@ -92,7 +88,6 @@ pub trait Writer: Send {
 
 /// A whole HTTP reply.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct Reply {
     pub status: u16,
     pub content_type: &'static str,

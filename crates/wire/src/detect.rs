@@ -20,7 +20,6 @@ const OF_GENERATION: [&str; 6] = ["max_new_tokens", "max_tokens", "do_sample", "
 const OF_EMBEDDING: [&str; 2] = ["normalize", "dimensions"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Route {
     /// Any body will do.
     Invocations,

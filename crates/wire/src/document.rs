@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use serde_json::Value;
-use tailrace_core::{Answer, Error, Event, Piece, Request, Start, filled};
+use tailrace_core::{Answer, Error, Event, Piece, Request, Start};
 
 use crate::{Call, Dialect, JSON, Reply, Writer};
 
@@ -50,7 +50,7 @@ impl<F: Fn(&[Answer]) -> Reply + Send> Writer for DocumentWriter<F> {
             Event::Piece(piece) => self.begun[choice].1.push(piece),
             Event::End(end) => {
                 let (start, pieces) = std::mem::take(&mut self.begun[choice]);
-                self.ended[choice] = Some(filled!(Answer { start, pieces, end }));
+                self.ended[choice] = Some(Answer { start, pieces, end });
             }
         }
         Vec::new()

@@ -44,7 +44,6 @@ pub(crate) fn responses_code(error: &Error) -> &'static str {
 
 impl Dialect {
     /// The reply to a request that failed before its first byte was sent.
-    #[doc(hidden)]
     pub fn error(self, error: &Error) -> Reply {
         let is_djl = self.is_djl();
         let status = match error.kind() {
@@ -74,7 +73,6 @@ impl Dialect {
     }
 
     /// For what HTTP itself has a status for, such as a missing key.
-    #[doc(hidden)]
     pub fn error_with_status(self, error: &Error, status: u16) -> Reply {
         let body = match self {
             _ if self.is_djl() => json!({"error": error.message(), "code": status}),

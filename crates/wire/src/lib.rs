@@ -25,7 +25,6 @@ mod jumpstart;
 mod known;
 mod labels;
 mod lmi;
-#[doc(hidden)]
 pub mod openai;
 mod outgoing;
 mod parameters;
@@ -33,7 +32,6 @@ mod python;
 mod ray;
 mod responses;
 mod retrieval;
-#[doc(hidden)]
 pub mod sagemaker;
 mod settings;
 mod stop_reason;
@@ -51,7 +49,6 @@ pub use dialect::Dialect;
 pub use outgoing::Outgoing;
 
 // For Tailrace's own server, and no part of the public API.
-#[doc(hidden)]
 pub use self::{
     adapters::check_adapter_name,
     call::{Call, Context, LmiFormat, Profile, Reply, Writer},

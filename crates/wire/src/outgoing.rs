@@ -6,7 +6,6 @@ use crate::settings::{self, Settings};
 use crate::{Dialect, JSON, converse, jumpstart, labels, lmi, openai, text, tgi};
 
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Outgoing {
     pub content_type: &'static str,
     pub accept: Option<&'static str>,
@@ -20,7 +19,6 @@ pub struct Outgoing {
 
 impl Outgoing {
     /// For a request with no limit, where the far side's own would be 16 or 30.
-    #[doc(hidden)]
     pub const PLENTY_OF_TOKENS: usize = settings::PLENTY_OF_TOKENS;
 
     /// A body that its caller has written.

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde_json::{Value, json};
 use tailrace_core::{
-    Answer, Candidate, End, Error, Event, FinishReason, MAX_TOP_LOGPROBS, Piece, Prompt, Request, Token, filled,
+    Answer, Candidate, End, Error, Event, FinishReason, MAX_TOP_LOGPROBS, Piece, Prompt, Request, Token,
 };
 
 use crate::choices::Choices;
@@ -202,7 +202,7 @@ impl Writer for TokenWriter {
             Event::Piece(piece) => return self.record(&piece, None),
             Event::End(end) => {
                 // A remote endpoint may not have said which piece was its last.
-                let marker = || filled!(Piece { token: filled!(Token { special: true }) });
+                let marker = || Piece { token: Token { special: true, ..Token::default() }, ..Piece::default() };
                 let last = self.last.take().unwrap_or_else(marker);
                 return self.record(&last, Some(&end));
             }

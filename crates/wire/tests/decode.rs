@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use tailrace_core::{Answer, End, FinishReason, Piece, filled};
+use tailrace_core::{Answer, End, FinishReason, Piece};
 use tailrace_wire::{Decoder, Dialect, sagemaker};
 
 /// In the form of a vector's `expect`.
@@ -147,7 +147,7 @@ fn fold(records: impl IntoIterator<Item = Value>) -> Result<Answer, String> {
         String::from_iter(records.into_iter().map(|record| format!("data: {record}\n\n"))) + "data: [DONE]\n\n";
     let (mut decoder, mut pieces) = (Decoder::new(None), Vec::new());
     decoder.push(stream.as_bytes(), &mut pieces).map_err(|error| error.summary().to_owned())?;
-    Ok(filled!(Answer { pieces, end: End::from(decoder.outcome().clone()) }))
+    Ok(Answer { pieces, end: End::from(decoder.outcome().clone()), ..Answer::default() })
 }
 
 fn delta(delta: Value) -> Value {

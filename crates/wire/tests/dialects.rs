@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use tailrace_core::{Constraint, End, Error, Event, FinishReason, Piece, Prompt, Request, Start, Token, Usage, filled};
+use tailrace_core::{Constraint, End, Error, Event, FinishReason, Piece, Prompt, Request, Start, Token, Usage};
 use tailrace_wire::{Body, Call, Context, Dialect, Route};
 
 fn read_invocation(content_type: Option<&str>, body: &[u8], context: Context<'_>) -> Result<Call, (Dialect, Error)> {
@@ -23,12 +23,17 @@ fn request(body: Value) -> Request {
 /// The records of a stream whose tokens have these texts; an empty last one is an end token.
 fn records(mut call: Call, texts: &[&str]) -> Vec<String> {
     let piece = |(index, text): (usize, &&str)| {
-        let token =
-            filled!(Token { id: 5, bytes: text.as_bytes().into(), special: text.is_empty(), logprob: Some(-0.5) });
-        Event::Piece(filled!(Piece { text: text.to_string(), token, is_last: index + 1 == texts.len() }))
+        let token = Token {
+            id: 5,
+            bytes: text.as_bytes().into(),
+            special: text.is_empty(),
+            logprob: Some(-0.5),
+            ..Token::default()
+        };
+        Event::Piece(Piece { text: text.to_string(), token, is_last: index + 1 == texts.len(), ..Piece::default() })
     };
-    let usage = filled!(Usage { prompt_tokens: Some(3), completion_tokens: Some(texts.len()) });
-    let end = Event::End(filled!(End { reason: FinishReason::EndToken, usage }));
+    let usage = Usage { prompt_tokens: Some(3), completion_tokens: Some(texts.len()), ..Usage::default() };
+    let end = Event::End(End { reason: FinishReason::EndToken, usage, ..End::default() });
     let events = [Event::Start(Start::default())].into_iter().chain(texts.iter().enumerate().map(piece)).chain([end]);
     let mut records: Vec<_> = events.flat_map(|event| call.writer.event(0, event)).collect();
     records.extend(call.writer.end());
@@ -222,8 +227,13 @@ fn openai_prompts_come_in_four_shapes() {
 
 #[test]
 fn offsets_count_the_echoed_text_and_not_the_space_that_a_tokenizer_adds() {
-    let piece = |text: &str| filled!(Piece { text: text.to_owned(), token: filled!(Token { bytes: b" in".into() }) });
-    let start = filled!(Start { prompt: "in in".to_owned(), prompt_pieces: vec![piece("in"), piece(" in")] });
+    let piece = |text: &str| Piece {
+        text: text.to_owned(),
+        token: Token { bytes: b" in".into(), ..Token::default() },
+        ..Piece::default()
+    };
+    let start =
+        Start { prompt: "in in".to_owned(), prompt_pieces: vec![piece("in"), piece(" in")], ..Start::default() };
     let record = read(r#"{"prompt": "in in", "echo": true, "logprobs": 0}"#).writer.event(0, Event::Start(start));
     assert!(String::from_utf8_lossy(&record[0]).contains(r#""text_offset":[0,2]"#));
 }

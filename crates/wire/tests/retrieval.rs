@@ -1,7 +1,7 @@
 //! What no real model shows of embeddings, rerank and images: the order of labels, and what a caller sends.
 
 use serde_json::{Value, json};
-use tailrace_core::{Answer, EmbedOptions, End, ImageSource, Label, Prompt, Request, Task, filled};
+use tailrace_core::{Answer, EmbedOptions, End, ImageSource, Label, Prompt, Request, Task};
 use tailrace_wire::{Batch, Body, Call, Context, Dialect, Outgoing, Route};
 
 fn read(route: Route, body: &Value, context: Context<'_>) -> Call {
@@ -13,8 +13,8 @@ fn a_classifier_in_teis_place_lists_its_labels_best_first() {
     let mut context = Context::default();
     (context.classifies, context.profile.dialect) = (true, Dialect::Tei);
     let labels = [("bad", 0.25), ("good", 0.75)];
-    let labels = labels.map(|(name, probability)| filled!(Label { name: name.to_owned(), probability })).into();
-    let answer = filled!(Answer { end: filled!(End { labels }) });
+    let labels = labels.map(|(name, probability)| Label { name: name.to_owned(), probability }).into();
+    let answer = Answer { end: End { labels, ..End::default() }, ..Answer::default() };
     let best_first = json!([{"label": "good", "score": 0.75}, {"label": "bad", "score": 0.25}]);
     for (inputs, expected) in [(json!(["a", "b"]), best_first.clone()), (json!([["a"]]), json!([best_first]))] {
         let mut call = read(Route::Invocations, &json!({"inputs": inputs}), context);
@@ -30,8 +30,9 @@ fn a_batch_ends_where_the_query_the_settings_or_its_room_do() {
         request.task = task;
         request
     };
-    let embed =
-        |bytes, dimensions| request(Prompt::Text("a".repeat(bytes)), Task::Embed(filled!(EmbedOptions { dimensions })));
+    let embed = |bytes, dimensions| {
+        request(Prompt::Text("a".repeat(bytes)), Task::Embed(EmbedOptions { dimensions, ..EmbedOptions::default() }))
+    };
     let rerank = |query: &str| request(Prompt::Pair(query.to_owned(), "d".to_owned()), Task::Rerank);
     for (requests, expected) in [
         (vec![embed(1, None); 70], vec![32, 32, 6]),

@@ -23,12 +23,15 @@ fn plain_request() -> Request {
 
 fn random_answer(rng: &mut Rng) -> Answer {
     let count = rng.usize(1..9);
-    let piece =
-        |index| filled!(Piece { text: WORDS[rng.usize(..WORDS.len())].to_owned(), is_last: index + 1 == count });
+    let piece = |index| Piece {
+        text: WORDS[rng.usize(..WORDS.len())].to_owned(),
+        is_last: index + 1 == count,
+        ..Piece::default()
+    };
     let pieces = (0..count).map(piece).collect();
-    let usage = filled!(Usage { prompt_tokens: Some(rng.usize(1..99)), completion_tokens: Some(count) });
+    let usage = Usage { prompt_tokens: Some(rng.usize(1..99)), completion_tokens: Some(count), ..Usage::default() };
     let reason = if rng.bool() { FinishReason::Length } else { FinishReason::EndToken };
-    filled!(Answer { pieces, end: filled!(End { reason, usage }) })
+    Answer { pieces, end: End { reason, usage, ..End::default() }, ..Answer::default() }
 }
 
 #[test]
@@ -42,7 +45,7 @@ fn what_a_writer_writes_the_decoder_reads() {
         let Call { mut writer, stream, .. } = serve(dialect, &outgoing);
         let bytes = if stream {
             let pieces = answer.pieces.iter().map(|piece| {
-                Event::Piece(filled!(Piece { text: piece.text.clone(), is_last: piece.is_last && !fails }))
+                Event::Piece(Piece { text: piece.text.clone(), is_last: piece.is_last && !fails, ..Piece::default() })
             });
             let events = [Event::Start(Start::default())]
                 .into_iter()
@@ -152,17 +155,19 @@ fn a_chat_with_tools_goes_there_and_back() {
     let mut call = serve(Dialect::OpenAi, &Outgoing::new(Dialect::OpenAi, &request, None, true).unwrap());
     assert_eq!(call.requests, [request]);
 
-    let top = vec![filled!(Candidate { id: 0, bytes: vec![0xc3], special: false, logprob: -0.25 })];
-    let piece = filled!(Piece {
+    let top = vec![Candidate { id: 0, bytes: vec![0xc3], special: false, logprob: -0.25 }];
+    let piece = Piece {
         reasoning: "Hm".to_owned(),
-        tool_calls: vec![filled!(ToolCall {
+        tool_calls: vec![ToolCall {
             index: 0,
             id: "c".to_owned(),
             name: "f".to_owned(),
-            arguments: "{".to_owned()
-        })],
-        token: filled!(Token { bytes: b"{".into(), logprob: Some(-0.5), top })
-    });
+            arguments: "{".to_owned(),
+            ..ToolCall::default()
+        }],
+        token: Token { bytes: b"{".into(), logprob: Some(-0.5), top, ..Token::default() },
+        ..Piece::default()
+    };
     let mut pieces = Vec::new();
     Decoder::new(None).push(&call.writer.event(0, Event::Piece(piece.clone()))[0], &mut pieces).unwrap();
     assert_eq!(pieces, [piece]);
@@ -174,8 +179,13 @@ fn a_converse_reply_is_read_back_however_its_bytes_are_cut() {
     let request = Request::new(Prompt::Chat(vec![Message::new("user", "Oh")]));
     for round in 0..200 {
         let (mut answer, route) = (random_answer(&mut rng), [Route::Converse, Route::ConverseStream][round % 2]);
-        let call = filled!(ToolCall { id: "c".to_owned(), name: "f".to_owned(), arguments: r#"{"é":1}"#.to_owned() });
-        answer.pieces.insert(0, filled!(Piece { reasoning: "Hm\n".to_owned(), text: "So".to_owned() }));
+        let call = ToolCall {
+            id: "c".to_owned(),
+            name: "f".to_owned(),
+            arguments: r#"{"é":1}"#.to_owned(),
+            ..ToolCall::default()
+        };
+        answer.pieces.insert(0, Piece { reasoning: "Hm\n".to_owned(), text: "So".to_owned(), ..Piece::default() });
         answer.pieces.last_mut().unwrap().tool_calls.push(call.clone());
         let outgoing = Outgoing::new(Dialect::Converse, &request, None, route == Route::ConverseStream).unwrap();
         let body = Body::parse(route, Some(outgoing.content_type), &outgoing.body).unwrap();

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use futures_util::FutureExt;
 use tailrace_backend::{AdapterLoader, AdapterWeights};
-use tailrace_core::{AdapterInfo, Adapters, BoxFuture, Error, ErrorKind, NewAdapter, filled};
+use tailrace_core::{AdapterInfo, Adapters, BoxFuture, Error, ErrorKind, NewAdapter};
 use tokio::sync::{OwnedRwLockReadGuard, RwLock};
 
 use self::memory::{Loaded, Memory, Watcher};
@@ -73,7 +73,7 @@ impl Registry {
 
     /// Registers an adapter whose weights are loaded at their first use. This blocks.
     pub fn add(&self, name: &str, folder: &Path) -> Result<(), Error> {
-        let adapter = filled!(NewAdapter { name: name.to_owned(), folder: folder.to_owned() });
+        let adapter = NewAdapter { name: name.to_owned(), folder: folder.to_owned(), ..NewAdapter::default() };
         self.check_name(&adapter)?;
         let entry = self.new_entry(&adapter, inspect(&*self.loader()?, folder)?)?;
         self.insert(&adapter, entry)
@@ -186,7 +186,7 @@ impl Adapters for Registry {
     fn list(&self) -> Vec<AdapterInfo> {
         let describe = |(name, entry): (&String, &Arc<Entry>)| {
             let is_loaded = entry.loaded.try_lock().is_ok_and(|loaded| loaded.strong_count() > 0);
-            filled!(AdapterInfo { name: name.clone(), folder: entry.folder.clone(), is_loaded })
+            AdapterInfo { name: name.clone(), folder: entry.folder.clone(), is_loaded }
         };
         self.entries().iter().map(describe).collect()
     }

@@ -26,7 +26,7 @@ fn registry(budget: usize, names: &[&str]) -> (Registry, Arc<Counting>) {
 }
 
 fn named(name: &str) -> NewAdapter {
-    filled!(NewAdapter { name: name.to_owned(), folder: ".".into() })
+    NewAdapter { name: name.to_owned(), folder: ".".into(), ..NewAdapter::default() }
 }
 
 fn loaded(registry: &Registry) -> Vec<String> {
@@ -72,7 +72,7 @@ async fn unregistering_refuses_new_requests_and_waits_for_open_ones() {
 #[tokio::test]
 async fn a_pinned_adapter_stays_and_what_cannot_fit_beside_it_is_refused() {
     let (registry, _) = registry(25, &["a", "b"]);
-    let pinned = |name| filled!(NewAdapter { name: named(name).name, folder: ".".into(), pin: true });
+    let pinned = |name| NewAdapter { name: named(name).name, folder: ".".into(), pin: true, ..NewAdapter::default() };
     registry.register(pinned("pinned")).await.unwrap();
     for name in ["a", "b"] {
         registry.lease(Some(name)).await.unwrap();

@@ -3,7 +3,7 @@
 
 use tailrace_arch::Pooler;
 use tailrace_checkpoint::{EncodingSettings, Prompts, TextFiles};
-use tailrace_core::{ChatOptions, Error, Message, NextTurn, Prompt, Request, Side, Task, Truncation, filled};
+use tailrace_core::{ChatOptions, Error, Message, NextTurn, Prompt, Request, Side, Task, Truncation};
 use tokenizers::utils::truncation::truncate_encodings;
 use tokenizers::{Encoding, PostProcessor, Tokenizer, TruncationDirection, TruncationParams, TruncationStrategy};
 
@@ -131,8 +131,11 @@ impl TextEncoder {
             let messages = Vec::from_iter(
                 said[usize::from(instruction.is_empty())..].iter().map(|&(role, text)| Message::new(role, text)),
             );
-            let ids =
-                tokenize(&self.tokenizer, &template.render(&messages, &filled!(ChatOptions { next_turn }))?, false)?;
+            let ids = tokenize(
+                &self.tokenizer,
+                &template.render(&messages, &ChatOptions { next_turn, ..ChatOptions::default() })?,
+                false,
+            )?;
             let excess = ids.len().saturating_sub(self.kept_tokens(request).unwrap_or(usize::MAX));
             if excess == 0 {
                 return Ok(Input { ids, token_types: Vec::new() });

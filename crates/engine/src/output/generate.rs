@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use futures_util::{StreamExt, stream};
 use tailrace_core::{
-    Answer, Candidate, End, Error, Event, EventStream, FinishReason, Piece, Request, Start, Token, Usage, filled,
+    Answer, Candidate, End, Error, Event, EventStream, FinishReason, Piece, Request, Start, Token, Usage,
 };
 
 use crate::admission::AdmissionPermit;
@@ -50,7 +50,7 @@ impl OutputProcessor {
             characters: text.characters_after(&prompt.ids),
             parser: ReplyParser::new(prompt.layout.clone(), request),
             to_check: check.is_some().then(Answer::default),
-            usage: filled!(Usage { prompt_tokens: Some(prompt.ids.len()) }),
+            usage: Usage { prompt_tokens: Some(prompt.ids.len()), ..Usage::default() },
             num_generated: 0,
             ready: VecDeque::new(),
             is_over: false,
@@ -84,7 +84,7 @@ impl OutputProcessor {
 
     fn start(&mut self, cached_tokens: usize, scores: Vec<Score>, scheduled_at: Option<Instant>) {
         self.usage.cached_tokens = if self.shared.reports_cached_tokens { cached_tokens } else { 0 };
-        let mut start = filled!(Start { seed: self.seed, usage: self.usage, scheduled_at });
+        let mut start = Start { seed: self.seed, usage: self.usage, scheduled_at, ..Start::default() };
         if self.shared.request.echo {
             start.prompt_pieces = self.echo(scores);
             let joined = || start.prompt_pieces.iter().map(|piece| piece.text.as_str()).collect();
@@ -107,7 +107,7 @@ impl OutputProcessor {
             let is_text = !token.special || unread.as_bytes().starts_with(&token.bytes);
             let text = if is_text { characters.push(&token.bytes) } else { String::new() };
             unread = unread.strip_prefix(&text).unwrap_or(unread);
-            pieces.push(filled!(Piece { text, token }));
+            pieces.push(Piece { text, token, ..Piece::default() });
         }
         if let Some(last) = pieces.last_mut() {
             last.text += characters.finish();
@@ -125,7 +125,7 @@ impl OutputProcessor {
             self.parser.feed(self.characters.finish().chars().map(Symbol::Char));
         }
         let may_stop = self.num_generated >= self.shared.request.min_tokens;
-        let mut piece = filled!(Piece { token });
+        let mut piece = Piece { token, ..Piece::default() };
         let stop = self.parser.parse(may_stop, ending.is_some(), &mut piece);
         let reason = stop.map(FinishReason::Stop).or(ending.map(|ending| match ending {
             Ending::EndToken => FinishReason::EndToken,
@@ -134,7 +134,11 @@ impl OutputProcessor {
         self.num_generated += 1;
         piece.is_last = reason.is_some();
         if let Some(answer) = &mut self.to_check {
-            answer.pieces.push(filled!(Piece { text: piece.text.clone(), tool_calls: piece.tool_calls.clone() }));
+            answer.pieces.push(Piece {
+                text: piece.text.clone(),
+                tool_calls: piece.tool_calls.clone(),
+                ..Piece::default()
+            });
         }
         // An answer that was cut short has made no promise to fit its schema.
         if let Some(answer) = self.to_check.take_if(|_| reason == Some(FinishReason::EndToken))
@@ -158,27 +162,25 @@ impl OutputProcessor {
     }
 
     fn token(&self, id: u32, score: Option<Score>) -> Token {
-        let candidate = |(id, logprob)| {
-            filled!(Candidate {
-                id,
-                bytes: self.shared.text.spelling(id).to_vec(),
-                special: self.shared.text.is_special(id),
-                logprob,
-            })
+        let candidate = |(id, logprob)| Candidate {
+            id,
+            bytes: self.shared.text.spelling(id).to_vec(),
+            special: self.shared.text.is_special(id),
+            logprob,
         };
-        filled!(Token {
+        Token {
             id,
             bytes: self.shared.text.spelling(id).to_vec(),
             special: self.shared.text.is_special(id),
             logprob: score.as_ref().map(|score| score.logprob),
             rank: score.as_ref().and_then(|score| score.rank),
             top: score.into_iter().flat_map(|score| score.top).map(candidate).collect(),
-        })
+        }
     }
 
     fn end(&mut self, reason: FinishReason) {
         self.usage.completion_tokens = Some(self.num_generated);
-        self.close(Ok(Event::End(filled!(End { reason, usage: self.usage }))));
+        self.close(Ok(Event::End(End { reason, usage: self.usage, ..End::default() })));
     }
 
     /// Closing the channel is what tells the scheduler of a stop string.

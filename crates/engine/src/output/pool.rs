@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use futures_util::{FutureExt, StreamExt, stream};
 use tailrace_arch::{Classifier, Meaning, Pooler, Scoring};
-use tailrace_core::{
-    EmbedOptions, End, Event, EventStream, Label, Piece, Request, ScoreFunction, Start, Task, Usage, filled,
-};
+use tailrace_core::{EmbedOptions, End, Event, EventStream, Label, Piece, Request, ScoreFunction, Start, Task, Usage};
 
 use crate::admission::AdmissionPermit;
 use crate::update::{Pooled, Update, Updates, engine_stopped};
@@ -23,9 +21,9 @@ pub(crate) fn pooled_events(
 ) -> EventStream {
     let (task, function) = (request.task.clone(), request.classify.function);
     let answer = move |pooled: Pooled, scheduled_at| {
-        let mut end = End::default();
-        end.usage = filled!(Usage { prompt_tokens: Some(prompt_tokens), completion_tokens: Some(0) });
-        let mut piece = filled!(Piece { is_last: true });
+        let usage = Usage { prompt_tokens: Some(prompt_tokens), completion_tokens: Some(0), ..Usage::default() };
+        let mut end = End { usage, ..End::default() };
+        let mut piece = Piece { is_last: true, ..Piece::default() };
         match (&pooler.meaning, task) {
             (Meaning::Labels(classifier), task) => {
                 // A reranker that was trained as a regression still gives a relevance between 0 and 1.
@@ -38,7 +36,7 @@ pub(crate) fn pooled_events(
             (Meaning::Embedding { .. }, _) => unreachable!("an embedder admits no other task"),
         }
         vec![
-            Ok(Event::Start(filled!(Start { usage: end.usage, scheduled_at }))),
+            Ok(Event::Start(Start { usage: end.usage, scheduled_at, ..Start::default() })),
             Ok(Event::Piece(piece)),
             Ok(Event::End(end)),
         ]
@@ -83,7 +81,7 @@ fn labels(classifier: &Classifier, function: Option<ScoreFunction>, mut logits: 
             Scoring::Sigmoid => 1.0 / (1.0 + libm::expf(-logit)),
             Scoring::Logits => logit,
         };
-        filled!(Label { name: name.clone(), probability })
+        Label { name: name.clone(), probability }
     };
     let names = &classifier.labels;
     (names.iter().zip(&logits.values).map(label).collect(), names.get(logits.arg_max).cloned().unwrap_or_default())

@@ -1,6 +1,6 @@
 //! Reads the body of one call, and gives it out in parts.
 
-use tailrace_core::{ToolCall, filled};
+use tailrace_core::ToolCall;
 
 use super::json::{JsonReader, ObjectReader};
 use super::literal::LiteralReader;
@@ -85,7 +85,7 @@ impl CallReader {
                 is_over
             }
         };
-        let mut part = filled!(ToolCall { arguments });
+        let mut part = ToolCall { arguments, ..ToolCall::default() };
         if !std::mem::replace(&mut self.is_announced, true) {
             (part.id, part.name) = ((0..ID_CHARS).map(|_| fastrand::alphanumeric()).collect(), self.name.clone());
         }

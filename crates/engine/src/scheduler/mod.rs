@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use fairness::Ticket;
 use tailrace_backend::{BLOCK_TOKENS, Batch, Capacity};
-use tailrace_core::{Stats, filled};
+use tailrace_core::Stats;
 
 use self::background::SpareTime;
 use self::entries::{Running, Waiting};
@@ -113,14 +113,15 @@ impl Scheduler {
         let usage = self.caches.target.usage();
         let running = self.running.iter().filter(|running| running.standing.class() == Class::Live).count();
         let waiting = self.waiting.iter().filter(|waiting| waiting.standing.class() == Class::Live).count();
-        filled!(Stats {
+        Stats {
             running,
             waiting,
             background: self.running.len() + self.waiting.len() - running - waiting,
             preemptions: self.num_preemptions,
             kv_blocks_used: usage.used,
             kv_blocks_total: usage.total,
-        })
+            ..Stats::default()
+        }
     }
 
     /// Gives a row to every decoding sequence, and the rest of the step to prompts.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use fancy_regex::Regex;
 use serde_json::{Map, Value, json};
 use tailrace_checkpoint::TextFiles;
-use tailrace_core::{Answer, Error, Piece, Request, filled};
+use tailrace_core::{Answer, Error, Piece, Request};
 
 use super::{Layout, Symbol, known};
 use crate::grammar::{self, Compiler, GrammarMatcher, OutputCheck};
@@ -183,7 +183,7 @@ pub(crate) fn parse<'a>(layout: &Layout, request: &Request, chunks: impl IntoIte
             break;
         }
     }
-    filled!(Answer { pieces })
+    Answer { pieces, ..Answer::default() }
 }
 
 /// `reasoning|text|calls`. Arguments that are valid JSON are written compactly.

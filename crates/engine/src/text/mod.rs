@@ -16,7 +16,7 @@ pub(crate) use characters::Characters;
 pub use chat::{ChatFeatures, ToolSupport};
 pub(crate) use images::ImageTexts;
 use tailrace_checkpoint::{GenerationDefaults, TextFiles};
-use tailrace_core::{ChatOptions, Error, Message, Prompt, PromptToken, Request, TokenSpan, filled};
+use tailrace_core::{ChatOptions, Error, Message, Prompt, PromptToken, Request, TokenSpan};
 pub(crate) use template::ChatTemplate;
 use tokenizers::Tokenizer;
 
@@ -85,12 +85,12 @@ pub(crate) fn token_spans(tokenizer: &Tokenizer, text: &str) -> Result<Vec<Token
     let encoding = tokenizer
         .encode(text, true)
         .map_err(|error| Error::invalid(format!("the text cannot be tokenised: {error}")))?;
-    let span = |(&id, &(start, end))| filled!(TokenSpan { id, bytes: start..end });
+    let span = |(&id, &(start, end))| TokenSpan { id, bytes: start..end };
     Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(span).collect())
 }
 
 pub(crate) fn spelled(tokenizer: &Tokenizer, ids: &[u32]) -> Vec<PromptToken> {
-    ids.iter().map(|&id| filled!(PromptToken { id, spelling: tokenizer.id_to_token(id).unwrap_or_default() })).collect()
+    ids.iter().map(|&id| PromptToken { id, spelling: tokenizer.id_to_token(id).unwrap_or_default() }).collect()
 }
 
 pub(crate) fn detokenize(tokenizer: &Tokenizer, ids: &[u32]) -> Result<String, Error> {

@@ -10,7 +10,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tailrace_core::{Error, ErrorKind, NewAdapter, filled};
+use tailrace_core::{Error, ErrorKind, NewAdapter};
 use tailrace_wire::{Dialect, Need, Reply, check_adapter_name};
 
 use super::named_in;
@@ -61,12 +61,13 @@ impl Register {
 pub(super) async fn load(State(server): State<Server>, uri: Uri, bytes: Bytes) -> Response {
     reply(&server, async {
         let Load { lora_name, lora_path, load_inplace, model } = parse(&bytes)?;
-        let adapter = filled!(NewAdapter {
+        let adapter = NewAdapter {
             name: lora_name.clone(),
             folder: lora_path.into(),
             preload: true,
             replace: load_inplace.unwrap_or(false),
-        });
+            ..NewAdapter::default()
+        };
         add(&server, named_in(&uri).or(model), adapter).await.map(|()| format!("The adapter `{lora_name}` is loaded."))
     })
     .await
@@ -86,7 +87,7 @@ pub(super) async fn register(State(server): State<Server>, uri: Uri, headers: He
             if bytes.trim_ascii().is_empty() { Register::from_query(&uri) } else { parse(&bytes) }?;
         let done = format!("Adapter {} registered", alias(&headers).unwrap_or(&name));
         let (preload, pin) = (preload.unwrap_or(true), pin.unwrap_or(false));
-        add(&server, named_in(&uri), filled!(NewAdapter { name, folder: src.into(), preload, pin }))
+        add(&server, named_in(&uri), NewAdapter { name, folder: src.into(), preload, pin, ..NewAdapter::default() })
             .await
             .map(|()| done)
     })

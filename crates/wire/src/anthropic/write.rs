@@ -6,7 +6,7 @@
 use bytes::Bytes;
 use serde::Serialize;
 use serde_json::{Value, json};
-use tailrace_core::{Answer, End, Error, filled};
+use tailrace_core::{Answer, End, Error};
 
 use super::signature;
 use crate::blocks::{Block, Blocks, Change, Counts, Kind};
@@ -182,7 +182,7 @@ impl Writer for MessagesWriter {
     fn event(&mut self, _: usize, event: tailrace_core::Event) -> Vec<Bytes> {
         match event {
             tailrace_core::Event::Start(start) => {
-                let message = self.message(Stop::default(), &filled!(End { usage: start.usage }));
+                let message = self.message(Stop::default(), &End { usage: start.usage, ..End::default() });
                 vec![named_record(&Event::MessageStart { message })]
             }
             tailrace_core::Event::Piece(piece) => {

@@ -5,7 +5,7 @@
 
 use std::borrow::Cow;
 
-use tailrace_core::{ToolCall, filled};
+use tailrace_core::ToolCall;
 
 use super::DecodeError;
 use super::extra::keep;
@@ -76,7 +76,7 @@ impl Calls {
 
     fn add(&mut self, fragment: Fragment<'_>, is_whole: bool) -> Result<ToolCall, DecodeError> {
         let continued = if is_whole { None } else { self.continued_by(&fragment) };
-        let mut part = filled!(ToolCall { index: continued.unwrap_or(self.0.len()) });
+        let mut part = ToolCall { index: continued.unwrap_or(self.0.len()), ..ToolCall::default() };
         if continued.is_none() {
             if self.0.len() == MAX_CALLS {
                 return Err(DecodeError::Unsupported(format!("more than {MAX_CALLS} tool calls")));

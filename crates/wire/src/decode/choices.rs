@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use tailrace_core::{Piece, filled};
+use tailrace_core::Piece;
 
 use super::calls::Calls;
 use super::extra::keep;
@@ -77,7 +77,7 @@ impl ChoiceReader {
             said.piece.num_tokens = num_tokens;
             said.add_to(pieces);
         }
-        pieces.extend(tokens.map(|token| filled!(Piece { token })));
+        pieces.extend(tokens.map(|token| Piece { token, ..Piece::default() }));
         match error.and_then(|_| error_in(choice)) {
             Some(error) => Err(error),
             None => Ok(is_whole),
@@ -158,7 +158,7 @@ impl Said {
             self.piece.is_refusal = true;
             pieces.push(self.piece);
         } else {
-            pieces.extend([self.piece, filled!(Piece { text: self.refusal, is_refusal: true })]);
+            pieces.extend([self.piece, Piece { text: self.refusal, is_refusal: true, ..Piece::default() }]);
         }
     }
 }

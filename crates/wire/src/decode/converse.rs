@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use serde::Deserialize;
-use tailrace_core::{Piece, ToolCall, filled};
+use tailrace_core::{Piece, ToolCall};
 
 use super::json::Json;
 use super::progress::Progress;
@@ -36,12 +36,14 @@ impl ConverseReader {
         match parse::<Event<String>>(record)? {
             Event::MessageStart { .. } | Event::ContentBlockStop { .. } => {}
             Event::ContentBlockStart { content_block_index, start: BlockStart::ToolUse { tool_use_id, name } } => {
-                pieces.push(self.call(content_block_index, filled!(ToolCall { id: tool_use_id, name }))?);
+                pieces.push(self.call(content_block_index, ToolCall { id: tool_use_id, name, ..ToolCall::default() })?);
             }
             Event::ContentBlockDelta { content_block_index, delta } => pieces.push(match delta {
-                Delta::Text(text) => filled!(Piece { text }),
-                Delta::ReasoningContent(delta) => filled!(Piece { reasoning: delta.text }),
-                Delta::ToolUse { input } => self.call(content_block_index, filled!(ToolCall { arguments: input }))?,
+                Delta::Text(text) => Piece { text, ..Piece::default() },
+                Delta::ReasoningContent(delta) => Piece { reasoning: delta.text, ..Piece::default() },
+                Delta::ToolUse { input } => {
+                    self.call(content_block_index, ToolCall { arguments: input, ..ToolCall::default() })?
+                }
             }),
             Event::MessageStop { stop_reason } => {
                 outcome.finish_reason = Some(stop_reason);
@@ -60,12 +62,15 @@ impl ConverseReader {
     ) -> Result<Progress, DecodeError> {
         for (index, block) in output.message.content.into_iter().enumerate() {
             pieces.push(match block {
-                Block::Text(text) => filled!(Piece { text }),
-                Block::ReasoningContent(Reasoning::ReasoningText { text }) => filled!(Piece { reasoning: text }),
-                Block::ReasoningContent(Reasoning::RedactedContent(_)) => continue,
-                Block::ToolUse { tool_use_id, name, input } => {
-                    self.call(index, filled!(ToolCall { id: tool_use_id, name, arguments: input.to_string() }))?
+                Block::Text(text) => Piece { text, ..Piece::default() },
+                Block::ReasoningContent(Reasoning::ReasoningText { text }) => {
+                    Piece { reasoning: text, ..Piece::default() }
                 }
+                Block::ReasoningContent(Reasoning::RedactedContent(_)) => continue,
+                Block::ToolUse { tool_use_id, name, input } => self.call(
+                    index,
+                    ToolCall { id: tool_use_id, name, arguments: input.to_string(), ..ToolCall::default() },
+                )?,
                 _ => return Err(DecodeError::Unsupported("a block that is no text, reasoning or call".into())),
             });
         }
@@ -78,7 +83,7 @@ impl ConverseReader {
         let count = self.calls.len();
         part.index = *self.calls.entry(block).or_insert(count);
         match part.index < MAX_CALLS {
-            true => Ok(filled!(Piece { tool_calls: vec![part] })),
+            true => Ok(Piece { tool_calls: vec![part], ..Piece::default() }),
             false => Err(DecodeError::Unsupported(format!("over {MAX_CALLS} tool calls"))),
         }
     }

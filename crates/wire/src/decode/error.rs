@@ -4,15 +4,12 @@ use super::{MAX_LIST_ITEMS, MAX_RECORD_BYTES};
 
 /// Why a reply ended before its answer did. The text before it stands.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum DecodeError {
     /// What the container said, in its own dialect.
     #[error("the endpoint reported an error: {message}")]
-    #[non_exhaustive]
     Container { message: String, kind: ErrorKind },
     /// A frame from AWS, such as `ModelStreamError`.
     #[error("{name}{}: {message}", code.as_ref().map(|code| format!(" ({code})")).unwrap_or_default())]
-    #[non_exhaustive]
     Exception { name: String, message: String, code: Option<String> },
     #[error("the reply is truncated: it ends before its answer does")]
     Truncated,

@@ -20,7 +20,7 @@ mod shape;
 mod tokens;
 
 pub use error::DecodeError;
-use tailrace_core::{End, FinishReason, Label, Piece, Usage, filled, settled_len};
+use tailrace_core::{End, FinishReason, Label, Piece, Usage, settled_len};
 
 use self::frames::Frames;
 use self::framing::Framing;
@@ -37,7 +37,6 @@ const FIRST_KEYS: [&str; 9] = ["error", "object", "code", "choices", "token", "o
 
 /// What a reply has stated beside its text.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Outcome {
     /// As found in the reply.
     pub dialect: Option<Dialect>,
@@ -85,7 +84,7 @@ impl From<Outcome> for End {
             (Some("stop_sequence"), None) => FinishReason::Stop(String::new()),
             (Some(_), None) => FinishReason::EndToken,
         };
-        filled!(End { reason, usage, labels })
+        End { reason, usage, labels, ..End::default() }
     }
 }
 
@@ -234,7 +233,7 @@ impl Content {
             self.outcome.dialect = Some(Dialect::Text);
         }
         let text = String::from_utf8_lossy(&self.held).into_owned();
-        pieces.extend((!text.is_empty()).then(|| filled!(Piece { text })));
+        pieces.extend((!text.is_empty()).then(|| Piece { text, ..Piece::default() }));
         Ok(())
     }
 
@@ -298,7 +297,7 @@ impl Content {
     fn release_text(&mut self, pieces: &mut Vec<Piece>) {
         let whole = settled_len(&self.held);
         if whole > 0 {
-            pieces.push(filled!(Piece { text: String::from_utf8_lossy(&self.held[..whole]).into_owned() }));
+            pieces.push(Piece { text: String::from_utf8_lossy(&self.held[..whole]).into_owned(), ..Piece::default() });
             self.held.drain(..whole);
         }
     }

@@ -1,6 +1,6 @@
 //! What a record means. Each shape occurs in more than one framing.
 
-use tailrace_core::{ErrorKind, Label, Piece, filled};
+use tailrace_core::{ErrorKind, Label, Piece};
 
 use super::choices::ChoiceReader;
 use super::converse::{ConverseReader, is_converse};
@@ -90,7 +90,7 @@ impl RecordReader {
 
         let mut say = |text: Option<Json<'_>>| {
             let text = text.and_then(Json::word).filter(|text| !text.is_empty());
-            pieces.extend(text.map(|text| filled!(Piece { text: text.into_owned() })));
+            pieces.extend(text.map(|text| Piece { text: text.into_owned(), ..Piece::default() }));
         };
         let progress = match shape {
             Shape::Choices => self.choices.read(record, outcome, pieces)?,
@@ -134,7 +134,7 @@ impl RecordReader {
         let listed = details.filter(|_| self.lists_tokens).map(|details| tokens::read_listed_tokens(details, &text));
         let mut answer = listed.unwrap_or_default();
         if answer.is_empty() && !text.is_empty() {
-            answer.push(filled!(Piece { text: text.into_owned() }));
+            answer.push(Piece { text: text.into_owned(), ..Piece::default() });
         }
         if let Some(last) = answer.last_mut() {
             last.is_last = true;
@@ -161,7 +161,7 @@ fn read_labels(document: Json<'_>) -> Vec<Label> {
     let [names, probabilities] =
         document.pick(["labels", "probabilities"]).map(|list| list.into_iter().flat_map(Json::items));
     let label = |(name, probability): (Json<'_>, Json<'_>)| {
-        Some(filled!(Label { name: name.word()?.into(), probability: probability.number()? }))
+        Some(Label { name: name.word()?.into(), probability: probability.number()? })
     };
     names.zip(probabilities).filter_map(label).collect()
 }

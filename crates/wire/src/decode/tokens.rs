@@ -1,6 +1,6 @@
 //! TGI's and LMI's token records, and their details.
 
-use tailrace_core::{Candidate, Piece, Token, filled};
+use tailrace_core::{Candidate, Piece, Token};
 
 use super::Outcome;
 use super::json::Json;
@@ -9,22 +9,23 @@ use super::progress::Progress;
 fn read_token(token: Json<'_>) -> Token {
     let [id, text, logprob, log_prob, special, special_token] =
         token.pick(["id", "text", "logprob", "log_prob", "special", "special_token"]);
-    filled!(Token {
+    Token {
         id: id.and_then(|id| id.unwrapped()?.number()).unwrap_or(0),
         bytes: text.and_then(Json::string).unwrap_or_default().into_owned().into(),
         special: special.is_some_and(Json::is_true) || special_token.is_some_and(Json::is_true),
         logprob: logprob.or(log_prob).and_then(Json::number),
-    })
+        ..Token::default()
+    }
 }
 
 /// `top` lists the likeliest tokens at its position.
 fn read_piece(token: Json<'_>, top: Option<Json<'_>>) -> Piece {
     let candidate =
-        |Token { id, bytes, special, logprob, .. }| Some(filled!(Candidate { id, bytes, special, logprob: logprob? }));
+        |Token { id, bytes, special, logprob, .. }| Some(Candidate { id, bytes, special, logprob: logprob? });
     let mut token = read_token(token);
     token.top = top.into_iter().flat_map(Json::items).map(read_token).filter_map(candidate).collect();
     let text = if token.special { String::new() } else { String::from_utf8_lossy(&token.bytes).into_owned() };
-    filled!(Piece { text, token })
+    Piece { text, token, ..Piece::default() }
 }
 
 /// A piece for each token that a whole reply's `details` list. Their texts add up to `text`.

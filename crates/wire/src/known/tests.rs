@@ -1,5 +1,5 @@
 use serde_json::{Value, json};
-use tailrace_core::{Answer, End, Piece, Request, Token, Usage, filled};
+use tailrace_core::{Answer, End, Piece, Request, Token, Usage};
 
 use super::*;
 use crate::{Body, Context, Route};
@@ -34,8 +34,9 @@ fn meaning(dialect: &str, body: &Value) -> Result<(Vec<Request>, Value), String>
     context.profile.dialect = dialect.parse().unwrap();
     let body = Body::parse(Route::Invocations, None, body.to_string().as_bytes()).unwrap();
     let mut call = body.read(context).map_err(|(_, error)| error.to_string())?;
-    let piece = filled!(Piece { text: "a".to_owned(), reasoning: "r".to_owned(), token: Token::default() });
-    let answer = filled!(Answer { pieces: vec![piece], end: filled!(End { usage: Usage::default() }) });
+    let piece = Piece { text: "a".to_owned(), reasoning: "r".to_owned(), token: Token::default(), ..Piece::default() };
+    let answer =
+        Answer { pieces: vec![piece], end: End { usage: Usage::default(), ..End::default() }, ..Answer::default() };
     let reply = call.writer.whole(vec![answer; call.requests.len()]).body;
     let mut reply = serde_json::from_slice(&reply).unwrap_or(Value::Null);
     reply.as_object_mut().map(|fields| fields.shift_remove("id"));

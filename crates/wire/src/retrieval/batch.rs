@@ -1,7 +1,7 @@
 //! The caller's side: many texts to embed or rerank, as few calls.
 
 use serde::{Deserialize, Serialize};
-use tailrace_core::{End, Error, ErrorKind, Label, Prompt, Request, Task, filled};
+use tailrace_core::{End, Error, ErrorKind, Label, Prompt, Request, Task};
 
 use super::TokenCounts;
 use super::embed::{Encoding, Vector};
@@ -148,12 +148,13 @@ impl<'a> Batch<'a> {
         let num_entries = data.len();
         for Entry { index, embedding, score } in data {
             let end = match self.reranks() {
-                true => score.map(|probability| {
-                    filled!(End { labels: vec![filled!(Label { name: "score".to_owned(), probability })] })
+                true => score.map(|probability| End {
+                    labels: vec![Label { name: "score".to_owned(), probability }],
+                    ..End::default()
                 }),
                 false => {
                     let values = embedding.and_then(Vector::into_values).filter(|values| !values.is_empty());
-                    values.map(|embedding| filled!(End { embedding }))
+                    values.map(|embedding| End { embedding, ..End::default() })
                 }
             };
             if let Some(place) = ends.get_mut(index) {

@@ -3,7 +3,7 @@
 use std::num::NonZero;
 
 use serde::{Deserialize, Serialize};
-use tailrace_core::{EmbedOptions, Error, Prompt, Request, ScoreFunction, Side, Task, Truncation, filled};
+use tailrace_core::{EmbedOptions, Error, Prompt, Request, ScoreFunction, Side, Task, Truncation};
 
 use crate::adapters;
 use crate::fields::Fields;
@@ -91,7 +91,7 @@ impl Options {
     }
 
     pub fn embedding(&self) -> Task {
-        Task::Embed(filled!(EmbedOptions { normalize: self.normalize, dimensions: self.dimensions.map(NonZero::get) }))
+        Task::Embed(EmbedOptions { normalize: self.normalize, dimensions: self.dimensions.map(NonZero::get) })
     }
 
     pub fn requests(&self, task: &Task, prompts: Vec<Prompt>) -> Vec<Request> {

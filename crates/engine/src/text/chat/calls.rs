@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
-use tailrace_core::{Answer, Piece, Prompt, Request, filled};
+use tailrace_core::{Answer, Piece, Prompt, Request};
 
 use super::probe::{ANSWER, IDS, KEYS, NAMES, Probe, VALUES};
 use super::turn::Turn;
@@ -171,7 +171,7 @@ pub(super) fn parse_back(probe: &Probe<'_>, turn: &Turn<'_>, syntax: &Arc<Syntax
         parser.feed(probe.vocabulary.symbols(&reply));
         parser.parse(false, true, &mut piece);
         let has_text = !piece.text.trim().is_empty();
-        let calls = filled!(Answer { pieces: vec![piece] }).tool_calls();
+        let calls = Answer { pieces: vec![piece], ..Answer::default() }.tool_calls();
         let parsed = calls.iter().map(|call| (call.name.as_str(), serde_json::from_str(&call.arguments).ok()));
         !has_text && parsed.eq(NAMES.into_iter().zip(arguments.iter().map(|&it| Some(it.clone()))))
     };

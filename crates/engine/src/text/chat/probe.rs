@@ -1,7 +1,7 @@
 //! Renders sample chats, to see what a template writes in the assistant's turn.
 
 use serde_json::{Value, json};
-use tailrace_core::{ChatOptions, Message, NextTurn, filled};
+use tailrace_core::{ChatOptions, Message, NextTurn};
 
 use super::history::{self, Chat, Repair};
 use crate::syntax::Vocabulary;
@@ -40,7 +40,7 @@ impl<'a> Probe<'a> {
         let parameters = json!({"type": "object", "properties": properties, "required": []});
         let function = |name| json!({"name": name, "description": "A", "parameters": parameters});
         let tools = NAMES.map(|name| json!({"type": "function", "function": function(name)})).to_vec();
-        [filled!(ChatOptions { tools }), ChatOptions::default()].into_iter().find_map(|options| {
+        [ChatOptions { tools, ..ChatOptions::default() }, ChatOptions::default()].into_iter().find_map(|options| {
             let prompt = template.render(&[Message::new("user", QUESTION)], &options).ok()?;
             Some(Self { template, vocabulary, options, prompt, repairs: Vec::new() })
         })

@@ -103,8 +103,7 @@ fn each_way_to_switch_reasoning_off_works_on_each_template() {
     let deepseek = format("A:{% if thinking %}<think>{% else %}</think>{% endif %}");
     let always = format("A:<think>\n");
     let render = |format: &ChatFormat, variables: &Value| {
-        let mut options = ChatOptions::default();
-        options.variables = variables.as_object().unwrap().clone();
+        let options = ChatOptions { variables: variables.as_object().unwrap().clone(), ..ChatOptions::default() };
         let (prompt, layout) = format.render(&chat(&["user:U"]), &options).unwrap();
         (prompt, layout.reasoning)
     };
