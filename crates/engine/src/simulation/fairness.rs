@@ -5,8 +5,8 @@ use super::*;
 #[test]
 fn a_panic_in_one_request_fails_it_alone() {
     let mut world = World::new(capacity(20, 4), &Options::default());
-    // Admission would have refused this id.
-    let mut faulty = world.send(vec![1], 30, |request| _ = request.sampling.logit_bias.insert(u32::MAX, 1.0));
+    // Admission would have refused this id, which has no logit to penalise.
+    let mut faulty = world.send(vec![1 << 20], 30, |request| request.sampling.repetition_penalty = Some(2.0));
     let mut other = world.send(vec![2], 30, |_| ());
     world.finish(&mut other);
     assert!(matches!(faulty.updates.try_recv(), Ok(Update::Failed(error)) if error.message().contains("met a bug")));
