@@ -14,7 +14,7 @@ use crate::admission::AdmissionPermit;
 use crate::cache::PrefixChain;
 use crate::images::{PromptImages, TileOf};
 use crate::sampling::{Sampler, SamplerScratch};
-use crate::speculation::{MAX_DRAFT_TOKENS, Proposal};
+use crate::speculation::{Lookup, MAX_DRAFT_TOKENS, Proposal};
 use crate::update::{Ending, Score, Update, Updates};
 
 /// The updates that may lie unread. With fewer than `UPDATE_RESERVE` places left, the sequence pauses.
@@ -45,6 +45,7 @@ pub(crate) struct Sequence {
     pub images: Option<Arc<PromptImages>>,
     /// The draft tokens of the step that is under way.
     pub proposal: Proposal,
+    lookup: Lookup,
     /// When it was first admitted to the batch.
     pub scheduled_at: Option<Instant>,
     /// The tokens whose state is in the caches.
@@ -86,6 +87,7 @@ impl Sequence {
             adapter: None,
             images: None,
             proposal: Proposal::new(),
+            lookup: Lookup::new(),
             scheduled_at: None,
             num_computed: 0,
             num_scheduled: 0,
@@ -105,9 +107,9 @@ impl Sequence {
         &self.tokens
     }
 
-    /// The known tokens, and the proposal for what follows them.
-    pub fn tokens_and_proposal(&mut self) -> (&[u32], &mut Proposal) {
-        (&self.tokens, &mut self.proposal)
+    /// Proposes up to `most` draft tokens from its own history.
+    pub fn look_up(&mut self, most: usize) {
+        self.lookup.propose(&self.tokens, most, &mut self.proposal);
     }
 
     /// Gives the batch's last segment, which has its rows, all that they need beside their tokens.

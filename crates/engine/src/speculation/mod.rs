@@ -17,6 +17,7 @@ use tailrace_backend::{Backend, Capacity, Error};
 use self::candidate::Candidate;
 use self::cost_model::CostModel;
 use self::drafter::Drafter;
+pub(crate) use self::lookup::Lookup;
 pub(crate) use self::proposal::{MAX_DRAFT_TOKENS, Proposal};
 use crate::cache::{CacheManager, SequenceId};
 use crate::sequence::Sequence;
@@ -67,8 +68,7 @@ impl Speculator {
         let mut for_drafter = Vec::new();
         for (id, sequence) in decoding {
             let mut candidate = Candidate::new(id, sequence);
-            let (tokens, proposal) = candidate.sequence.tokens_and_proposal();
-            lookup::propose(tokens, candidate.room, proposal);
+            candidate.sequence.look_up(candidate.room);
             if self.drafter.as_ref().is_some_and(|drafter| drafter.takes_over(&mut candidate, caches, &estimate)) {
                 for_drafter.push(candidate);
             } else {
