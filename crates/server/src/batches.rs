@@ -182,7 +182,7 @@ fn work_on(
     let Unfinished { id, lineup, .. } = batch;
     let (server, runtime) = (server.clone(), Handle::current());
     // Like a connection, it must have ended before the runtime does. Otherwise lines would fail for that, and count as done.
-    let entered = server.workers.enter();
+    let entered = server.workers.token();
     spawn_blocking(move || {
         let (key, began) = (caller.name.clone(), Instant::now());
         let answerer = LineAnswerer::new(server.clone(), caller, lineup.adapters);

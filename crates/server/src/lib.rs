@@ -15,7 +15,6 @@ mod routes;
 mod served;
 mod socket;
 mod spans;
-mod tally;
 mod truncation;
 mod unknown_fields;
 mod watch;
@@ -38,10 +37,10 @@ pub use served::{Archive, Served};
 use tailrace_core::{Error, ErrorKind, Stats};
 use tailrace_wire::{Dialect, Need};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::images::Fetcher;
 use crate::models::Models;
-use crate::tally::Tally;
 
 /// SageMaker's own.
 const BODY_BYTES: usize = 6 << 20;
@@ -99,10 +98,10 @@ pub struct Server {
     started: u64,
     body_budget: body::Budget,
     unverified_budget: body::Budget,
-    open_requests: Tally,
-    connections: Tally,
+    open_requests: TaskTracker,
+    connections: TaskTracker,
     /// The threads that work on batches.
-    workers: Tally,
+    workers: TaskTracker,
     is_stopping: Arc<AtomicBool>,
     /// Ends every connection, whatever it is doing.
     cutting: CancellationToken,
@@ -119,9 +118,9 @@ impl Server {
             models: Arc::default(),
             batches: Arc::default(),
             started: unix_time(),
-            open_requests: Tally::default(),
-            connections: Tally::default(),
-            workers: Tally::default(),
+            open_requests: TaskTracker::default(),
+            connections: TaskTracker::default(),
+            workers: TaskTracker::default(),
             is_stopping: Arc::default(),
             cutting: CancellationToken::new(),
         }

@@ -10,8 +10,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 use tailrace_wire::sagemaker::request_id;
-
-use crate::tally::Entered;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 const MAX_ID_BYTES: usize = 128;
 const MAX_PATH_CHARS: usize = 200;
@@ -97,7 +96,7 @@ impl Open {
         }
     }
 
-    pub fn follow(mut self, response: Response, entered: Entered) -> Response {
+    pub fn follow(mut self, response: Response, entered: TaskTrackerToken) -> Response {
         self.record.status = Some(response.status().as_u16());
         self.record.is_complete = self.record.method == "HEAD" || response.body().is_end_stream();
         response.map(|body| Body::new(Followed { body, open: self, _entered: entered }))
@@ -130,7 +129,7 @@ impl Drop for Open {
 struct Followed {
     body: Body,
     open: Open,
-    _entered: Entered,
+    _entered: TaskTrackerToken,
 }
 
 impl HttpBody for Followed {

@@ -48,7 +48,7 @@ pub(crate) async fn pass(State(server): State<Server>, request: Request, next: N
     // The chat page's own files hold nothing secret, and a browser must have them before it can ask for a key.
     let is_public = is_health_check(&head.method, head.uri.path()) || page::has_asset(head.uri.path());
     let mut record = log::Open::new(&head, if is_public { RequestLog::Off } else { server.options.request_log });
-    let (open, path) = (server.open_requests.enter(), head.uri.path().to_owned());
+    let (open, path) = (server.open_requests.token(), head.uri.path().to_owned());
 
     let respond = async {
         if let Some(TurnedAway(status, error)) = head.extensions.remove() {

@@ -10,8 +10,7 @@ use futures_util::FutureExt;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::Instant;
-
-use crate::tally::Tally;
+use tokio_util::task::TaskTracker;
 
 /// Longer than load balancers keep a connection, or they would send requests into one that is closing.
 const IDLE_TIME: Duration = Duration::from_secs(650);
@@ -23,7 +22,7 @@ const STALL_TIME: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub(super) struct Link {
     state: Arc<Mutex<State>>,
-    pub requests: Tally,
+    pub requests: TaskTracker,
 }
 
 struct State {
@@ -41,7 +40,7 @@ impl Link {
         _ = socket.set_nodelay(true);
         let now = Instant::now();
         let state = State { socket, last_active: now, head_began: Some(now), has_read: false, blocked_since: None };
-        Self { state: Arc::new(Mutex::new(state)), requests: Tally::default() }
+        Self { state: Arc::new(Mutex::new(state)), requests: TaskTracker::default() }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -58,7 +57,7 @@ impl Link {
         if state.blocked_since.is_some_and(|since| since.elapsed() > STALL_TIME) {
             return true;
         }
-        if self.requests.count() > 0 {
+        if !self.requests.is_empty() {
             // hyper does not look for the end of a socket while it holds bytes that came after the request.
             let ready = state.socket.ready(Interest::READABLE).now_or_never();
             return ready.is_some_and(|ready| ready.map_or(true, |ready| ready.is_read_closed()));
@@ -86,7 +85,7 @@ impl AsyncRead for Link {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let (mut state, before) = (self.state(), buffer.filled().len());
         let read = Pin::new(&mut state.socket).poll_read(context, buffer);
-        if buffer.filled().len() > before && self.requests.count() == 0 {
+        if buffer.filled().len() > before && self.requests.is_empty() {
             state.head_began.get_or_insert_with(Instant::now);
             state.has_read = true;
         }

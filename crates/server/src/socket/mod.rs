@@ -62,7 +62,8 @@ impl Server {
             stop.await;
             self.is_stopping.store(true, Ordering::Relaxed);
             let end = Instant::now() + self.options.grace;
-            _ = timeout_at(end, self.open_requests.emptied()).await;
+            self.open_requests.close();
+            _ = timeout_at(end, self.open_requests.wait()).await;
             end
         };
         let end = tokio::select! {
@@ -71,21 +72,24 @@ impl Server {
         };
         drop(listener);
         listening.closing.cancel();
-        _ = timeout_at(end.max(Instant::now() + FLUSH_TIME), self.connections.emptied()).await;
+        self.connections.close();
+        _ = timeout_at(end.max(Instant::now() + FLUSH_TIME), self.connections.wait()).await;
         Ok(())
     }
 
     /// Ends the requests that are still open, and the work on batches. Each is logged as it ends, so call this before the process exits.
     pub async fn cut_connections(&self) {
         self.cutting.cancel();
-        _ = timeout(CUT_TIME, join(self.connections.emptied(), self.workers.emptied())).await;
+        self.connections.close();
+        self.workers.close();
+        _ = timeout(CUT_TIME, join(self.connections.wait(), self.workers.wait())).await;
     }
 }
 
 impl Listening {
     /// The connections beyond the limit, if it has been reached.
     fn excess(&self) -> Option<usize> {
-        self.server.connections.count().checked_sub(self.server.options.max_connections)
+        self.server.connections.len().checked_sub(self.server.options.max_connections)
     }
 
     async fn accept(&self, listener: &TcpListener) -> Infallible {
@@ -96,7 +100,7 @@ impl Listening {
             };
             let excess = self.excess();
             if excess < Some(SPARE_CONNECTIONS) {
-                let (listening, entered) = (self.clone(), self.server.connections.enter());
+                let (listening, entered) = (self.clone(), self.server.connections.token());
                 tokio::spawn(async move {
                     let conversation = listening.converse(Link::new(socket), excess.is_some());
                     listening.server.cutting.run_until_cancelled(conversation).await;
@@ -109,7 +113,7 @@ impl Listening {
 
     async fn converse(&self, link: Link, is_spare: bool) {
         let service = service_fn(|request: hyper::Request<Incoming>| {
-            let entered = link.requests.enter();
+            let entered = link.requests.token();
             link.end_head();
             async move {
                 let response = self.respond(request.map(Body::new), is_spare).await;
