@@ -1,20 +1,12 @@
+use parse_size::Config;
+
 /// Reads `512`, `500MB` or `1.5 GiB` as bytes. `G` alone is `GiB`.
 pub fn parse(text: &str) -> Result<usize, String> {
     let text = text.trim().to_ascii_lowercase();
-    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
-    let scale = match unit.as_bytes() {
-        [] | [b'b'] => Some(1.0),
-        [prefix, rest @ ..] => {
-            let base = match rest {
-                b"b" => Some(1000f64),
-                b"" | b"i" | b"ib" => Some(1024.0),
-                _ => None,
-            };
-            base.zip(b"kmgt".iter().position(|known| known == prefix)).map(|(base, index)| base.powi(index as i32 + 1))
-        }
-    };
-    match number.trim().parse::<f64>().ok().zip(scale).map(|(number, scale)| number * scale) {
-        Some(bytes) if bytes >= 1.0 => Ok(bytes as usize),
+    let is_decimal = text.ends_with('b') && !text.ends_with("ib");
+    let units = if is_decimal { Config::new().with_decimal() } else { Config::new().with_binary() };
+    match units.parse_size(&text) {
+        Ok(bytes @ 1..) => Ok(bytes as usize),
         _ => Err("expected a size such as 512MiB or 2GiB".to_owned()),
     }
 }

@@ -161,7 +161,8 @@ def test_spans_go_to_a_collector_and_hold_no_prompt(tiny):
 def test_the_docs_name_every_metric_and_preemptions_are_counted(tiny):
     table = (ROOT / "docs/api.md").read_text().split("## Metrics")[1].split("\n## ")[0]
     documented = {name for row in re.findall(r"^\| (`.*?) \|", table, re.M) for name in re.findall(r"`(\w+)`", row)}
-    with Server(tiny, "--kv-cache", "32KiB") as server:
+    # Each answer needs the whole cache, and lasts long enough for the other to begin on a busy machine.
+    with Server(tiny, "--kv-cache", "1MiB") as server:
         context = json.loads(server.call("GET", "/info")[1])["max_total_tokens"]
         server.post("/v1/completions", ASK | {"prompt": ["1", "2"], "max_tokens": context - 1})
         families = list(text_string_to_metric_families(server.call("GET", "/metrics")[1]))

@@ -52,17 +52,6 @@ impl Config {
         Self { path, fields, aliases: &[] }
     }
 
-    /// For settings, unlike a table of tokens or tensors. Of keys that are alike, the one in lower case counts.
-    pub fn with_lower_case_keys(mut self) -> Self {
-        for (key, value) in std::mem::take(&mut self.fields) {
-            let lower = key.to_ascii_lowercase();
-            if lower == key || !self.fields.contains_key(&lower) {
-                self.fields.insert(lower, value);
-            }
-        }
-        self
-    }
-
     pub fn with_aliases(self, aliases: &'static [(&'static str, &'static str)]) -> Self {
         Self { aliases, ..self }
     }
@@ -187,7 +176,7 @@ impl Config {
     }
 
     pub fn section(&self, key: &str) -> Result<Option<Self>, Error> {
-        Ok(self.optional(key)?.map(|fields| Self::new(self.path.clone(), fields).with_lower_case_keys()))
+        Ok(self.optional(key)?.map(|fields| Self::new(self.path.clone(), fields)))
     }
 
     /// A count from 1 to `max`.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use reqwest::Response;
 use reqwest::header::CONTENT_TYPE;
 use serde_json::Value;
@@ -11,8 +12,13 @@ use crate::{Aws, Error, error_in, root_cause};
 /// The code with which `tailrace local` refuses what it lacks.
 pub const UNSUPPORTED: &str = "UnsupportedOperation";
 
-const FIRST_PAUSE: Duration = Duration::from_millis(150);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// Jitter lengthens each pause by up to as much again.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(75))
+    .with_max_delay(Duration::from_secs(5))
+    .with_factor(3.0)
+    .with_jitter()
+    .without_max_times();
 const ATTEMPTS: u32 = 5;
 /// SageMaker allows some calls only once a second, for a whole account.
 const THROTTLED_ATTEMPTS: u32 = 10;
@@ -152,6 +158,7 @@ impl Aws {
         F: Future<Output = Result<T, Error>>,
     {
         let (mut attempts, mut has_renewed) = (0, false);
+        let mut pauses = BACKOFF.build();
         loop {
             let error = match attempt().await {
                 Err(error) => error,
@@ -161,10 +168,11 @@ impl Aws {
             if error.is_expiry() && !has_renewed {
                 has_renewed = true;
                 self.forget_credentials().await;
-            } else if error.is_transient && attempts < if error.is_throttling() { THROTTLED_ATTEMPTS } else { ATTEMPTS }
+            } else if error.is_transient
+                && attempts < if error.is_throttling() { THROTTLED_ATTEMPTS } else { ATTEMPTS }
+                && let Some(pause) = pauses.next()
             {
-                let pause = FIRST_PAUSE.saturating_mul(3u32.pow(attempts - 1)).min(LONGEST_PAUSE);
-                tokio::time::sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+                tokio::time::sleep(pause).await;
             } else {
                 return Err(error);
             }

@@ -11,6 +11,7 @@ const Z_95: f64 = 1.959_964;
 const T_95: [f64; 10] = [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228];
 
 /// Of values that are not negative. A bucket stands for its mean, so a small sample comes out exactly.
+/// `hdrhistogram` does not interpolate between ranks: its p95 of 1, 1, 1 and 9 is 9, where NumPy and FMBench give 7.8.
 #[derive(Clone, Default)]
 pub(crate) struct Distribution {
     /// Each one's count and sum.

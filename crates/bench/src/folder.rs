@@ -128,7 +128,7 @@ impl Manifest {
             let damaged = |problem: String| {
                 Error::at(&path.to_string_lossy(), number, format!("this is damaged: {problem}; delete the line"))
             };
-            match serde_json::from_slice::<Record>(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line)) {
+            match serde_json::from_slice::<Record>(&line) {
                 Ok(record) if record.run < self.runs.len() => each(record)?,
                 Ok(record) => return Err(damaged(format!("{MANIFEST} has no run {}", record.run))),
                 Err(_) if line.trim_ascii().is_empty() => {}

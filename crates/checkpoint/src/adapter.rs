@@ -56,7 +56,7 @@ pub struct LoraLayer {
 impl Adapter {
     /// Reads only the settings, so that an adapter of another kind is refused before its weights are fetched.
     pub fn open(files: Files) -> Result<Self, Error> {
-        let config = files.table(ADAPTER_FILE)?.ok_or_else(|| files.lacks(ADAPTER_FILE))?;
+        let config = files.optional_config(ADAPTER_FILE)?.ok_or_else(|| files.lacks(ADAPTER_FILE))?;
         refuse_other_kinds(&config)?;
         Ok(Self { files, config })
     }

@@ -88,14 +88,9 @@ impl Files {
         Ok(self.read(name)?.map(|(_, text)| text))
     }
 
-    /// A JSON file whose keys are names of tokens or tensors.
-    pub(crate) fn table(&self, name: &str) -> Result<Option<Config>, Error> {
-        Ok(self.read(name)?.map(|(path, text)| Config::parse(path, &text)).transpose()?)
-    }
-
-    /// A JSON file of settings. Ask for them in lower case.
+    /// A JSON file of settings, tokens or tensors. Letter case counts in its keys, as it does for transformers.
     pub fn optional_config(&self, name: &str) -> Result<Option<Config>, Error> {
-        Ok(self.table(name)?.map(Config::with_lower_case_keys))
+        Ok(self.read(name)?.map(|(path, text)| Config::parse(path, &text)).transpose()?)
     }
 
     pub(crate) fn config_or_empty(&self, name: &str) -> Result<Config, Error> {

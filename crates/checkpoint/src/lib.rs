@@ -24,7 +24,7 @@ pub use generation::{GenerationDefaults, SamplingDefaults};
 pub use gguf::refuse_unsupported_gguf;
 pub use outline::{describing_ranges, has_header};
 pub use pipeline::Prompts;
-pub use read::read_text;
+pub use read::{indented_with_spaces, read_text};
 pub use source::Source;
 pub use store::{ADAPTER_FILE, Folder, Store, has_ending, holds_model, stays_inside};
 use tailrace_arch::Config;

@@ -57,7 +57,7 @@ impl Pipeline {
     pub fn read(source: &Files) -> Result<Self, Error> {
         let mut pipeline = Self { model: source.name().to_owned(), files: Map::new() };
         if source.is_compiled()? {
-            pipeline.files = source.table(PIPELINE_FILE)?.map(|all| all.fields().clone()).unwrap_or_default();
+            pipeline.files = source.optional_config(PIPELINE_FILE)?.map(|all| all.fields().clone()).unwrap_or_default();
             return Ok(pipeline);
         }
         // A GGUF file has none of this.

@@ -14,16 +14,19 @@ pub(crate) const LFS_ADVICE: &str = "this is a Git LFS pointer, not the file; ru
 /// Reads UTF-8, or the UTF-16 that Windows tools write, without its byte-order mark.
 pub fn read_text(path: &Path) -> Result<String, Error> {
     let bytes = read_bytes(path)?;
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        char::decode_utf16(rest.as_chunks().0.iter().copied().map(unit)).collect::<Result<String, _>>().ok()
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        (.., true) => Err(Error::bad_file(path, "not text; save it as UTF-8")),
+    }
+}
+
+/// YAML forbids the tabs that editors indent with. A tab inside a value is left as it is.
+pub fn indented_with_spaces(yaml: &str) -> String {
+    let respaced = |line: &str| {
+        let rest = line.trim_start_matches([' ', '\t']);
+        line[..line.len() - rest.len()].replace('\t', "    ") + rest
     };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] => String::from_utf8(rest.to_vec()).ok(),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    text.ok_or_else(|| Error::bad_file(path, "not text; save it as UTF-8"))
+    yaml.split_inclusive('\n').map(respaced).collect()
 }
 
 pub(crate) fn read_bytes(path: &Path) -> Result<Vec<u8>, Error> {

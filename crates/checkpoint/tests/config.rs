@@ -4,10 +4,10 @@ use std::fs;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use tailrace_arch::{Meaning, ModelSpec, Pooler, Scoring, Task};
+use tailrace_arch::{ModelSpec, Scoring};
 use tailrace_checkpoint::Source;
 
-fn spec(text: &str) -> Result<ModelSpec, String> {
+fn spec(text: impl AsRef<[u8]>) -> Result<ModelSpec, String> {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("config.json"), text).unwrap();
     let source = Source::local(folder.path()).unwrap();
@@ -22,26 +22,25 @@ fn every_familys_config_reads_alike_however_it_was_saved() {
     let texts = Vec::from_iter(texts);
     assert!(texts.len() >= 16);
     for text in texts {
-        let shouted = text.split('"').enumerate().map(|(at, part)| match at % 2 {
-            0 => part.replace('\n', " \r\n\r\n"),
-            _ => part.to_uppercase(),
-        });
-        let saved = format!("\u{feff}{}", Vec::from_iter(shouted).join("\""));
-        let mut expected = spec(&text).unwrap();
-        // Labels are the user's own words.
-        if let Task::Pool(Pooler { meaning: Meaning::Labels(classifier), .. }) = &mut expected.head.task {
-            classifier.labels.iter_mut().for_each(|label| label.make_ascii_uppercase());
-        }
-        assert_eq!(spec(&saved), Ok(expected), "{text}");
+        let saved = format!("\u{feff}{}", text.replace('\n', " \r\n\r\n"));
+        let expected = Ok(spec(&text).unwrap());
+        assert_eq!(spec(&saved), expected, "{text}");
+        assert_eq!(spec(Vec::from_iter(saved.encode_utf16().flat_map(u16::to_le_bytes))), expected, "{text}");
+        assert_eq!(spec(Vec::from_iter(saved.encode_utf16().flat_map(u16::to_be_bytes))), expected, "{text}");
     }
 }
 
 #[test]
-fn a_key_in_lower_case_wins_as_it_does_in_transformers() {
+fn a_key_in_another_letter_case_is_another_key_as_it_is_for_transformers() {
     let rest = r#""model_type": "llama", "vocab_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1"#;
-    for keys in [r#""hidden_size": 8, "Hidden_Size": 4"#, r#""Hidden_Size": 4, "hidden_size": 8"#] {
-        assert_eq!(spec(&format!("{{{keys}, {rest}}}")).unwrap().hidden_size, 8);
-    }
+    let with = |keys: &str| spec(format!(r#"{{"hidden_size": 8, {keys} {rest}}}"#)).unwrap();
+    assert_eq!(with(r#""Hidden_Size": 4, "RMS_NORM_EPS": 0.5,"#), with(""));
+}
+
+#[test]
+fn a_key_that_transformers_writes_with_a_capital_is_read() {
+    let with_width = |width: usize| open_with("lfm2", "config.json", json!({"conv_L_cache": width}), false).unwrap();
+    assert_ne!(with_width(2), with_width(4));
 }
 
 /// Opens a tiny checkpoint whose `file` has these keys too.

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use tailrace_aws::root_cause;
 use tailrace_core::{Error, ErrorKind};
 use tailrace_wire::{Dialect, Outgoing};
@@ -11,8 +12,11 @@ use crate::sagemaker::{Endpoint, Queued, Waking};
 use crate::target::Purpose;
 use crate::{Client, refusal};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// Jitter lengthens each pause by up to as much again.
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(125))
+    .with_max_delay(Duration::from_secs(5))
+    .with_jitter();
 
 impl Client {
     /// `write` is told whether the endpoint can stream. What it wrote for the call that was answered is returned too.
@@ -23,7 +27,8 @@ impl Client {
         write: impl Fn(bool) -> Result<Outgoing, Error>,
     ) -> Result<(Reply, Outgoing), Error> {
         let (began, endpoint) = (Instant::now(), self.target.endpoint());
-        let (mut retries, mut has_learnt) = (0, false);
+        let mut pauses = BACKOFF.with_max_times(self.options.retries as usize).build();
+        let mut has_learnt = false;
         loop {
             let queue = endpoint.filter(|endpoint| endpoint.is_async());
             let outgoing = write(queue.is_none())?;
@@ -35,11 +40,7 @@ impl Client {
                 Ok(reply) => return Ok((reply, outgoing)),
                 Err(error) if !has_learnt && endpoint.is_some_and(|it| it.learn_from(&error)) => has_learnt = true,
                 Err(error) if Waking::is_asleep(&error) => self.waking.wait(&self.target, began).await?,
-                Err(error) if retries < self.options.retries && refusal::may_pass(&error) => {
-                    let longest = FIRST_PAUSE.saturating_mul(1 << retries.min(16)).min(LONGEST_PAUSE);
-                    tokio::time::sleep(longest.mul_f64(fastrand::f64())).await;
-                    retries += 1;
-                }
+                Err(error) if refusal::may_pass(&error) => tokio::time::sleep(pauses.next().ok_or(error)?).await,
                 Err(error) => return Err(error),
             }
         }

@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
+use java_properties::PropertiesIter;
 use serde_json::Value;
 use serde_saphyr::DuplicateKeyPolicy;
 
 use tailrace_checkpoint::Error;
+use tailrace_checkpoint::indented_with_spaces;
 
 const MAX_FILE_BYTES: usize = 1 << 20;
 /// TGI's launcher and its SageMaker image read these.
@@ -77,8 +79,7 @@ pub(super) fn of_yaml(path: &Path, text: &str) -> Result<Vec<Entry>, Error> {
     let mut options = serde_saphyr::Options::default();
     options.duplicate_keys = DuplicateKeyPolicy::LastWins;
     let first_line = |error: serde_saphyr::Error| error.to_string().lines().next().unwrap_or_default().to_owned();
-    // YAML forbids the tabs that editors indent with.
-    let value: Value = serde_saphyr::from_str_with_options(&text.replace('\t', "    "), options)
+    let value: Value = serde_saphyr::from_str_with_options(&indented_with_spaces(text), options)
         .map_err(|error| Error::bad_file(path, format!("not valid YAML: {}", first_line(error))))?;
     let mut entries = Vec::new();
     let mut groups = vec![(String::new(), value)];
@@ -101,19 +102,14 @@ pub(super) fn of_yaml(path: &Path, text: &str) -> Result<Vec<Entry>, Error> {
 pub(super) fn of_properties(path: &Path, text: &str) -> Result<Vec<Entry>, Error> {
     let origin = file_name(path, text)?;
     let mut entries = Vec::new();
-    let mut lines = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
-    while let Some(first) = lines.find(|line| !line.starts_with(['#', '!'])) {
-        let mut line = first.to_owned();
-        while line.ends_with('\\') {
-            line.pop();
-            line += lines.next().unwrap_or_default();
-        }
-        let (label, value) = line.split_at(line.find(['=', ':', ' ', '\t']).unwrap_or(line.len()));
-        let value = value.trim_start().strip_prefix(['=', ':']).unwrap_or(value).trim().replace("\\:", ":");
-        let key = label.rsplit('.').next().unwrap_or_default();
-        entries
-            .extend((!value.is_empty()).then(|| Entry::new(Server::Lmi, &origin, label.to_owned(), key, value.into())));
-    }
+    PropertiesIter::new_with_encoding(text.as_bytes(), encoding_rs::UTF_8)
+        .read_into(|label, value| {
+            let key = label.rsplit('.').next().unwrap_or_default();
+            if !value.trim().is_empty() {
+                entries.push(Entry::new(Server::Lmi, &origin, label.clone(), key, value.trim().into()));
+            }
+        })
+        .map_err(|error| Error::bad_file(path, format!("not valid properties: {error}; write a backslash as \\\\")))?;
     Ok(entries)
 }
 

@@ -107,9 +107,9 @@ impl Package {
         if let Some(model) =
             source.optional_config(MANIFEST)?.map(|manifest| manifest.section("model")).transpose()?.flatten()
         {
-            self.names.extend(model.optional::<String>("modelname")?);
-            self.version = Some(model.value("modelversion").map_or("1.0".to_owned(), entries::text));
-            config_file = config_file.or(model.optional("configfile")?);
+            self.names.extend(model.optional::<String>("modelName")?);
+            self.version = Some(model.value("modelVersion").map_or("1.0".to_owned(), entries::text));
+            config_file = config_file.or(model.optional("configFile")?);
         }
         let found = match config_file {
             Some(name) => Some(source.read(&name)?.ok_or_else(|| source.lacks(&name))?),

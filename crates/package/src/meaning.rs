@@ -6,6 +6,9 @@ use super::entries::{Entry, Server, plain, text};
 use super::{LocationKind, ModelLocation, Package, adapters};
 use tailrace_checkpoint::Error;
 
+/// Other servers must be told these, which say how a checkpoint is stored and ask for no change to it.
+const STORED_FORMATS: [&str; 6] = ["awq", "awq_marlin", "gptq", "gptq_marlin", "marlin", "compressed-tensors"];
+
 /// That of `--max-batch`.
 const MAX_BATCH: usize = 1024;
 /// That of `--tensor-parallel`.
@@ -107,6 +110,9 @@ fn honour(entry: &Entry, package: &mut Package, has: impl Fn(&str) -> bool) -> R
             weights.map_or("keeps the checkpoint's own values".to_owned(), |weights| {
                 format!("sets the default of --weights to {weights}")
             })
+        }
+        "quantize" | "hfmodelquantize" | "quantization" if entry.one_of(&[(&STORED_FORMATS, ())]).is_ok() => {
+            "is not needed: a quantised checkpoint names its own format".to_owned()
         }
         "quantize" | "hfmodelquantize" | "quantization" => {
             let int8 = ["bitsandbytes", "bitsandbytes8", "eetq", "fp8", "static_int8", "smoothquant"];

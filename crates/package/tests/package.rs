@@ -73,6 +73,7 @@ fn a_config_reads_alike_however_it_was_saved() {
     for saved in [
         format!("\u{feff}---{}", CONFIG.replace('\n', " \r\n\r\n")),
         format!("batchSize: 3{CONFIG}"),
+        CONFIG.replace(": ", ":\t").replace(" #", "\t#"),
         CONFIG.replace("    ", "\t").replace("12", "\"12\""),
         CONFIG
             .replace("batchSize", "batch_size")
@@ -117,6 +118,22 @@ fn the_environment_overrides_lmis_properties() {
         (of_both.model.as_str(), of_both.max_batch, of_both.dialect),
         ("s3://bucket/model", Some(2), Some("lmi-outputs"))
     );
+}
+
+#[test]
+fn properties_have_javas_escapes_and_yaml_keeps_the_tabs_in_its_values() {
+    let names = |file, text: &str| open(&[(file, text.as_bytes())], &[("HF_MODEL_ID", "a/b")]).map(|it| it.names);
+    assert_eq!(names("serving.properties", r"option.served_model_name=é\u00e9\:\=\\ ").unwrap(), [r"éé:=\"]);
+    assert!(names("serving.properties", r"option.model_id=C:\users").unwrap_err().contains("write a backslash as"));
+    let yaml = "handler:\n\tmodel_path: split\n\tserved_model_name: 'a\tb'";
+    assert_eq!(names("model-config.yaml", yaml).unwrap(), ["a\tb"]);
+}
+
+#[test]
+fn a_setting_that_names_a_checkpoints_own_format_changes_no_weights() {
+    for format in ["awq", "GPTQ", "compressed-tensors"] {
+        assert_eq!(open(&[], &[("HF_MODEL_ID", "a/b"), ("HF_MODEL_QUANTIZE", format)]).unwrap().weights, None);
+    }
 }
 
 #[test]

@@ -125,7 +125,6 @@ fn with_own_heads(config: &Config, slides: &[bool], sliding: bool) -> Result<Con
         return Err(config.error("`per_layer_config` must be the same for all layers of a type"));
     }
     for (key, value) in first.into_iter().flat_map(|keys| keys.iter()) {
-        let key = &key.to_ascii_lowercase();
         if !["head_dim", "num_key_value_heads"].contains(&key.as_str()) {
             return Err(
                 config.error(format!("`per_layer_config` sets `{key}`; supported: head_dim, num_key_value_heads"))

@@ -19,7 +19,7 @@ fn with_lfm_defaults(config: Config) -> Config {
         .with_key_from("tie_word_embeddings", "tie_embedding")
         .with_defaults(json!({
             "max_position_embeddings": 128000, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
-            "tie_word_embeddings": true, "conv_l_cache": 3,
+            "tie_word_embeddings": true, "conv_L_cache": 3,
         }))
 }
 
@@ -99,7 +99,7 @@ fn with_proportional_rope(config: Config) -> Config {
 
 pub(super) fn lfm3(config: Config) -> Result<ModelSpec, Error> {
     let config = with_lfm_defaults(config.with_defaults(json!({
-        "num_key_value_heads": 4, "head_dim": 128, "sliding_window": 256, "conv_l_cache": 7,
+        "num_key_value_heads": 4, "head_dim": 128, "sliding_window": 256, "conv_L_cache": 7,
         "use_sandwich_norm": true, "use_attention_gate": true,
         "rope_parameters": {
             "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},

@@ -12,7 +12,7 @@ pub(crate) struct ShortConvConfig {
 
 impl ShortConvConfig {
     pub fn read(config: &Config, model: &Builder) -> Result<Self, Error> {
-        let conv = ConvConfig::read(config, "conv_l_cache", model.hidden_size, 1, None)?;
+        let conv = ConvConfig::read(config, "conv_L_cache", model.hidden_size, 1, None)?;
         Ok(Self { conv: ConvConfig { has_bias: config.flag("conv_bias")?, ..conv } })
     }
 

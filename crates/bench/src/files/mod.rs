@@ -14,16 +14,29 @@ use crate::Error;
 pub(crate) const MAX_FILE_BYTES: u64 = 2 << 30;
 
 pub(crate) fn read_text(path: &Path) -> Result<String, Error> {
-    let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)).map_err(Error::io(path))?;
-    decode(&path.to_string_lossy(), bytes)
+    let name = path.to_string_lossy();
+    let file = File::open(path).map_err(Error::io(path))?;
+    let size = file.metadata().map_err(Error::io(path))?.len();
+    check_size(&name, size)?;
+    let mut bytes = Vec::with_capacity(size as usize);
+    // A pipe states no size.
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(Error::io(path))?;
+    decode(&name, bytes)
+}
+
+fn check_size(file: &str, size: u64) -> Result<(), Error> {
+    if size > MAX_FILE_BYTES {
+        let [size, limit] = [size, MAX_FILE_BYTES].map(|bytes| bytes as f64 / f64::from(1 << 30));
+        return Err(Error::Input(format!(
+            "{file} has {size:.1} GiB, over the limit of {limit} GiB; give a part of it"
+        )));
+    }
+    Ok(())
 }
 
 /// UTF-8, or what a byte-order mark says, with `\n` for every line end.
 pub(crate) fn decode(file: &str, bytes: Vec<u8>) -> Result<String, Error> {
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(Error::Input(format!("{file} is over the limit of {} GiB", MAX_FILE_BYTES >> 30)));
-    }
+    check_size(file, bytes.len() as u64)?;
     let text = match encoding_rs::Encoding::for_bom(&bytes) {
         Some((encoding, _)) => encoding.decode_with_bom_removal(&bytes).0.into_owned(),
         None => String::from_utf8(bytes).map_err(|error| {

@@ -83,12 +83,6 @@ impl<'de> Visitor<'de> for AnyShape {
     }
 }
 
-/// YAML forbids the tabs that editors indent and align with. One after a quote may be part of a string.
-fn without_tabs(line: &str) -> String {
-    let (before, quoted) = line.split_at(line.find(['"', '\'']).unwrap_or(line.len()));
-    before.replace('\t', "    ") + quoted
-}
-
 impl Document {
     pub fn parse(file: &str, text: &str) -> Result<Self, Error> {
         if text.len() > MAX_BYTES {
@@ -96,7 +90,7 @@ impl Document {
         }
         let mut options = serde_saphyr::Options::default();
         options.duplicate_keys = DuplicateKeyPolicy::LastWins;
-        let text = String::from_iter(text.split_inclusive('\n').map(without_tabs));
+        let text = tailrace_checkpoint::indented_with_spaces(text);
         let root = serde_saphyr::from_str_with_options(&text, options).map_err(|error| {
             let said = error.without_snippet().to_string();
             let problem = format!("this is not valid YAML: {}", said.lines().next().unwrap_or_default());

@@ -85,6 +85,14 @@ mod tests {
     }
 
     #[test]
+    fn a_file_over_the_limit_is_refused_by_its_stated_size() {
+        let sparse = tempfile::NamedTempFile::new().unwrap();
+        sparse.as_file().set_len(5 << 30).unwrap();
+        let refusal = Dataset::read(sparse.path()).map(drop).unwrap_err().to_string();
+        assert!(refusal.contains("has 5.0 GiB, over the limit of 2 GiB"), "{refusal}");
+    }
+
+    #[test]
     fn a_limit_is_found_beside_the_prompt_or_among_its_parameters() {
         let text = r#"{"prompt": "a", "Max Tokens": "3"} {"inputs": "b", "Parameters": {"Max_New_Tokens": 4}}
             {"inputs": "c", "parameters": {"max_new_tokens": null}}"#;

@@ -62,7 +62,7 @@ impl Tensors {
                 }
             }
             if name == SPLIT_FOLDER
-                && let Some(index) = source.table(&format!("{name}/key_to_filename.json"))?
+                && let Some(index) = source.optional_config(&format!("{name}/key_to_filename.json"))?
             {
                 let files = index.fields().keys().map(|key| Ok((key.clone(), index.required(key)?)));
                 return found(read_listed(source, &format!("{name}/"), files.collect::<Result<_, Error>>()?, read)?);

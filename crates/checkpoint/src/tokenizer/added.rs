@@ -66,7 +66,7 @@ pub(super) fn declared(source: &Files, settings: &TokenizerSettings) -> Result<B
             tokens.insert(id, token);
         }
     } else if !source.is_compiled()?
-        && let Some(ids) = source.table("added_tokens.json")?
+        && let Some(ids) = source.optional_config("added_tokens.json")?
     {
         let special = HashSet::<&str>::from_iter(special_spellings(settings));
         for content in ids.fields().keys() {

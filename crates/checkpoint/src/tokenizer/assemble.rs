@@ -50,7 +50,7 @@ pub(super) fn assemble(
         // SentencePiece models were trained with their BOS, so they get it unless the settings say otherwise.
         adds_bos = true;
         sentencepiece(&read_bytes(&path)?, settings).map_err(|problem| Error::bad_file(path, problem))?
-    } else if let Some(vocabulary) = source.table("vocab.json")? {
+    } else if let Some(vocabulary) = source.optional_config("vocab.json")? {
         let merges = source.text("merges.txt")?.ok_or_else(|| source.lacks("merges.txt"))?;
         let merges = merges.lines().filter(|line| !line.starts_with("#version"));
         let splitting = if settings.class == Class::Qwen2 { Splitting::Qwen2 } else { Splitting::Gpt2 };

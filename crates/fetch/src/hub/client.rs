@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use reqwest::blocking::{Client, RequestBuilder, Response};
 use reqwest::header::{LOCATION, RANGE};
 use reqwest::redirect::Policy;
@@ -26,7 +27,8 @@ pub(super) const MAX_PLAIN_BYTES: u64 = 50_000_000_000;
 /// What one request asks for, of a file that is larger.
 pub(super) const RANGE_BYTES: u64 = 4 << 30;
 const QUOTED_CHARS: usize = 300;
-const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)];
+const BACKOFF: ExponentialBuilder =
+    ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_factor(4.0).with_max_times(2);
 
 pub(super) enum Lookup {
     Found(Remote),
@@ -139,7 +141,7 @@ impl Hub {
     }
 
     fn send_with_retries(&self, client: &Client, method: &Method, url: &Url) -> Result<Response, Error> {
-        let (mut pauses, mut rate_limit) = (RETRY_PAUSES.into_iter(), RateLimit::default());
+        let (mut pauses, mut rate_limit) = (BACKOFF.build(), RateLimit::default());
         loop {
             let cause = match self.request(client, method.clone(), url.clone()).send() {
                 Ok(response) if !is_transient(response.status()) => return Ok(response),

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 /// Buckets are this far apart, so a percentile is within 1%.
 const BUCKET_RATIO: f64 = 1.02;
 
-/// Of values that are not negative.
+/// Of values that are not negative. These fields are the stored format of metrics, so no library's histogram can stand in.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Summary {
     count: u64,

@@ -30,7 +30,7 @@ impl Store {
             }
             text => {
                 let text = text.map_err(Error::io(&path))?;
-                let mut value: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(damaged)?;
+                let mut value: Value = serde_json::from_str(&text).map_err(damaged)?;
                 if let Some(newer) = value["format_version"].as_u64().filter(|&version| version > FORMAT_VERSION) {
                     return Err(Error::Start(format!(
                         "{shown} has format version {newer}, and this Tailrace reads up to {FORMAT_VERSION}; upgrade"

@@ -93,8 +93,7 @@ impl Manifest {
         let mut text = String::new();
         let read = File::open(&path).and_then(|file| file.take(MAX_MANIFEST_BYTES).read_to_string(&mut text));
         read.map_err(Error::io(&path))?;
-        let mut value: Value =
-            serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| damaged(&path, error))?;
+        let mut value: Value = serde_json::from_str(&text).map_err(|error| damaged(&path, error))?;
         // The version comes first, since a newer manifest may have any other shape.
         match value["format_version"].as_u64() {
             Some(1..=FORMAT_VERSION) => {

@@ -198,7 +198,7 @@ fn lfm2(file: &mut Translation<'_>) -> Result<(), Error> {
     let slides = file.flags_by_layer(SLIDING_LAYERS).unwrap_or_else(|| vec![false; file.num_layers]);
     set_layer_types(file, |layer| if kv_heads[layer] == 0 { "conv" } else { attention_type(slides[layer]) });
     file.set(json!({"block_auto_adjust_ff_dim": false, "conv_bias": file.any_layer_has("shortconv.conv.bias")}));
-    file.rename(&[("shortconv.l_cache", "conv_l_cache")]);
+    file.rename(&[("shortconv.l_cache", "conv_L_cache")]);
     Ok(())
 }
 
