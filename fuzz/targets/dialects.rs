@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use tailrace_core::{Answer, End, Event, FinishReason, Piece, Start,};
+use tailrace_core::{Answer, End, Event, FinishReason, Piece, Start};
 use tailrace_wire::{Body, Call, Context, Dialect, Route};
 
 const DIALECTS: [Dialect; 5] =
