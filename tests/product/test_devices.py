@@ -94,7 +94,7 @@ SAMPLED = [
     {"temperature": 1.5, "min_p": 0.2, "typical_p": 0.7},
     {"temperature": 0.5, "presence_penalty": 1, "frequency_penalty": 0.4, "logit_bias": {"9": 2}},
     {"temperature": 0, "repetition_penalty": 1.3, "min_tokens": 12},
-    {"temperature": 1, "guided_regex": "[a-f]{5}[x-z]{5}"},
+    {"temperature": 1, "guided_regex": "[a-f]{5}[p-u]{5}"},
     {"temperature": 1, "echo": True},
 ]
 
