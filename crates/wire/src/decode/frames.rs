@@ -1,10 +1,10 @@
 //! AWS's event stream: `total length | headers length | prelude CRC | headers | payload | message CRC`.
 //!
-//! AWS's library reads each whole frame. Its own buffering would wait for any length that a damaged prelude claims, and
-//! its errors do not say what kind they are, so the lengths and checksums are checked here.
+//! Frames are read where they lie. With `aws-smithy-eventstream`, which copies each header, `bench/run streams` decodes
+//! 0.55 times as many events a second. Its buffer also waits for any length that a damaged prelude claims.
 
-use aws_smithy_eventstream::frame::read_message_from;
-use bytes::Bytes;
+use std::borrow::Cow;
+
 use serde_json::Value;
 
 use super::DecodeError;
@@ -15,6 +15,7 @@ const CHECKSUM: usize = 4;
 /// These two are botocore's.
 const MAX_HEADER_BYTES: usize = 128 << 10;
 const MAX_PAYLOAD_BYTES: usize = 24 << 20;
+const STRING: u8 = 7;
 
 /// Takes the parts out of SageMaker's or Bedrock's frames, however those are cut.
 #[derive(Default)]
@@ -78,40 +79,53 @@ impl Frames {
     }
 }
 
+/// Takes a header's name, type and value from the front of `block`.
+fn header<'a>(block: &mut &'a [u8]) -> Option<(&'a [u8], u8, &'a [u8])> {
+    let name_len = *block.split_off_first()?;
+    let (name, &kind) = (block.split_off(..name_len.into())?, block.split_off_first()?);
+    let len = match kind {
+        0 | 1 => 0,
+        2..=5 => 1 << (kind - 2),
+        6 | STRING => u16::from_be_bytes(*block.split_off(..2)?.as_array()?).into(),
+        8 => 8,
+        9 => 16,
+        _ => return None,
+    };
+    Some((name, kind, block.split_off(..len)?))
+}
+
 /// The part that a frame carries, if it does.
-fn open(frame: &[u8]) -> Result<Option<Bytes>, DecodeError> {
+fn open(frame: &[u8]) -> Result<Option<Cow<'_, [u8]>>, DecodeError> {
     let (checked, checksum) = frame.split_at(frame.len() - CHECKSUM);
     if crc32fast::hash(checked) != word(checksum, 0) {
         return Err(DecodeError::MessageChecksum);
     }
-    let message = read_message_from(frame).map_err(|_| DecodeError::BadHeader)?;
-    let [mut message_type, mut name, mut said] = [""; 3];
-    for header in message.headers() {
-        let Ok(value) = header.value().as_string() else { continue };
-        match header.name().as_str() {
-            ":message-type" => message_type = value.as_str(),
-            ":event-type" | ":exception-type" | ":error-code" => name = value.as_str(),
-            ":error-message" => said = value.as_str(),
+    let (mut block, payload) = checked[PRELUDE..].split_at(word(frame, 4) as usize);
+    let [mut message_type, mut name, mut said]: [&[u8]; 3] = Default::default();
+    while !block.is_empty() {
+        match header(&mut block).ok_or(DecodeError::BadHeader)? {
+            (b":message-type", STRING, value) => message_type = value,
+            (b":event-type" | b":exception-type" | b":error-code", STRING, value) => name = value,
+            (b":error-message", STRING, value) => said = value,
             _ => {}
         }
     }
-    let payload = message.payload();
     let json = || serde_json::from_slice::<Value>(payload).unwrap_or_default();
     match (message_type, name) {
-        ("exception" | "error", _) => {
-            let body = json();
+        (b"exception" | b"error", _) => {
+            let (body, text) = (json(), |bytes| String::from_utf8_lossy(bytes).into_owned());
             let field = |key: &str| body[key].as_str().map(str::to_owned);
-            let message = field("Message").or_else(|| field("message")).unwrap_or_else(|| said.to_owned());
-            Err(DecodeError::Exception { name: name.to_owned(), message, code: field("ErrorCode") })
+            let message = field("Message").or_else(|| field("message")).unwrap_or_else(|| text(said));
+            Err(DecodeError::Exception { name: text(name), message, code: field("ErrorCode") })
         }
-        (_, "PayloadPart") => Ok(Some(payload.clone())),
-        (_, "chunk") => {
+        (_, b"PayloadPart") => Ok(Some(payload.into())),
+        (_, b"chunk") => {
             let bytes = json()["bytes"].as_str().and_then(|text| aws_smithy_types::base64::decode(text).ok());
             bytes.map(|bytes| Some(bytes.into())).ok_or(DecodeError::Malformed)
         }
         // The payload does not say which of Converse's events it is, so its name goes with it.
-        _ if EVENT_TYPES.contains(&name) => {
-            Ok(Some([b"{\"", name.as_bytes(), b"\":", payload, b"}\n"].concat().into()))
+        _ if EVENT_TYPES.iter().any(|known| known.as_bytes() == name) => {
+            Ok(Some([b"{\"", name, b"\":", payload, b"}\n"].concat().into()))
         }
         _ => Ok(None),
     }
@@ -130,6 +144,20 @@ mod tests {
     fn unhex(text: &Value) -> Vec<u8> {
         let pairs = text.as_str().unwrap().as_bytes().chunks(2);
         pairs.map(|pair| u8::from_str_radix(str::from_utf8(pair).unwrap(), 16).unwrap()).collect()
+    }
+
+    fn headers(frame: &[u8]) -> Value {
+        let mut block = &frame[PRELUDE..][..word(frame, 4) as usize];
+        let described = std::iter::from_fn(|| header(&mut block)).map(|(name, kind, value)| {
+            let value = match kind {
+                0 | 1 => json!(kind == 0),
+                6 | 9 => json!(hex(value)),
+                STRING => json!(str::from_utf8(value).unwrap()),
+                _ => json!(value[1..].iter().fold(i64::from(value[0] as i8), |sum, &byte| sum << 8 | i64::from(byte))),
+            };
+            json!({"name": str::from_utf8(name).unwrap(), "type": kind, "value": value})
+        });
+        described.collect()
     }
 
     fn outcome(mut body: &[u8], mut cut: impl FnMut() -> usize) -> Value {
@@ -160,7 +188,9 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for vector in file["vectors"].as_array().unwrap() {
             let (body, mut expected) = (unhex(&vector["hex"]), vector["expect"].clone());
-            expected.as_object_mut().unwrap().remove("headers");
+            if let Some(listed) = expected.as_object_mut().unwrap().remove("headers") {
+                assert_eq!(headers(&body), listed);
+            }
             for longest in [1, 3, 20, 200, 1 << 30] {
                 assert_eq!(outcome(&body, || rng.usize(1..=longest)), expected, "{}", vector["name"]);
             }
