@@ -1,10 +1,12 @@
 """Reads the manual's examples, and follows them as a user would."""
 
 import contextlib
+import json
 import os
 import re
 import signal
 import socket
+import struct
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +26,9 @@ STAND_INS = [
     (r"Qwen/Qwen3-Reranker-[\w.-]+", "cross-encoder/ms-marco-MiniLM-L6-v2"),
     (r"Qwen/Qwen3[\w.-]+|HuggingFaceTB/SmolLM2-[\w.-]+", MODEL),
 ]
+MODEL_HIDDEN_SIZE = 576
+# An example that names a folder such as ./sql-lora expects the reader to have an adapter there.
+ADAPTER_FOLDER = re.compile(r"\./\w+-lora\b")
 
 
 @dataclass
@@ -44,6 +49,23 @@ def examples(page):
 
 def prose(page):
     return FENCED.sub("", page.read_text())
+
+
+def write_adapter(folder):
+    """Writes a LoRA adapter for MODEL as PEFT saves one, with an update of rank 1 to a single layer."""
+    folder.mkdir(exist_ok=True)
+    config = {"peft_type": "LORA", "base_model_name_or_path": MODEL, "r": 1, "lora_alpha": 1}
+    (folder / "adapter_config.json").write_text(json.dumps(config | {"target_modules": ["q_proj"]}))
+
+    layer = "base_model.model.model.layers.0.self_attn.q_proj"
+    values = struct.pack("<f", 0.01) * MODEL_HIDDEN_SIZE
+    size = len(values)
+    tensors = {
+        f"{layer}.lora_A.weight": {"dtype": "F32", "shape": [1, MODEL_HIDDEN_SIZE], "data_offsets": [0, size]},
+        f"{layer}.lora_B.weight": {"dtype": "F32", "shape": [MODEL_HIDDEN_SIZE, 1], "data_offsets": [size, 2 * size]},
+    }
+    header = json.dumps(tensors).encode()
+    (folder / "adapter_model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + values * 2)
 
 
 def is_listening(port):
@@ -86,6 +108,8 @@ class Reader:
             code = re.sub(pattern, stand_in, code)
         for command, port in DEFAULT_PORTS.items():
             code = code.replace(f":{port}", f":{self.ports[command]}")
+        for folder in ADAPTER_FOLDER.findall(code):
+            write_adapter(Path(folder))
 
         if example.language == "python":
             exec(code, self.python_names)
