@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tailrace_core::Error;
 
 use super::compiler::{check_size, unusable};
-use super::lark::{self, ANY_TEXT, Filling, Lark, any_of, literal};
+use super::lark::{self, ANY_TEXT, Filling, Lark, Space, any_of, literal};
 use super::schema::for_each_subschema;
 use crate::syntax::{Body, Hole, Marker, Notation, Tags, is_keyword, resolve};
 
@@ -98,9 +98,8 @@ impl Builder<'_, '_> {
         let mut forms = Vec::new();
         if !texts.is_empty() {
             let head = self.lark.parts(tags.key.parts(), Filling { key: &key, label: &string_label, name: "" });
-            let text = if is_free { ANY_TEXT.to_owned() } else { format!("{padding} {}", any_of(texts)) };
-            let gap = if is_free { "" } else { &padding };
-            forms.push(format!("{head} {}", self.lark.text_until(&text, gap, &tags.closing)));
+            let text = if is_free { ANY_TEXT.to_owned() } else { any_of(texts) };
+            forms.push(format!("{head} {}", self.tagged_string(tags, &text)));
         }
         // Free text covers every other value too, unless a label must tell them apart.
         if !others.is_empty() && (!is_free || is_labelled) {
@@ -115,6 +114,21 @@ impl Builder<'_, '_> {
             forms.push(format!("{head} {padding} {} {closing}", any_of(values)));
         }
         Ok(self.lark.rule(&forms.join(" | ")))
+    }
+
+    /// A string that fits the terminal `text`, from the end of its key through its closing.
+    fn tagged_string(&mut self, tags: &Tags, text: &str) -> String {
+        let padding = literal(&tags.padding);
+        let (bare, gap) = match text {
+            ANY_TEXT => (text.to_owned(), ""),
+            _ => (format!("{padding} {text}"), padding.as_str()),
+        };
+        let Some([opening, closing]) = &tags.verbatim else { return self.lark.text_until(&bare, gap, &tags.closing) };
+        // After this opening the parser reads past the usual closing, so the grammar must too.
+        let opening = format!("{padding}? {}", lark::spelling(opening.parts(), Filling::default(), Space::Any));
+        let bare = self.lark.text_until(&format!("({bare}) & ~({opening} {ANY_TEXT})"), gap, &tags.closing);
+        let verbatim = self.lark.text_until(&format!("{opening} {text}"), "", closing);
+        any_of([bare, verbatim])
     }
 
     /// A value in JSON that fits `schema`, which is a part of the root.

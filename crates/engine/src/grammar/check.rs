@@ -69,22 +69,30 @@ impl OutputCheck {
         options.build(&schema).map_err(unusable)
     }
 
-    /// Checks an answer that has reached its end token, which may take a while.
-    pub fn run(&self, answer: &Answer) -> Result<(), Error> {
+    /// Checks an answer that has reached an end token, which may take a while. The answer `may_be_cut_off` if that is
+    /// one of the request's own stop tokens, which can come anywhere.
+    pub fn run(&self, answer: &Answer, may_be_cut_off: bool) -> Result<(), Error> {
         on_deep_stack(|| {
             let calls = answer.tool_calls();
             for call in &calls {
                 let what = format!("the call of `{}`", call.name);
-                validate(self.tools.get(&call.name), &call.arguments, &what)?;
+                validate(self.tools.get(&call.name), &call.arguments, &what, may_be_cut_off)?;
             }
-            validate(self.answer.as_ref().filter(|_| calls.is_empty()), &answer.text(), "the answer")
+            validate(self.answer.as_ref().filter(|_| calls.is_empty()), &answer.text(), "the answer", may_be_cut_off)
         })
     }
 }
 
-fn validate(validator: Option<&Validator>, text: &str, what: &str) -> Result<(), Error> {
-    // The grammar leaves unfinished JSON only where the request's own stop token has cut it off.
-    let Some((validator, value)) = validator.zip(serde_json::from_str::<Value>(text).ok()) else { return Ok(()) };
+fn validate(validator: Option<&Validator>, text: &str, what: &str, may_be_cut_off: bool) -> Result<(), Error> {
+    let Some(validator) = validator else { return Ok(()) };
+    let value = match serde_json::from_str::<Value>(text) {
+        Ok(value) => value,
+        // The parser has read the markup in another way than the grammar, and the result must not pass for a whole one.
+        Err(error) if error.is_eof() && !may_be_cut_off => {
+            return Err(Error::new(ErrorKind::InvalidOutput, format!("{what} is unfinished JSON; draw again")));
+        }
+        Err(_) => return Ok(()),
+    };
     validator.validate(&value).map_err(|error| {
         let message = format!(
             "{what} breaks a rule of its schema that cannot be enforced while it is written, at `#{}`: {}; \

@@ -142,7 +142,7 @@ impl OutputProcessor {
         }
         // An answer that was cut short has made no promise to fit its schema.
         if let Some(answer) = self.to_check.take_if(|_| reason == Some(FinishReason::EndToken))
-            && let Err(error) = check(Arc::clone(&self.shared), answer).await
+            && let Err(error) = check(Arc::clone(&self.shared), answer, id).await
         {
             return self.close(Err(error));
         }
@@ -192,7 +192,8 @@ impl OutputProcessor {
     }
 }
 
-async fn check(shared: Arc<SharedPrompt>, answer: Answer) -> Result<(), Error> {
+async fn check(shared: Arc<SharedPrompt>, answer: Answer, last_id: u32) -> Result<(), Error> {
+    let may_be_cut_off = shared.request.stop_token_ids.contains(&last_id);
     let work = Work::Grammar(answer.pieces.iter().map(|piece| piece.text.len()).sum());
-    work.run(move |_| shared.check.as_ref().map_or(Ok(()), |check| check.run(&answer))).await
+    work.run(move |_| shared.check.as_ref().map_or(Ok(()), |check| check.run(&answer, may_be_cut_off))).await
 }

@@ -133,7 +133,7 @@ impl Model {
             rest = &rest[self.token(id).len()..];
         }
         let answer = parse(&self.layout(request)?, request, [&symbols[..]]);
-        check.run(&answer)?;
+        check.run(&answer, false)?;
         Ok(answer)
     }
 

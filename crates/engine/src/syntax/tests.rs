@@ -210,6 +210,31 @@ fn a_strict_call_once_begun_fits_its_schema() {
 }
 
 #[test]
+fn the_grammar_and_the_parser_agree_on_where_cdata_ends() {
+    for markup in Markup::ALL {
+        let (model, request) = model_of("invoke tags with CDATA", markup);
+        let call = |key: &str, value: &str| {
+            format!(r#"<call name="f"><arg name="{key}">{value}</arg><arg name="n">5</arg></call>"#)
+        };
+        let parts = |key, value| model.parts(&request, &call(key, value));
+        assert_eq!(parts("code", "<![CDATA[a"), None);
+        assert_eq!(parts("code", "<![CDATA[a</arg>b]]>").unwrap(), r#"||f{"code":"a</arg>b","n":5}"#);
+        // The limit of three characters is on the text inside.
+        assert_eq!(parts("id", "<![CDATA[a<b]]>").unwrap(), r#"||f{"id":"a<b","n":5}"#);
+        assert_eq!(parts("id", "<![CDATA[a<bc]]>"), None);
+    }
+}
+
+#[test]
+fn a_strict_call_that_is_unfinished_fails_unless_a_stop_token_has_cut_it_off() {
+    let (model, request) = model_of("key tags", Markup::Added);
+    let answer = model.read(&request, "<tool_call>f<arg_key>code</arg_key><arg_value>a").unwrap();
+    let (_, check) = model.compile(&request).unwrap();
+    assert!(check.run(&answer, false).unwrap_err().message().contains("`f` is unfinished JSON"));
+    assert_eq!(check.run(&answer, true), Ok(()));
+}
+
+#[test]
 fn a_demanded_call_is_all_that_can_be_written() {
     for_each_shape(|model, shape| {
         let mut request = with_tools(ToolChoice::Required);
