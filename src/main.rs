@@ -64,7 +64,7 @@ fn main() -> ExitCode {
     let command = parse();
     // A server sets up a log of its own.
     if !matches!(command, Command::Serve(_)) {
-        tailrace::flags::log::show_warnings();
+        tailrace_open::log::show_warnings();
     }
     let result = match command {
         Command::Run(args) => cli::run::main(args),
@@ -95,11 +95,11 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            tailrace::flags::note(format_args!("error: {error:#}"));
+            tailrace_open::log::note(format_args!("error: {error:#}"));
             ExitCode::FAILURE
         }
     };
-    tailrace::flags::log::flush();
+    tailrace_open::log::flush();
     code
 }
 
@@ -122,7 +122,7 @@ fn parse() -> Command {
         if lines.is_empty() {
             error.exit();
         }
-        lines.iter().for_each(|line| tailrace::flags::note(format_args!("error: {}", cli::printable(line))));
+        lines.iter().for_each(|line| tailrace_open::log::note(format_args!("error: {}", cli::printable(line))));
         std::process::exit(USAGE_STATUS)
     })
 }

@@ -7,8 +7,8 @@ use axum::Router;
 use axum::body::Body;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
-use tailrace::flags::targets::Target;
 use tailrace::{Answer, Error, ErrorKind, Event, Generate, Request};
+use tailrace_open::flags::targets::Target;
 use tailrace_server::{ApiKeys, Options, Server};
 use tailrace_wire::{Context, Route};
 use tokio::time::{Instant, timeout_at};
@@ -59,10 +59,10 @@ fn request(body: &str) -> Result<Request, Error> {
 impl Opened {
     /// It blocks.
     pub fn open(target: &str, name: Option<&str>, flags: &[String], guards: Guards) -> Result<Self, Error> {
-        let options = tailrace::flags::parse(flags).map_err(Error::invalid)?;
+        let options = tailrace_open::flags::parse(flags).map_err(Error::invalid)?;
         let key = std::env::var("TAILRACE_API_KEY").ok().filter(|key| !key.is_empty());
         let api_keys = key.as_deref().map(ApiKeys::one).transpose().map_err(Error::invalid)?;
-        tailrace::flags::log::show_warnings();
+        tailrace_open::log::show_warnings();
         let served = Target::new(name, target).open(&options);
         let served = served.map_err(|error| Error::new(ErrorKind::Failed, format!("{error:#}")).with_code("open"))?;
         let (model, (max_body_bytes, allowed_hosts, allowed_origins)) = (Arc::clone(&served.model), guards);

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use serde_json::json;
-use tailrace::flags::model_args::ModelArgs;
-use tailrace::flags::remote_args::RemoteArgs;
-use tailrace::flags::targets::{Target, deciding_settings};
 use tailrace::{Generate, Options};
 use tailrace_batch::{LineLimits, Offline, Tally};
 use tailrace_client::Client;
+use tailrace_open::flags::model_args::ModelArgs;
+use tailrace_open::flags::remote_args::RemoteArgs;
+use tailrace_open::flags::targets::{Target, deciding_settings};
 use tailrace_server::{LineAnswerer, Server};
 
 use super::json_flag::JsonFlag;

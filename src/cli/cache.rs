@@ -70,7 +70,7 @@ pub fn pull(PullArgs { models, revision, json }: PullArgs) -> Result<()> {
     options.revision = revision;
     let (mut objects, mut lines) = (Vec::new(), Vec::new());
     for model in models {
-        tailrace::inspect::pull(&model, &options)?;
+        tailrace_open::inspect::pull(&model, &options)?;
         let (object, line) = match inventory::find(&model, &HubSettings::from_env()) {
             Ok(cached) => {
                 (to_json(&cached), format!("{model} takes {} in {}", HumanBytes(cached.bytes), cached.folder.display()))

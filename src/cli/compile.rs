@@ -8,7 +8,7 @@ use clap::builder::BoolishValueParser;
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressStyle};
 use serde_json::json;
 use tailrace::Options;
-use tailrace::flags::model_args::WeightArgs;
+use tailrace_open::flags::model_args::WeightArgs;
 
 use super::json_flag::JsonFlag;
 use super::note;

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
-use tailrace::flags::aws_args::AwsArgs;
 use tailrace_deploy::{Fleet, Listed, ListedComponent, command_line};
+use tailrace_open::flags::aws_args::AwsArgs;
 
 use super::json_flag::JsonFlag;
 use super::signals::interruption;

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use anyhow::Result;
 use indicatif::HumanBytes;
-use tailrace::flags::targets::Target;
 use tailrace::{ModelInfo, Options};
+use tailrace_open::flags::targets::Target;
 use tailrace_server::Served;
 
 use super::note;

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use tailrace::flags::{size, span};
 use tailrace_local::{Local, Options, S3};
+use tailrace_open::flags::{size, span};
 
 use super::note;
 use super::serve::{listen, reachable};

@@ -6,9 +6,9 @@ use anyhow::Result;
 use chrono::{DateTime, SecondsFormat};
 use clap::builder::BoolishValueParser;
 use serde_json::json;
-use tailrace::flags::aws_args::AwsArgs;
-use tailrace::flags::span;
 use tailrace_deploy::{LogEvent, LogReader};
+use tailrace_open::flags::aws_args::AwsArgs;
+use tailrace_open::flags::span;
 
 use super::json_flag::JsonFlag;
 use super::{endpoint_and_component, note, printable};

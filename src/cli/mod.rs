@@ -27,10 +27,10 @@ mod table;
 pub mod token;
 pub mod trace;
 
-use tailrace::flags::note;
 use tailrace_aws::{Aws, PriceList};
 use tailrace_deploy::Watcher;
 use tailrace_fetch::{HubSettings, progress_bar};
+use tailrace_open::log::note;
 
 const WATCHER: Watcher = Watcher { note: |line| note(line), bar: |work, bytes| progress_bar(work, bytes, true) };
 

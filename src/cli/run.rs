@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use clap::builder::BoolishValueParser;
-use tailrace::flags::adapter;
-use tailrace::flags::model_args::ModelArgs;
-use tailrace::flags::remote_args::RemoteArgs;
 use tailrace::{Image, ImageSource, Message, Prompt, Request};
 use tailrace_core::MAX_IMAGE_BYTES;
+use tailrace_open::flags::adapter;
+use tailrace_open::flags::model_args::ModelArgs;
+use tailrace_open::flags::remote_args::RemoteArgs;
 
 use super::answer::Transcript;
 use super::{chat, note, retrieval};

@@ -4,10 +4,10 @@ use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Value, json};
 use tailrace::Options;
-use tailrace::flags::model_args::ModelArgs;
-use tailrace::inspect::{self, Description, Purpose};
 use tailrace_engine::ToolSupport;
 use tailrace_model::{Footprint, Survey};
+use tailrace_open::flags::model_args::ModelArgs;
+use tailrace_open::inspect::{self, Description, Purpose};
 
 use super::json_flag::JsonFlag;
 use super::table::table;

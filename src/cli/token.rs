@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use serde_json::json;
-use tailrace::flags::aws_args::AwsArgs;
-use tailrace::flags::span;
+use tailrace_open::flags::aws_args::AwsArgs;
+use tailrace_open::flags::span;
 use tailrace_wire::sagemaker::BearerToken;
 
 use super::json_flag::JsonFlag;

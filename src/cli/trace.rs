@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use tailrace::flags::model_args::WeightArgs;
 use tailrace_model::{StepTrace, TracedJob};
+use tailrace_open::flags::model_args::WeightArgs;
 
 use super::json_flag::JsonFlag;
 use super::table::table;
@@ -33,7 +33,7 @@ pub struct Args {
 }
 
 pub fn main(Args { model, prompt_tokens, rounds, json, weight_args }: Args) -> Result<()> {
-    let traces = tailrace::trace(&model, &weight_args.into(), prompt_tokens, rounds.get().into())?;
+    let traces = tailrace_open::inspect::trace(&model, &weight_args.into(), prompt_tokens, rounds.get().into())?;
     let threads = traces.threads;
     json.print(
         json!({"threads": threads, "prefill": to_json(&traces.prefill), "decode": to_json(&traces.decode)}),

@@ -45,8 +45,7 @@ impl Error {
         Self::new(ErrorKind::Invalid, message)
     }
 
-    /// For a panic that was caught.
-    #[doc(hidden)]
+    /// For a panic that was caught, or a state that should not be reachable.
     pub fn bug() -> Self {
         Self::new(ErrorKind::Failed, "this request met a bug in Tailrace; others are not affected")
     }

@@ -158,7 +158,6 @@ impl ChatOptions {
     }
 
     /// The tools that `tool_choice` and `allowed_tools` leave to be called.
-    #[doc(hidden)]
     pub fn callable(&self) -> Vec<Function<'_>> {
         let is_chosen = |name: &str| match &self.tool_choice {
             ToolChoice::None => false,

@@ -16,9 +16,9 @@ use clap::builder::BoolishValueParser;
 use clap::value_parser;
 use serde_json::json;
 use tailrace::Options;
-use tailrace::flags::model_args::ModelArgs;
-use tailrace::flags::remote_args::RemoteArgs;
 use tailrace_bench::{Budgets, Check, Ending, Length, Load, MAX_OPEN, Plan, Results, parse_seconds, parse_traffic};
+use tailrace_open::flags::model_args::ModelArgs;
+use tailrace_open::flags::remote_args::RemoteArgs;
 
 use self::config::ConfigArgs;
 use self::price_args::PriceArgs;

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use tailrace::flags::{adapter, split_name};
 use tailrace::{Dialect, Generate, Options};
 use tailrace_aws::Aws;
 use tailrace_bench::{About, Counter, Length, Load, Plan, Subject, Workload};
 use tailrace_client::Client;
 use tailrace_fetch::HubSettings;
+use tailrace_open::flags::{adapter, split_name};
 use tailrace_package::Package;
 use tokio::runtime::Handle;
 

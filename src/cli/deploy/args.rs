@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 use clap::builder::BoolishValueParser;
 use clap::value_parser;
 use tailrace::Dialect;
-use tailrace::flags::{adapter, size, split_name};
 use tailrace_deploy::{Container, Hosting, ModelNames, Order, Rolling, Routing, Scaling, Share, Vpc};
+use tailrace_open::flags::{adapter, size, split_name};
 
 use crate::cli::image::executable;
 use crate::cli::{assignment, cuda};

@@ -10,8 +10,8 @@ use anyhow::{Result, bail};
 use clap::builder::BoolishValueParser;
 use serde_json::json;
 use tailrace::Options;
-use tailrace::flags::aws_args::AwsArgs;
 use tailrace_deploy::{Deployment, MODEL_NAME_VARIABLE, Order};
+use tailrace_open::flags::aws_args::AwsArgs;
 
 use self::args::OrderArgs;
 use self::prepare::Preparer;

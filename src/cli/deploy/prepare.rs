@@ -97,11 +97,14 @@ impl<'a> Preparer<'a> {
         options.speculate = environment.get("TAILRACE_SPECULATE").cloned();
         let precision: Option<Precision> = options.weights.as_deref().map(str::parse).transpose()?;
         let model = Model::open(tailrace_fetch::open(&package.model, options.revision.as_deref(), &self.hub)?)?;
-        let on_gpus = |precision| order.is_on_gpus().then(|| model.bytes_on::<Gpus>(precision));
-        let smaller = [Precision::Int8, Precision::Int4]
-            .map(|it| (format!("use --weights {it}"), on_gpus(Some(it)).unwrap_or(model.least_bytes(it)) as u64));
+        let bytes_at = |precision| match order.is_on_gpus() {
+            true => model.bytes_on::<Gpus>(Some(precision)),
+            false => model.least_bytes(precision),
+        };
+        let smaller = [Precision::Int8, Precision::Int4].map(|it| (format!("use --weights {it}"), bytes_at(it) as u64));
         let gpu_bytes = order.is_on_gpus().then(|| model.expected_bytes_on::<Gpus>(precision)).transpose()?;
-        order.check_fit(gpu_bytes.unwrap_or(model.expected_bytes(precision)?) as u64, &smaller)?;
+        let expected_bytes = gpu_bytes.map_or_else(|| model.expected_bytes(precision), Ok)?;
+        order.check_fit(expected_bytes as u64, &smaller)?;
         carry_over(&package, precision, &mut environment);
         let adapters = self.adapters(names, sources, Some(&model))?;
 

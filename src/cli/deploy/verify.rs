@@ -1,11 +1,11 @@
 //! The requests that prove an endpoint.
 
-use tailrace::flags::aws_args::AwsArgs;
 use tailrace::{
     Answer, Dialect, EmbedOptions, Error, ErrorKind, Generate, Message, Prompt, RemoteOptions, Request, Task,
 };
 use tailrace_client::Client;
 use tailrace_deploy::Order;
+use tailrace_open::flags::aws_args::AwsArgs;
 
 const PROMPT: &str = "Once upon a time";
 const NEW_TOKENS: usize = 8;

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use clap::value_parser;
 use tailrace::ErrorKind;
-use tailrace::flags::size;
 use tailrace_batch::{LineLimits, StoreLimits};
 use tailrace_fetch::name_for;
+use tailrace_open::flags::size;
 use tailrace_server::{Batches, Served};
 
 use crate::cli::batch::MAX_LINE_BYTES;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::value_parser;
-use tailrace::flags::{seconds, size};
+use tailrace_open::flags::{seconds, size};
 use tailrace_server::{ImageHost, Options};
 
 #[derive(clap::Args)]

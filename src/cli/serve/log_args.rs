@@ -3,7 +3,7 @@
 use std::io;
 
 use clap::ValueEnum;
-use tailrace::flags::log::{self, Format};
+use tailrace_open::log::{self, Format};
 use tailrace_server::RequestLog;
 
 #[derive(clap::Args)]

@@ -1,15 +1,16 @@
-//! Fetches or describes a model without loading it, for `pull` and `show`. It is no public API.
+//! Fetches, describes or traces a model without starting an engine, for `pull`, `show` and `trace`.
 
 use anyhow::{Result, anyhow, bail};
 use tailrace_arch::Meaning;
 use tailrace_client::Client;
 use tailrace_engine::ChatFeatures;
 use tailrace_fetch::HubSettings;
-use tailrace_model::{Model, Survey};
+use tailrace_model::{Model, StepTraces, Survey};
 use tailrace_package::Package;
 
+use crate::Options;
+use crate::load::read_text_files;
 use crate::placement::Device;
-use crate::{Options, read_text_files};
 
 pub struct Description {
     pub purpose: Purpose,
@@ -63,4 +64,11 @@ pub fn describe(model: &str, options: &Options) -> Result<Description> {
         }
     };
     Ok(Description { purpose, survey: device.survey(&stored, &options.resolve()?.0)? })
+}
+
+/// Loads a model on the CPU, and traces two of its steps.
+pub fn trace(model: &str, options: &Options, prompt_tokens: usize, rounds: usize) -> Result<StepTraces> {
+    let (for_model, _) = options.resolve()?;
+    let stored = Model::open(tailrace_fetch::open(model, options.revision.as_deref(), &HubSettings::from_env())?)?;
+    Ok(tailrace_model::trace_steps(&mut *stored.load(&for_model)?, prompt_tokens, rounds)?)
 }

@@ -1,10 +1,11 @@
 use std::time::Duration;
 
 use clap::builder::BoolishValueParser;
+use tailrace_client::Dialect;
 
 use super::aws_args::AwsArgs;
 use super::seconds;
-use crate::{Dialect, Options};
+use crate::Options;
 
 /// The flags of every command that may call a remote endpoint.
 #[derive(clap::Args)]

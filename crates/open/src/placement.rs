@@ -4,7 +4,7 @@ use tailrace_fetch::HubSettings;
 use tailrace_gpu::{Gpus, Search};
 use tailrace_model::{Error, Loaded, Model, Options, Shards, Survey};
 
-use crate::flags::note;
+use crate::log::note;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Device {

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use tailrace_client::Client;
+use tailrace_client::{Client, Dialect};
 use tailrace_deploy::MODEL_NAME_VARIABLE;
 use tailrace_fetch::{CONTAINER_MODEL, HubSettings};
 use tailrace_local::MODEL_FOLDER_VARIABLE;
@@ -12,8 +12,9 @@ use tailrace_package::Package;
 use tailrace_server::{Archive, Served};
 use tailrace_wire::LmiFormat;
 
-use super::{adapter, note, split_name};
-use crate::{Dialect, Options};
+use super::{adapter, split_name};
+use crate::Options;
+use crate::log::note;
 
 pub struct Target {
     name: Option<String>,

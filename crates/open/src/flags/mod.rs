@@ -1,8 +1,7 @@
-//! What the command line and the Python package share: the flags that open a TARGET. It is no public API.
+//! The flags that open a TARGET, which the command line and the Python package share.
 
 pub mod adapter;
 pub mod aws_args;
-pub mod log;
 pub mod model_args;
 pub mod remote_args;
 pub mod size;
@@ -13,7 +12,6 @@ use std::time::Duration;
 
 use clap::Parser;
 
-pub use self::log::note;
 use self::model_args::ModelArgs;
 use self::remote_args::RemoteArgs;
 use crate::Options;
