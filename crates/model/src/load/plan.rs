@@ -10,9 +10,8 @@ use super::capacity::{BlockCounts, StepLimits};
 use crate::cpu::Processor;
 use crate::hardware::{Hardware, Memory, StepSize};
 use crate::rank::Rank;
-use crate::vision::{self, KEPT_PATCHES};
 use crate::weights::packed_shape;
-use crate::{Error, Options, Precision, Shards, shard};
+use crate::{Error, Options, Precision, Shards, shard, vision};
 
 /// Unless `--context` asks for more, a model is not split for the sake of a context longer than this.
 const USEFUL_CONTEXT: usize = 8192;
@@ -140,10 +139,11 @@ impl Planner<'_> {
             Memory::Shared(_) => 1,
             Memory::Own(free) => free.len(),
         };
-        let with = |shards: usize| {
-            let plan = self.with::<H>(shards, memory, options)?;
-            if shards > 1 { hardware.check_splitting().map(|()| plan) } else { Ok(plan) }
+        let checked = |plan: MemoryPlan| match plan.shards {
+            1 => Ok(plan),
+            _ => hardware.check_splitting().map(|()| plan),
         };
+        let with = |shards: usize| self.with::<H>(shards, memory, options).and_then(checked);
         match (options.shards, memory) {
             (Shards::Exactly(asked), Memory::Own(_)) if asked.get() > devices => Err(Error::UnfitDevice(format!(
                 "--tensor-parallel {asked} needs as many GPUs, and there are {devices}"
@@ -158,7 +158,7 @@ impl Planner<'_> {
                 let plans = (1..=devices).filter_map(|shards| self.with::<H>(shards, memory, options).ok());
                 match plans.min_by_key(|plan| wanted.saturating_sub(plan.blocks.full)) {
                     // A shorter context on one GPU serves better than the CPU.
-                    Some(plan) => with(plan.shards).or_else(|cause| with(1).map_err(|_| cause)),
+                    Some(plan) => checked(plan).or_else(|cause| with(1).map_err(|_| cause)),
                     // Planning with all devices gives the error that says what is short.
                     None => with(devices),
                 }
@@ -240,9 +240,7 @@ impl Planner<'_> {
         }
         if let Some(tower) = &self.tower {
             budgets[0].weight_bytes += tower.bytes::<H>();
-            // A CPU keeps only the activations, and finds the rest in what its caches leave.
-            budgets[0].working_bytes +=
-                vision::working_bytes::<H::Device>(tower.spec, KEPT_PATCHES) / if H::Device::IS_GPU { 1 } else { 2 };
+            budgets[0].working_bytes += vision::kept_bytes::<H::Device>(tower.spec);
         }
         match memory {
             Memory::Shared(available) => {

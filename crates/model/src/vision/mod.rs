@@ -19,7 +19,7 @@ use crate::shard::{self, Shard};
 use crate::weights::ShardWeights;
 
 /// The activations for up to this many patches are kept for the next tile.
-pub(crate) const KEPT_PATCHES: usize = 4096;
+const KEPT_PATCHES: usize = 4096;
 
 pub(crate) struct Tower<D: Load> {
     vision: Vision,
@@ -61,8 +61,14 @@ impl<D: Load> Tower<D> {
 
 /// What encoding a tile takes: its activations, and about as much again for the projectors and the products' own copies.
 /// A GPU holds the products' sums too.
-pub(crate) fn working_bytes<D: Device>(tower: &ModelSpec, num_patches: usize) -> usize {
+fn working_bytes<D: Device>(tower: &ModelSpec, num_patches: usize) -> usize {
     (2 + usize::from(D::IS_GPU)) * num_patches * shard::values_per_row(tower, Rank::ALONE) * size_of::<f32>()
+}
+
+/// What a tower sets aside between pictures. A CPU keeps only the activations, and finds the rest in what its caches leave.
+pub(crate) fn kept_bytes<D: Device>(tower: &ModelSpec) -> usize {
+    let bytes = working_bytes::<D>(tower, KEPT_PATCHES);
+    if D::IS_GPU { bytes } else { bytes / 2 }
 }
 
 impl<D: Load> ImageEncoder for Tower<D> {

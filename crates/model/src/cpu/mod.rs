@@ -1,119 +1,22 @@
 //! The device operations on a CPU.
 
+mod matrix;
+mod processor;
+
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use tailrace_backend::{
     self as backend, AdapterWeights, Area, AttentionLayer, AttentionSegment, AttentionSpec, CacheRoom, ConvLayer,
-    Device, Draw, Epilogue, Gating, GroupNorm, Grouping, Heads, KvType, Logits, Mixture, Output, Placement,
-    RecurrentSpec, Reduction, Repeat, RouterLayer, ScanLayer, Sink, StateSegment, Want,
+    Device, Draw, Epilogue, Gating, GroupNorm, Grouping, Logits, Mixture, Output, Placement, RecurrentSpec, Reduction,
+    Repeat, RouterLayer, ScanLayer, Sink, StateSegment, Want,
 };
-use tailrace_kernels::{
-    Cpu, Format, KvCache, LowRank, Matrix, MatrixPiece, Norm, RecurrentStates, Routing, Rows, Shape, StripPeaks,
-};
+use tailrace_kernels::{Cpu, KvCache, LowRank, Matrix, MatrixPiece, Norm, RecurrentStates, Routing, Rows, StripPeaks};
 
-use crate::hardware::{Hardware, Load, Memory, StepSize};
-use crate::{Error, Precision, memory};
-
-/// All the cores, as one device. Its shards run on them one after the other.
-pub(crate) struct Processor;
-
-impl Hardware for Processor {
-    type Device = CpuDevice<Matrix>;
-
-    /// More tokens would not multiply any faster, and would make running answers wait longer behind a new prompt.
-    const STEP_TOKENS: usize = 192;
-    /// The tokenizer and the server take most of this memory, and a step little.
-    const RESERVED_BYTES: usize = 200 << 20;
-
-    fn memory(&self) -> Result<Memory, Error> {
-        Ok(Memory::Shared(memory::available()))
-    }
-
-    fn packed_as(format: Format) -> Format {
-        format
-    }
-
-    fn matrix_bytes(shape: Shape) -> usize {
-        shape.format.matrix_bytes(shape.out_features, shape.in_features)
-    }
-
-    fn block_bytes(heads: Heads, layers: usize, kv_type: KvType) -> Result<usize, Error> {
-        Ok(tailrace_kernels::kv_block_bytes(heads, layers, kv_type))
-    }
-
-    fn check_splitting(&self) -> Result<(), Error> {
-        Ok(())
-    }
-
-    fn step_bytes(_step: &StepSize) -> usize {
-        0
-    }
-
-    fn open(&self, shards: usize, precision: Precision, cpu: &Cpu) -> Result<Vec<Self::Device>, Error> {
-        let device = |_| CpuDevice::new(cpu.with_same_threads().with_integer_products(precision == Precision::Auto));
-        Ok((0..shards).map(device).collect())
-    }
-}
-
-/// What a CPU can use as a matrix.
-pub(crate) trait CpuMatrix: Send + Sync {
-    fn embed(&self, cpu: &mut Cpu, ids: &[u32], out: &mut Rows);
-    fn multiply_in_f32(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows);
-
-    /// Multiplies, and may round `x` to bf16, if the instruction set does.
-    fn multiply(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows) {
-        self.multiply_in_f32(cpu, x, epilogue, out);
-    }
-
-    /// See [`Device::project_groups`]. By default, the groups are multiplied one after the other.
-    fn multiply_groups<'a>(
-        cpu: &mut Cpu,
-        x: &Rows,
-        num_groups: usize,
-        group: impl Fn(usize) -> (Range<usize>, &'a Self) + Sync,
-        epilogue: Epilogue,
-        out: &mut Rows,
-    ) where
-        Self: 'a,
-    {
-        cpu.clear(out, x.count());
-        for (rows, matrix) in (0..num_groups).map(group).filter(|(rows, _)| !rows.is_empty()) {
-            let own = |all: &Rows| (Rows::new(rows.len(), all.width()), Area::new(rows.len(), 0, all.width()));
-            let among_all = |own: &Area| Area { rows: rows.clone(), ..own.clone() };
-            let (mut input, input_area) = own(x);
-            let (mut result, result_area) = own(out);
-            cpu.add_area(x, among_all(&input_area), 1.0, &mut input, input_area);
-            matrix.multiply_in_f32(cpu, &input, epilogue, &mut result);
-            cpu.add_area(&result, result_area.clone(), 1.0, out, among_all(&result_area));
-        }
-    }
-}
-
-impl CpuMatrix for Matrix {
-    fn embed(&self, cpu: &mut Cpu, ids: &[u32], out: &mut Rows) {
-        cpu.embed(self, ids, out);
-    }
-
-    fn multiply_in_f32(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows) {
-        cpu.matmul_in_f32(x, self, epilogue, out);
-    }
-
-    fn multiply(&self, cpu: &mut Cpu, x: &Rows, epilogue: Epilogue, out: &mut Rows) {
-        cpu.matmul(x, self, epilogue, out);
-    }
-
-    fn multiply_groups<'a>(
-        cpu: &mut Cpu,
-        x: &Rows,
-        num_groups: usize,
-        group: impl Fn(usize) -> (Range<usize>, &'a Self) + Sync,
-        epilogue: Epilogue,
-        out: &mut Rows,
-    ) {
-        cpu.matmul_groups(x, num_groups, group, epilogue, out);
-    }
-}
+pub(crate) use self::matrix::CpuMatrix;
+pub(crate) use self::processor::Processor;
+use crate::hardware::Load;
+use crate::{Error, memory};
 
 pub(crate) struct CpuDevice<M> {
     cpu: Cpu,
