@@ -1,4 +1,7 @@
 //! A checkpoint's JSON settings, with errors that name the file and the key.
+//!
+//! serde reads each value, and no struct is derived for a whole file. The families read about 170 keys, nearly all in one
+//! place each, and give the same key their own defaults and spellings. A struct would state every key a second time.
 
 use std::borrow::Cow;
 use std::fmt::Display;

@@ -1,4 +1,7 @@
 //! Reads a request's fields, and refuses them in AWS's words.
+//!
+//! No structs are derived, since five in six of the fields that are read have a range, a length, a pattern or a set of
+//! words, and AWS's refusal quotes that constraint with the value and the path. serde would need a type for each.
 
 use std::fmt::Display;
 use std::ops::RangeInclusive;

@@ -29,6 +29,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use axum::Router;
 use axum::serve::ListenerExt;
 use tailrace_aws::{Aws, install_tls};
+use tempfile::{NamedTempFile, TempPath};
 use tokio::net::TcpListener;
 
 /// Tells `tailrace serve` which folder stands for `/opt/ml/model`, and that its settings may name no other.
@@ -176,11 +177,14 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Each file has one writer, so its partial copy has a fixed name, and the next write replaces what a kill has left.
 fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let partial = path.with_added_extension("partial");
-    let mut file = File::create(&partial)?;
-    let written = file.write_all(bytes).and_then(|()| file.sync_all()).and_then(|()| fs::rename(&partial, path));
-    written.inspect_err(|_| _ = fs::remove_file(&partial))
+    let name = path.with_added_extension("partial");
+    let mut partial = NamedTempFile::from_parts(File::create(&name)?, TempPath::try_from_path(name)?);
+    partial.write_all(bytes)?;
+    partial.as_file().sync_all()?;
+    partial.persist(path)?;
+    Ok(())
 }
 
 async fn blocking<T: Send + 'static, E: From<io::Error> + Send + 'static>(

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use serde_json::value::RawValue;
@@ -27,8 +28,10 @@ const ROUTES: [(&str, Route, Dialect); 7] = [
 ];
 /// For a remote endpoint, whose batch is not known.
 const REMOTE_LINES_AT_ONCE: usize = 16;
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(50))
+    .with_max_delay(Duration::from_secs(5))
+    .without_max_times();
 
 pub struct LineAnswerer {
     server: Server,
@@ -86,13 +89,12 @@ impl LineAnswerer {
 
     async fn answer_in_time(&self, request: LineRequest, request_id: String) -> Result<Response, Error> {
         let _under_way = Rc::clone(&self.under_way);
-        let (caller, mut pause) = (Caller { request_id, ..self.caller.clone() }, FIRST_PAUSE);
+        let (caller, mut pauses) = (Caller { request_id, ..self.caller.clone() }, BACKOFF.build());
         let reply = loop {
             match self.try_once(&request, &caller).await {
                 Ok(reply) => break reply,
                 Err((_, error)) if error.kind() == ErrorKind::Overloaded => {
-                    tokio::time::sleep(pause).await;
-                    pause = LONGEST_PAUSE.min(2 * pause);
+                    tokio::time::sleep(pauses.next().ok_or(error)?).await;
                 }
                 // These are no fault of the line's, and every other line would fail alike.
                 Err((_, error)) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Denied) => {

@@ -1,11 +1,15 @@
 //! Reads a request's JSON with errors that name the field. `null` counts as absent.
-
-use std::cell::Cell;
+//!
+//! A body with one shape is a serde struct: see [`Fields::parse`] and [`crate::typed`]. The controls of generation are
+//! read by key, because their 46 names may stand at either of two levels, several may be given at once, and an error
+//! must name the one that the client used. serde's `alias` refuses the second case and hides the third.
 
 use serde::Deserialize;
 use serde::de::value::MapDeserializer;
 use serde_json::{Map, Value};
 use tailrace_core::{Error, ErrorKind};
+
+use crate::typed;
 
 /// How much of a wrong value an error repeats.
 const QUOTED_CHARS: usize = 60;
@@ -129,21 +133,8 @@ impl<'a> Fields<'a> {
     /// Reads the fields that `T` has, and passes over the others.
     pub fn parse<T: Deserialize<'a>>(self) -> Result<T, Error> {
         let is_nearest = |&(key, value): &(&String, &Value)| self.value(key).is_some_and(|it| std::ptr::eq(it, value));
-        let mut entries = self.entries().filter(is_nearest).map(|(key, value)| (key.as_str(), value));
-        // serde's errors do not name their field. It is the one that was being read, and none once all have been.
-        let reading = Cell::new(None);
-        let watched = std::iter::from_fn(|| {
-            let entry = entries.next();
-            reading.set(entry.map(|(key, _)| key));
-            entry
-        });
-        T::deserialize(MapDeserializer::<_, serde_json::Error>::new(watched)).map_err(|error| {
-            let problem = shortened(&error);
-            Error::invalid(match reading.get() {
-                Some(key) => format!("`{key}` is not valid: {problem}"),
-                None => format!("the body has a {problem}; add it"),
-            })
-        })
+        let entries = self.entries().filter(is_nearest).map(|(key, value)| (key.as_str(), value));
+        typed::parse(MapDeserializer::<_, serde_json::Error>::new(entries))
     }
 
     /// An absent list is empty.

@@ -13,10 +13,10 @@ use crate::fields::{body_text, broken_json, shortened};
 
 /// For a body that asks no model.
 pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
-    parse(&serde_json::from_str(body_text(bytes)?).map_err(broken_json)?)
+    parse(&serde_json::from_str::<Value>(body_text(bytes)?).map_err(broken_json)?)
 }
 
-pub(crate) fn parse<'a, T: Deserialize<'a>>(body: &'a Value) -> Result<T, Error> {
+pub(crate) fn parse<'a, T: Deserialize<'a>>(body: impl Deserializer<'a>) -> Result<T, Error> {
     serde_path_to_error::deserialize(body).map_err(|error| {
         let (path, problem) = (shortened(error.path()), shortened(error.inner()));
         Error::invalid(match path.as_str() {

@@ -92,13 +92,13 @@ impl Cache {
     }
 
     /// Makes `path` under another name and moves it into place, so that nobody sees half of it.
-    fn replace(&self, path: &Path, make: impl FnOnce(&Path) -> io::Result<()>) -> Result<(), Error> {
+    fn replace(&self, path: &Path, make: impl FnMut(&Path) -> io::Result<()>) -> Result<(), Error> {
         create_parent(path)?;
         let _lock = lock(&self.locks)?;
-        let partial = self.folder.join(PARTIAL);
         // What a kill has left may be a link, and a write would go through it.
-        _ = fs::remove_file(&partial);
-        make(&partial).and_then(|()| fs::rename(&partial, path)).map_err(Error::io(path))
+        _ = fs::remove_file(self.folder.join(PARTIAL));
+        let partial = tempfile::Builder::new().prefix(PARTIAL).rand_bytes(0).make_in(&self.folder, make);
+        partial.and_then(|partial| Ok(partial.persist(path)?)).map_err(Error::io(path))
     }
 }
 

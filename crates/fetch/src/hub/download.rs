@@ -7,6 +7,7 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
+use backon::{BackoffBuilder, ExponentialBuilder};
 use indicatif::ProgressBar;
 use reqwest::StatusCode;
 use reqwest::blocking::Response;
@@ -18,9 +19,9 @@ use super::rate_limit::RateLimit;
 use crate::shared::{hex, progress_bar};
 use tailrace_checkpoint::Error;
 
-/// Attempts in a row that may bring no new byte.
-const MAX_FRUITLESS_ATTEMPTS: u32 = 5;
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
+/// The pauses between attempts. They start again after any attempt that brings a new byte.
+const BACKOFF: ExponentialBuilder =
+    ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_max_times(5);
 const BUFFER_BYTES: usize = 256 << 10;
 
 enum Failure {
@@ -41,21 +42,20 @@ pub(super) fn download(
     let length = |file: &File| file.metadata().map(|metadata| metadata.len()).map_err(Error::io(&partial));
     let bar = progress_bar(&format!("Downloading {name}"), remote.size, show_progress);
     let mut furthest = length(&file)?;
-    let (mut fruitless, mut rate_limit) = (0, RateLimit::default());
+    let (mut pauses, mut rate_limit) = (BACKOFF.build(), RateLimit::default());
     while length(&file)? < remote.size {
         let failure = fetch_more(&get, &mut file, remote.size, &bar, &mut rate_limit).err();
-        fruitless = if length(&file)? > furthest { 0 } else { fruitless + 1 };
-        furthest = furthest.max(length(&file)?);
+        if length(&file)? > furthest {
+            (furthest, pauses) = (length(&file)?, BACKOFF.build());
+        }
         match failure {
             None => {}
             Some(Failure::Disk(cause)) => return Err(Error::Io { path: partial, cause }),
             Some(Failure::Refused(status)) => return Err(Error::Fetch(format!("the hub refused {name}: {status}"))),
-            Some(Failure::Network(cause)) if fruitless >= MAX_FRUITLESS_ATTEMPTS => {
-                return Err(Error::Fetch(format!(
-                    "the download of {name} broke off ({cause}); run again to resume it"
-                )));
+            Some(Failure::Network(cause)) => {
+                let broke_off = format!("the download of {name} broke off ({cause}); run again to resume it");
+                thread::sleep(pauses.next().ok_or(Error::Fetch(broke_off))?);
             }
-            Some(Failure::Network(_)) => thread::sleep(FIRST_PAUSE * (1 << fruitless)),
         }
     }
     bar.finish_and_clear();

@@ -6,6 +6,7 @@ use super::write::{Kind, OpenAiWriter, Wishes};
 use super::{conversation, history};
 use crate::choices::{Choices, MAX_ANSWERS, for_each};
 use crate::fields::{Fields, wrong};
+use crate::parameters::has_limit;
 use crate::{Call, Context, adapters, controls, known};
 
 const COMPLETION_TOKENS: usize = 16;
@@ -45,7 +46,7 @@ pub(crate) fn completion(body: Fields<'_>, context: Context<'_>) -> Result<Call,
     known::refuse_others(body, &[&OWN, &COUNT_NAMES, &["prompt", "echo", "return_full_text"]])?;
     let mut shared = common(body, Prompt::Tokens(Vec::new()))?;
     shared.echo = body.is_set(body.spelling(&["echo", "return_full_text"]))?;
-    if !LIMIT_NAMES.iter().chain(&["max_length"]).any(|key| body.value(key).is_some()) {
+    if !has_limit(body) {
         shared.max_tokens = Some(COMPLETION_TOKENS);
         shared.implied.max_tokens = true;
     }
