@@ -1,4 +1,4 @@
-"""From the release's arm64 archive to an image that answers under emulation. scripts/test-arm runs this."""
+"""From the release's arm64 archive to an image that answers under emulation. scripts/test-arm makes the archive."""
 
 import base64
 import io

@@ -1,7 +1,7 @@
 //! Chooses the default instruction set. A matrix unit gets only the products on which it is right, and beats the vector
 //! kernels on this very machine. Where there is no unit, nothing is timed.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use tailrace_backend::Epilogue;
@@ -26,14 +26,15 @@ const ONE_ROW_SHARE: f64 = 2.0;
 impl Isa {
     /// Returns the fastest instruction set that keeps activations in f32.
     pub fn best() -> Self {
-        static BEST: LazyLock<Isa> = LazyLock::new(|| Isa::exact().next().map_or(Isa::PORTABLE, Isa::where_faster));
-        *BEST
+        // A `LazyLock` would name every kernel from a static, and so have them all compiled again for the unit tests.
+        static BEST: OnceLock<Isa> = OnceLock::new();
+        *BEST.get_or_init(|| Isa::exact().next().map_or(Isa::PORTABLE, Isa::where_faster))
     }
 
     /// Returns the fastest instruction set of all, which may round activations to bf16.
     pub fn best_for_bf16() -> Self {
-        static BEST: LazyLock<Isa> = LazyLock::new(|| Isa::available().next().map_or(Isa::PORTABLE, Isa::where_faster));
-        *BEST
+        static BEST: OnceLock<Isa> = OnceLock::new();
+        *BEST.get_or_init(|| Isa::available().next().map_or(Isa::PORTABLE, Isa::where_faster))
     }
 
     /// Checks and times this instruction set's matrix unit, and leaves it only the products that it wins.
