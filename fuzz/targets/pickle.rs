@@ -7,5 +7,5 @@ use tailrace_fuzz::{folder_with, load_and_run};
 const CONFIG: &[u8] = include_bytes!("../../crates/model/tests/tiny/bf16-tied/config.json");
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    _ = load_and_run(&folder_with(&[("config.json", CONFIG), ("pytorch_model.bin", bytes)]));
+    load_and_run(&folder_with(&[("config.json", CONFIG), ("pytorch_model.bin", bytes)]), 0);
 });
