@@ -123,8 +123,9 @@ def test_a_transform_gives_each_line_the_servers_answer(local, tiny):
     assert "in record 41" in failed["FailureReason"]
     assert local.get("s3://mine/bad/deep/a.jsonl.out") and not local.get("s3://mine/bad/bad.jsonl.out")
     local.put("s3://mine/titled.jsonl", b"// exported today\n" + lines)
-    titled = transform(local, "titled", "tiny", "s3://mine/titled.jsonl", BatchStrategy="MultiRecord")
-    assert "in record 1, the body is not valid JSON" in titled["FailureReason"]
+    for strategy in ("MultiRecord", "SingleRecord"):
+        titled = transform(local, f"titled-{strategy}", "tiny", "s3://mine/titled.jsonl", BatchStrategy=strategy)
+        assert "in record 1, the body is not valid JSON" in titled["FailureReason"]
 
 
 def test_a_transform_tells_its_container_and_can_be_stopped_or_resumed(local):

@@ -27,7 +27,8 @@ pub struct Config {
     aliases: &'static [(&'static str, &'static str)],
 }
 
-/// Python writes a bare `Infinity`, as in Mamba's `time_step_limit`, and that is no JSON. This makes it `null`.
+/// Python writes a bare `Infinity`, as in Mamba's `time_step_limit`, and that is no JSON. This makes it a number
+/// that is infinite as an `f32`.
 fn without_infinities(text: &str) -> Cow<'_, str> {
     const INFINITY: &str = "Infinity";
     let mut cleaned = Cow::Borrowed(text);
@@ -37,7 +38,7 @@ fn without_infinities(text: &str) -> Cow<'_, str> {
         is_escaped = byte == b'\\' && !is_escaped;
         if byte == b'I' && !is_in_string && text[at..].starts_with(INFINITY) {
             // The length stays, and so do the positions in an error.
-            cleaned.to_mut().replace_range(at..at + INFINITY.len(), "null    ");
+            cleaned.to_mut().replace_range(at..at + INFINITY.len(), "1e308   ");
         }
     }
     cleaned
@@ -161,6 +162,9 @@ impl Config {
     }
 
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
+        if self.value(key).and_then(Value::as_f64).is_some_and(|number| (number as f32).is_infinite()) {
+            return Err(self.wrong(key, "must be finite"));
+        }
         self.value(key)
             .map(|value| T::deserialize(value).map_err(|error| self.wrong(key, format!("is wrong: {error}"))))
             .transpose()

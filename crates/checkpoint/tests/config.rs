@@ -38,6 +38,15 @@ fn a_key_in_another_letter_case_is_another_key_as_it_is_for_transformers() {
 }
 
 #[test]
+fn an_infinite_setting_is_refused_and_not_taken_for_its_default() {
+    let rest = r#""model_type": "llama", "vocab_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1"#;
+    for value in ["Infinity", "-Infinity", "1e39"] {
+        let error = spec(format!(r#"{{"hidden_size": 8, "rms_norm_eps": {value}, {rest}}}"#)).unwrap_err();
+        assert!(error.ends_with("`rms_norm_eps` must be finite"), "{error}");
+    }
+}
+
+#[test]
 fn a_key_that_transformers_writes_with_a_capital_is_read() {
     let with_width = |width: usize| open_with("lfm2", "config.json", json!({"conv_L_cache": width}), false).unwrap();
     assert_ne!(with_width(2), with_width(4));

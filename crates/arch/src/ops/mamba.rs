@@ -64,7 +64,7 @@ impl MambaConfig {
     }
 }
 
-/// transformers 5 writes an infinite upper limit as an object, and a bare `Infinity` has been read as `null`.
+/// transformers 5 writes an infinite upper limit as an object.
 fn read_dt_limits(config: &Config) -> Result<[f32; 2], Error> {
     let (least, most) = config.optional::<(f32, Value)>("time_step_limit")?.unwrap_or_default();
     let is_infinite = most.is_null() || most.to_string().eq_ignore_ascii_case(r#"{"__float__":"Infinity"}"#);

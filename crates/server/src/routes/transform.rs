@@ -33,14 +33,13 @@ pub(super) async fn execution_parameters() -> Response {
     body::whole(Reply::json(200, &parameters))
 }
 
-/// The lines of a body that is JSON Lines, and so no one JSON value.
+/// The lines of a body that is labelled as JSON Lines, unless it is one JSON value.
 pub(super) fn records<'a>(headers: &HeaderMap, bytes: &'a Bytes) -> Option<impl Iterator<Item = Bytes> + use<'a>> {
     let media_type = body::content_type(headers)?.split(';').next()?.trim();
     let is_labelled = JSON_LINES.iter().any(|known| known.eq_ignore_ascii_case(media_type));
     let lines = bytes.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
-    let has_several =
-        is_labelled && lines.clone().nth(1).is_some() && serde_json::from_slice::<IgnoredAny>(bytes).is_err();
-    has_several.then(|| lines.map(|line| bytes.slice_ref(line)))
+    let has_records = is_labelled && lines.clone().next().is_some() && parse_json::<IgnoredAny>(bytes).is_err();
+    has_records.then(|| lines.map(|line| bytes.slice_ref(line)))
 }
 
 /// A line for each record, in their order. SageMaker pairs them by position, so one that fails fails all.
