@@ -12,6 +12,7 @@ enum Ours {
 const FLAGS: &[(&[&str], Ours)] = &[
     (&["--max-model-len", "--ctx-size", "-c"], Flag("--context")),
     (&["--tensor-parallel-size", "-tp"], Flag("--tensor-parallel")),
+    (&["--pipeline-parallel-size", "-pp"], Advice("layers are never spread over devices; use --tensor-parallel")),
     (&["--max-num-seqs", "--parallel", "-np"], Flag("--max-batch")),
     (&["--served-model-name", "--alias", "-a"], Flag("--name")),
     (&["--n-predict", "--predict", "-n"], Flag("--max-tokens")),
@@ -47,7 +48,7 @@ const FLAGS: &[(&[&str], Ours)] = &[
         Advice("that is on already; leave it out")),
     (&["--enable-auto-tool-choice", "--tool-call-parser", "--reasoning-parser", "--reasoning-format"],
         Advice("tool calls and reasoning are read as the chat template writes them; leave it out")),
-    (&["--embedding", "--embeddings", "--reranking", "--rerank", "--pooling", "--task", "--runner"],
+    (&["--embedding", "--embeddings", "--reranking", "--rerank", "--pooling", "--task", "--runner", "--convert"],
         Advice("a model's own files say whether it embeds or reranks; leave it out")),
     (&["--max-num-batched-tokens", "--batch-size", "-b", "--ubatch-size", "-ub"], Advice("steps are sized by their time; leave it out")),
     (&["--trust-remote-code"], Advice("a model's own code is never run; leave it out")),
