@@ -10,11 +10,11 @@ use crate::report::numbers::{dollars, percent, time};
 /// A run keeps a time limit if its 95th percentile does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Budgets {
-    pub ttft_ms: Option<f64>,
-    pub tpot_ms: Option<f64>,
-    pub latency_ms: Option<f64>,
-    pub error_rate: f64,
-    pub cost_per_10k: Option<f64>,
+    pub(crate) ttft_ms: Option<f64>,
+    pub(crate) tpot_ms: Option<f64>,
+    pub(crate) latency_ms: Option<f64>,
+    pub(crate) error_rate: f64,
+    pub(crate) cost_per_10k: Option<f64>,
 }
 
 fn number_and_unit(text: &str) -> Option<(f64, String)> {

@@ -40,7 +40,7 @@ pub struct Plan {
 /// Strikes one target's credentials out of a text.
 type SecretFilter = dyn Fn(&str) -> String;
 
-pub type Opened = Result<Arc<dyn Generate>, String>;
+type Opened = Result<Arc<dyn Generate>, String>;
 
 pub struct Subject {
     pub about: About,

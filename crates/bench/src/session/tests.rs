@@ -5,7 +5,7 @@ use futures_util::{FutureExt, StreamExt, stream};
 use tailrace_core::{BoxFuture, End, Event, EventStream, Generate, ModelInfo, Prompt, Request, Stats};
 
 use super::*;
-use crate::{Counter, Length, Results};
+use crate::{Counter, Length, Prompts, Results, Work, Workload};
 
 /// The first release wrote it, and was killed during the third of four requests.
 const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/stored/results-1-killed");

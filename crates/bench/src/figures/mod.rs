@@ -1,18 +1,20 @@
 //! One run's entry in `summary.json`. What is unknown is `None`, never zero.
 
+mod cost;
+mod warnings;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
+use self::cost::Cost;
+use self::warnings::warnings;
+use crate::Budgets;
 use crate::counter::CountedBy;
 use crate::distribution::{Distribution, Statistics};
 use crate::folder::Run;
-use crate::report::numbers::{dollars, percent, short, time};
+use crate::report::numbers::{dollars, percent, time};
 use crate::tally::Tally;
-use crate::{Budgets, Load, Price};
-
-/// Of a run's time, or of its mean latency, what the load generator may take before it is blamed.
-const GENERATOR_SHARE: f64 = 0.1;
 
 #[derive(Clone, Serialize)]
 pub(crate) struct Figures {
@@ -61,19 +63,6 @@ pub(crate) struct Tokens {
     pub counted_by: Option<String>,
 }
 
-/// In US dollars.
-#[derive(Clone, Serialize)]
-pub(crate) struct Cost {
-    pub price: Option<Price>,
-    pub run: Option<f64>,
-    pub per_10k_transactions: Option<f64>,
-    /// Of prompts and answers together.
-    pub per_million_tokens: Option<f64>,
-    pub per_million_output_tokens: Option<f64>,
-    pub instances_for_traffic: Option<u64>,
-    pub hourly_for_traffic: Option<f64>,
-}
-
 fn ratio(numerator: impl Into<Option<f64>>, denominator: impl Into<Option<f64>>) -> Option<f64> {
     Some(numerator.into()? / denominator.into().filter(|&it| it > 0.0)?)
 }
@@ -103,38 +92,6 @@ impl Tokens {
 
     fn sum(&self) -> Option<f64> {
         self.total.map(|total| total as f64)
-    }
-}
-
-impl Cost {
-    fn new(run: &Run, tally: &Tally, [prompt, output]: [Option<f64>; 2], traffic: Option<f64>) -> Self {
-        let (price, instances, successes) =
-            (&run.subject.price, run.subject.instances as f64, tally.successes() as f64);
-        let cost = match price {
-            Some(Price::Hourly { hourly, .. }) => Some(hourly / 3600.0 * seconds(run, tally) * instances),
-            Some(Price::Tokens { per_million_prompt_tokens: reading, per_million_output_tokens: writing, .. }) => {
-                prompt.zip(output).map(|(prompt, output)| (prompt * reading + output * writing) / 1e6)
-            }
-            None => None,
-        };
-        let per = |count: Option<f64>, times: f64| ratio(cost, count).map(|each| each * times);
-        // A rounding error must not ask for one more instance.
-        let fleet = ratio(traffic, ratio(successes / instances, seconds(run, tally)))
-            .map(|needed| (needed - 1e-9).ceil().max(1.0));
-        let (fleet, hourly_for_traffic) = match price {
-            Some(Price::Tokens { .. }) => (None, traffic.and_then(|traffic| per(Some(successes), traffic * 3600.0))),
-            Some(Price::Hourly { hourly, .. }) => (fleet, fleet.map(|fleet| fleet * hourly)),
-            None => (fleet, None),
-        };
-        Self {
-            price: price.clone(),
-            run: cost,
-            per_10k_transactions: per(Some(successes), 1e4),
-            per_million_tokens: per(prompt.zip(output).map(|(prompt, output)| prompt + output), 1e6),
-            per_million_output_tokens: per(output, 1e6),
-            instances_for_traffic: fleet.map(|fleet| fleet as u64),
-            hourly_for_traffic,
-        }
     }
 }
 
@@ -217,54 +174,6 @@ impl Figures {
         ];
         misses.into_iter().flatten().collect()
     }
-}
-
-/// Whatever makes the figures mean less than they seem to.
-fn warnings(run: &Run, tally: &Tally) -> Vec<String> {
-    let lag =
-        tally.lag.mean().filter(|&lag| tally.latency.mean().is_some_and(|latency| lag > GENERATOR_SHARE * latency));
-    let differs = |asked: Option<usize>, got: &Distribution, what: &str, why: &str| {
-        let (asked, mean) = asked.zip(got.mean()).filter(|&(asked, mean)| (mean / asked as f64 - 1.0).abs() > 0.05)?;
-        Some(format!("{what} had {} tokens on average, not {asked}: {why}", short(mean)))
-    };
-    let cached =
-        ratio(tally.cached_tokens, tally.prompt_tokens.sum).filter(|&share| share > 0.5 && !run.shares_a_prefix);
-    let guessed = ratio(tally.guessed_tokens, tally.output_tokens.sum)
-        .filter(|&share| share > 0.2 && run.prompt_tokens.is_some());
-    let is_short = matches!(run.load, Load::Concurrency(clients) if tally.requests < clients.into() && run.is_finished);
-    let found = [
-        (!run.is_finished).then(|| "it was stopped before its end; --resume goes on".to_owned()),
-        (run.subject.is_stand_in == Some(true))
-            .then(|| "these are the timings of a stand-in for SageMaker, and say nothing of any instance".to_owned()),
-        tally.repeats.filter(|&repeats| repeats > 0).map(|repeats| {
-            format!("{repeats} of {} prompts had been sent before, which a prefix cache profits from", tally.requests)
-        }),
-        lag.map(|lag| format!("the load generator was the limit: it sent requests {} late on average", time(lag))),
-        (run.busy_share > 2.0 * GENERATOR_SHARE).then(|| {
-            format!(
-                "the load generator was the limit: it was too busy to read replies {} of the time",
-                percent(run.busy_share)
-            )
-        }),
-        guessed.map(|_| {
-            "speculation guessed many tokens, as it does in answers to made prompts; use a --dataset".to_owned()
-        }),
-        is_short.then(|| "there were fewer requests than clients".to_owned()),
-        (tally.output_tokens.count < tally.successes())
-            .then(|| "the endpoint does not count its tokens; give --tokenizer".to_owned()),
-        differs(run.prompt_tokens, &tally.prompt_tokens, "prompts", "give the endpoint's own --tokenizer"),
-        differs(
-            run.output_tokens,
-            &tally.output_tokens,
-            "answers",
-            "the endpoint does not keep to a length that it is given",
-        ),
-        cached.map(|share| {
-            let fix = if run.prompt_tokens.is_some() { "leave out --seed" } else { "use rows that it has not seen" };
-            format!("{} of the prompts' tokens came from a prefix cache; {fix}", percent(share))
-        }),
-    ];
-    found.into_iter().flatten().chain(run.notes.clone()).collect()
 }
 
 #[cfg(test)]
