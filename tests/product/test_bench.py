@@ -228,6 +228,13 @@ def test_repeats_of_a_datasets_rows_are_counted_and_shown(tmp_path):
     assert [row["repeats"] for row in rows(folder / "summary.csv")] == ["1", "3"]
 
 
+def test_a_dataset_may_come_through_a_pipe(tmp_path):
+    with ScriptedServer() as server:
+        command = [BINARY, "bench", server.url, "--dataset", "/dev/stdin", "--requests", "2", "--warmup", "0"]
+        subprocess.run([*command, "-o", tmp_path], input=b'prompt\tid\n"a\t1\nb\t2\n', check=True)
+    assert server.prompts() == ['"a', "b"]
+
+
 def test_a_rows_own_settings_are_sent_and_the_rest_is_named(tmp_path):
     call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     history = [

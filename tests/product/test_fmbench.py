@@ -274,6 +274,7 @@ def test_files_read_alike_however_they_were_saved(data, tmp_path):
             if path.suffix == ".txt"
             else path.read_text().replace("\n", "\n\n").replace("pricing:", "Pricing:")
         )
+        text = text.replace('"language": "en"', '"language": " EN "')
         path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert outcome("saved", "\ufeff" + CONFIG.replace("ep_name", "EP_Name").replace("\n", "  \r\n\r\n")) == clean
 
@@ -292,6 +293,8 @@ def test_a_mistake_is_named_with_its_line_before_any_request(data, tmp_path):
             ("latency_budget: 60", "latency_budget: 1,5", "`report.latency_budget`"),
             ("error_rate_budget: 0", "error_rate_budget: 5", "`report.error_rate_budget` must be a share"),
             ("max_length_in_tokens: 99", "max_length_in_tokens: 2.000", "is 2.000, which may or may not be thousands"),
+            ("dataset_of_interest: en", "dataset_of_interest:en", "`metrics` must have keys and values"),
+            ("parameter_set: common", "parameter_set:\xa0common", "`experiments[0].inference_spec` must have keys"),
             ("each.csv", "../each.csv", "`report.per_inference_request_file`"),
             ("en_1-30\npricing", "none\npricing", "`metrics.dataset_of_interest`"),
             ("  - absent.jsonl", "  - hf:org/set", "`s3_read_data.source_data_files[1]`"),
@@ -303,6 +306,9 @@ def test_a_mistake_is_named_with_its_line_before_any_request(data, tmp_path):
         (data / "source_data/absent.jsonl").write_text('{"input": "a", "context": "b"}\n{"input": "a"}')
         result = tailrace("bench", *flags(data, server.url), "--tokenizer", MODEL, "-o", tmp_path / "out")
         assert_fails(result, "absent.jsonl:2: the row has no `context`")
+        (data / "prompt_template/template.txt").write_text("\n")
+        result = tailrace("bench", *flags(data, server.url), "--tokenizer", MODEL, "-o", tmp_path / "out")
+        assert_fails(result, "template.txt:1: the template is empty")
         assert server.seen == []
 
 

@@ -104,7 +104,7 @@ impl Manifest {
         let damaged = |error: serde_json::Error| {
             Error::at(&path.to_string_lossy(), error.line().max(1) as u64, format!("this is damaged: {error}"))
         };
-        let value: Value = serde_json::from_str(&crate::files::read_text(&path)?).map_err(damaged)?;
+        let value: Value = serde_json::from_str(&crate::files::TextFile::open(&path)?.whole()?).map_err(damaged)?;
         match value["version"].as_u64().filter(|&version| version > FORMAT_VERSION) {
             Some(newer) => Err(Error::Input(format!(
                 "{} has format version {newer}, and this Tailrace reads up to {FORMAT_VERSION}; upgrade",

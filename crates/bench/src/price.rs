@@ -4,7 +4,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::files::{Document, Node, is_alike, read_text};
+use crate::files::{Document, Node, TextFile, is_alike};
 
 /// In US dollars.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,12 +30,13 @@ pub struct Pricing {
 
 impl Pricing {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        Self::parse(&path.to_string_lossy(), &read_text(path)?)
+        Self::parse(TextFile::open(path)?)
     }
 
-    pub(crate) fn parse(file: &str, text: &str) -> Result<Self, Error> {
-        let document = Document::parse(file, text)?;
-        let source = Path::new(file).file_name().unwrap_or_default().to_string_lossy();
+    pub(crate) fn parse(mut file: TextFile) -> Result<Self, Error> {
+        let text = file.whole()?;
+        let document = Document::parse(&file.name, &text)?;
+        let source = Path::new(&file.name).file_name().unwrap_or_default().to_string_lossy();
         let prices = Self::of(&document.root().require("pricing")?, &source)?;
         // A line that has lost its indentation is a price that would go unseen.
         match document.root().entries()?.into_iter().find(|(key, _)| !is_alike(key, "pricing")) {

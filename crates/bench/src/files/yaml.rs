@@ -1,4 +1,8 @@
 //! YAML as PyYAML reads it, whose every value knows its line, its key and whether anything has asked for it.
+//!
+//! The same reader from serde derives, `serde_ignored` and `serde_path_to_error` takes 285 lines and does less. It
+//! matches keys in one letter case, has no key path for a mistake found after parsing, and cannot list a key that
+//! only some experiments use. `serde_ignored` also lists a private key of each `Spanned` value as unused.
 
 use std::cell::Cell;
 use std::fmt::{self, Display};
@@ -8,10 +12,11 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_saphyr::{DuplicateKeyPolicy, Spanned};
 
-use super::{is_alike, may_be_thousands};
+use super::{is_alike, may_be_thousands, parse_flag};
 use crate::Error;
 
 const MAX_BYTES: usize = 4 << 20;
+const NOT_A_MAP: &str = "must have keys and values, as in `key: value` with a plain space after the colon";
 
 pub(crate) struct Document {
     file: String,
@@ -169,13 +174,19 @@ impl<'a> Node<'a> {
         if node.is_given() { Ok(node) } else { Err(node.error("is missing")) }
     }
 
+    /// A key that may have keys of its own. A typo such as `budget:2` makes them one text, whose keys would go unseen.
+    pub fn section(&self, key: &str) -> Result<Self, Error> {
+        let node = self.get(key);
+        if node.is_given() && !node.is_map() { Err(node.error(NOT_A_MAP)) } else { Ok(node) }
+    }
+
     pub fn entries(&self) -> Result<Vec<(&'a str, Self)>, Error> {
         match self.shape() {
             None => Ok(Vec::new()),
             Some(Shape::Map(entries)) => {
                 Ok(entries.iter().map(|(key, it)| (key.as_str(), self.child(format!(".{key}"), Some(it)))).collect())
             }
-            Some(_) => Err(self.error("must have keys and values")),
+            Some(_) => Err(self.error(NOT_A_MAP)),
         }
     }
 
@@ -245,8 +256,6 @@ impl<'a> Node<'a> {
     }
 
     pub fn flag(&self) -> Result<bool, Error> {
-        let words = ["false", "true", "no", "yes", "off", "on", "0", "1"];
-        let found = self.parsed("yes or no", |text| words.iter().position(|word| word.eq_ignore_ascii_case(text)))?;
-        Ok(found.is_some_and(|at| at % 2 == 1))
+        Ok(self.parsed("yes or no", parse_flag)?.unwrap_or(false))
     }
 }

@@ -1,87 +1,22 @@
 //! From FMBench's source data and prompt template to the prompts of each payload file.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use regex::Regex;
 use serde_json::Value;
-use tailrace_aws::{Bucket, Head};
-use tailrace_core::Prompt;
-use tokio::runtime::Handle;
 use unicode_normalization::UnicodeNormalization;
 
-use super::{Settings, UNKNOWN_ACCOUNT, format};
-use crate::files::{MAX_FILE_BYTES, Node, decode, read_text};
-use crate::prompts::Item;
+use super::format;
+use super::place::Place;
+use crate::files::{Node, is_alike};
+use crate::prompts::packed::{Packed, PackedRows, RowStart};
 use crate::prompts::row::Row;
 use crate::prompts::rows;
 use crate::{Counter, Dataset, Error, Prompts, Work, Workload};
 
-pub(super) enum Place<'a> {
-    Folder(PathBuf),
-    Bucket(Box<Bucket>, &'a Handle),
-}
-
-impl<'a> Place<'a> {
-    pub fn find(node: &Node<'_>, beside: &Path, settings: &Settings<'a>) -> Result<Self, Error> {
-        let is_local = node.get("s3_or_local_file_system").text()?.is_some_and(|it| it.eq_ignore_ascii_case("local"));
-        let (path, bucket) = (node.get("local_file_system_path"), node.get("read_bucket"));
-        let folder = PathBuf::from(path.text()?.or_else(|| settings.placeholder("read_tmpdir")).unwrap_or_default());
-        let found = [folder.clone(), beside.join(&folder)].into_iter().find(|folder| folder.is_dir());
-        let found = found.or(Some(beside.to_owned()).filter(|beside| beside.join("source_data").is_dir()));
-        let no_folder =
-            format!("there is no folder {}; name the one that has the source data with --data", folder.display());
-        // A bucket that the user has named wins over a folder that merely exists.
-        let name = bucket.text()?.filter(|_| !is_local);
-        match (
-            settings.data,
-            found.filter(|_| name.as_ref().is_none_or(|name| name.starts_with("sagemaker-fmbench-read-"))),
-            name,
-        ) {
-            (Some(given), ..) => Ok(Self::Folder(given.to_owned())),
-            (_, Some(found), _) => Ok(Self::Folder(found)),
-            (_, _, None) => Err(path.error(format!("cannot be used: {no_folder}"))),
-            (_, _, Some(mut name)) => {
-                if name.ends_with(UNKNOWN_ACCOUNT) {
-                    let account = settings.runtime.block_on(settings.aws.account());
-                    name = name.replace(
-                        UNKNOWN_ACCOUNT,
-                        &account
-                            .map_err(|error| bucket.error(format!("needs an account ({error}), and {no_folder}")))?,
-                    );
-                }
-                Ok(Self::Bucket(Bucket::new(Arc::clone(&settings.aws), &name)?.into(), settings.runtime))
-            }
-        }
-    }
-
-    pub fn name(&self, relative: &str) -> String {
-        match self {
-            Self::Folder(folder) => folder.join(relative).to_string_lossy().into_owned(),
-            Self::Bucket(bucket, _) => format!("s3://{}/{relative}", bucket.name()),
-        }
-    }
-
-    /// A file's whole name and its text, if it is there.
-    pub fn read(&self, relative: &str) -> Result<Option<(String, String)>, Error> {
-        let name = self.name(relative);
-        let text = match self {
-            Self::Folder(_) => Path::new(&name).is_file().then(|| read_text(Path::new(&name))).transpose()?,
-            Self::Bucket(bucket, runtime) => match runtime.block_on(bucket.head(relative))? {
-                Head::Found(object) if object.size > 0 => Some(decode(
-                    &name,
-                    runtime.block_on(bucket.read(&object, 0..object.size.min(MAX_FILE_BYTES + 1)))?,
-                )?),
-                _ => None,
-            },
-        };
-        Ok(text.map(|text| (name, text)))
-    }
-}
-
 /// A row of the source data.
 struct Entry {
-    item: Arc<Item>,
+    start: RowStart,
     language: Option<String>,
     tokens: usize,
 }
@@ -91,7 +26,8 @@ pub(super) struct Data(Vec<(String, Option<Workload>)>);
 
 impl Data {
     pub fn read(root: &Node<'_>, place: &Place<'_>, counter: &Counter, note: fn(&str)) -> Result<Self, Error> {
-        let (entries, pattern) = (entries(root, place, counter, note)?, root.get("metrics").get("dataset_of_interest"));
+        let (rows, entries) = entries(root, place, counter, note)?;
+        let pattern = root.section("metrics")?.get("dataset_of_interest");
         let interest = Regex::new(&pattern.text()?.unwrap_or_default())
             .map_err(|_| pattern.error("is not a regular expression"))?;
         let mut is_taken = vec![false; entries.len()];
@@ -100,15 +36,15 @@ impl Data {
             let [least, most] =
                 ["min", "max"].map(|end| filter.get(&format!("{end}_length_in_tokens")).count(0, u32::MAX));
             let lengths = least?.unwrap_or(0) as usize..most?.unwrap_or(u32::MAX) as usize;
-            let is_in_language = |own: &String| language.as_ref().is_none_or(|wanted| wanted.eq_ignore_ascii_case(own));
+            let is_in_language = |own: &String| language.as_ref().is_none_or(|wanted| is_alike(wanted, own));
             let mut fitting = Vec::new();
             for (entry, is_taken) in entries.iter().zip(&mut is_taken) {
                 if lengths.contains(&entry.tokens) && entry.language.as_ref().is_none_or(is_in_language) {
-                    fitting.push(Arc::clone(&entry.item));
+                    fitting.push(entry.start);
                     *is_taken = true;
                 }
             }
-            let workload = Dataset::new(fitting).map(|dataset| Workload {
+            let workload = Dataset::new(&rows, fitting).map(|dataset| Workload {
                 name: name.clone(),
                 prompts: Prompts::Listed(dataset),
                 work: Work::Generate,
@@ -150,7 +86,12 @@ impl Data {
     }
 }
 
-fn entries(root: &Node<'_>, place: &Place<'_>, counter: &Counter, note: fn(&str)) -> Result<Vec<Entry>, Error> {
+fn entries(
+    root: &Node<'_>,
+    place: &Place<'_>,
+    counter: &Counter,
+    note: fn(&str),
+) -> Result<(Arc<PackedRows>, Vec<Entry>), Error> {
     let (reading, datasets) = (root.require("s3_read_data")?, root.require("datasets")?);
     let within = |key, usual: &str, file: String| {
         Ok::<_, Error>(format!("{}/{file}", reading.get(key).text()?.as_deref().unwrap_or(usual).trim_end_matches('/')))
@@ -162,13 +103,19 @@ fn entries(root: &Node<'_>, place: &Place<'_>, counter: &Counter, note: fn(&str)
         "prompt_template",
         reading.get("prompt_template_file").text()?.unwrap_or_default(),
     )?;
-    let (template_file, template) = place.read(&template_path)?.unwrap_or_else(|| {
-        note(&format!(
-            "warning: there is no template {}, so a prompt is its fields, one after the other",
-            place.name(&template_path)
-        ));
-        (String::new(), Vec::from_iter(keys.iter().map(|key| format!("{{{key}}}"))).join("\n\n"))
-    });
+    let template_file = place.name(&template_path);
+    let template = match place.open(&template_path)? {
+        Some(mut file) => file.whole()?,
+        None => {
+            note(&format!(
+                "warning: there is no template {template_file}, so a prompt is its fields, one after the other"
+            ));
+            Vec::from_iter(keys.iter().map(|key| format!("{{{key}}}"))).join("\n\n")
+        }
+    };
+    if template.trim().is_empty() {
+        return Err(Error::at(&template_file, 1, "the template is empty; write it, or remove the file"));
+    }
     for (line, number) in template.lines().zip(1..) {
         let checked = format::fill(line, |name| keys.iter().any(|key| key == name).then(String::new));
         checked.map_err(|name| {
@@ -177,7 +124,8 @@ fn entries(root: &Node<'_>, place: &Place<'_>, counter: &Counter, note: fn(&str)
     }
     let [question, truth] = ["question_col_key", "ground_truth_col_key"].map(|key| datasets.get(key).text());
     let (question, truth, keys) = (question?, truth?, Vec::from_iter(keys.iter().map(String::as_str)));
-    let entry = |row: &Row<'_>| {
+    let mut packed_rows = PackedRows::default();
+    let mut entry = |row: &Row<'_>| {
         let field = |key: &str| {
             row.get(&[key])
                 .map(|(_, value)| value.as_str().map_or_else(|| Value::to_string(value), |it| it.nfc().collect()))
@@ -185,11 +133,9 @@ fn entries(root: &Node<'_>, place: &Place<'_>, counter: &Counter, note: fn(&str)
         let text = format::fill(template.trim(), field).map_err(|key| row.lacks(&[key]))?;
         let tokens = counter.count(&text, true).map_or(0, |(tokens, _)| tokens);
         let (question, ground_truth) = (question.as_deref().and_then(field), truth.as_deref().and_then(field));
-        Ok(Entry {
-            item: Item { question, ground_truth, ..Item::new(Prompt::Text(text)) }.into(),
-            language: field("language"),
-            tokens,
-        })
+        let packed = Packed { text: Some(text), question, ground_truth, ..Packed::default() };
+        let start = packed_rows.add(&packed).map_err(|problem| row.error(problem))?;
+        Ok(Entry { start, language: field("language"), tokens })
     };
 
     let (files, mut entries, mut missing) = (reading.require("source_data_files")?, Vec::new(), Vec::new());
@@ -200,12 +146,12 @@ fn entries(root: &Node<'_>, place: &Place<'_>, counter: &Counter, note: fn(&str)
                 node.error("is a dataset on the hub, which is not fetched; save it as JSON lines, and name that file")
             );
         }
-        match place.read(&within("source_data_prefix", "source_data", name.clone())?)? {
-            Some((file, text)) => {
-                let mut omissions = rows::read(&file, &text, &keys, |row, _| entry(row).map(|it| entries.push(it)))?;
+        match place.open(&within("source_data_prefix", "source_data", name.clone())?)? {
+            Some(mut file) => {
+                let mut omissions = rows::read(&mut file, &keys, |row, _| entry(row).map(|it| entries.push(it)))?;
                 // The config says which fields make a prompt.
                 omissions.fields.clear();
-                omissions.notes(&file).iter().for_each(|line| note(line));
+                omissions.notes(&file.name).iter().for_each(|line| note(line));
             }
             None => missing.push(name),
         }
@@ -216,5 +162,5 @@ fn entries(root: &Node<'_>, place: &Place<'_>, counter: &Counter, note: fn(&str)
     } else if !missing.is_empty() {
         note(&format!("warning: {folder} lacks {}", missing.join(", ")));
     }
-    Ok(entries)
+    Ok((packed_rows.into(), entries))
 }

@@ -76,7 +76,7 @@ impl Experiment {
     /// Without its workloads and its price.
     pub(super) fn read(node: &Node<'_>, root: &Node<'_>) -> Result<Self, Error> {
         let (name, script, spec) =
-            (node.get("name").required_text()?, node.get("inference_script"), node.get("inference_spec"));
+            (node.get("name").required_text()?, node.get("inference_script"), node.section("inference_spec")?);
         let script_name = script.text()?.unwrap_or_default().to_lowercase();
         let (endpoint, mut parameters) = (node.get("ep_name").required_text()?, parameters(&spec, root)?);
         let is_url = ["http://", "https://"].iter().any(|scheme| endpoint.to_lowercase().starts_with(scheme));

@@ -4,6 +4,7 @@ mod data;
 mod experiment;
 mod export;
 mod format;
+mod place;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,10 +13,10 @@ pub use experiment::Experiment;
 pub(crate) use export::export;
 use tailrace_aws::{Aws, account_of_role};
 
-use self::data::{Data, Place};
-pub use crate::envelope::Envelope;
-pub use crate::export_names::Exports;
-use crate::files::{Document, Node, read_text};
+use self::data::Data;
+use self::place::Place;
+use crate::export_names::Exports;
+use crate::files::{Document, Node, TextFile};
 use crate::{Budgets, Counter, Error, Length, Pricing};
 
 /// Stands for the account in the name of a bucket, until one is really read.
@@ -68,7 +69,7 @@ impl Config {
     /// Every mistake is found here, before any request is sent.
     pub fn read(path: &Path, mut settings: Settings<'_>) -> Result<Self, Error> {
         let file = path.to_string_lossy();
-        let document = Document::parse(&file, &fill(&file, &read_text(path)?, &settings)?)?;
+        let document = Document::parse(&file, &fill(&file, &TextFile::open(path)?.whole()?, &settings)?)?;
         let root = document.root();
         let listed = root.require("experiments")?;
         let mut experiments =
@@ -79,7 +80,7 @@ impl Config {
             }
         }
         let first = listed.items().into_iter().next().ok_or_else(|| listed.error("is empty"))?;
-        let (report, datasets) = (root.get("report"), root.get("datasets"));
+        let (report, datasets) = (root.section("report")?, root.section("datasets")?);
         let (budgets, exports) = (budgets(&report)?, Exports::read(&report)?);
         let rounds = [("min", 5), ("max", 105)].map(|(end, usual)| {
             Ok::<_, Error>(
@@ -90,7 +91,7 @@ impl Config {
         let length = Length { rounds: Some([least?, most?]), ..Length::default() };
 
         let beside = path.with_file_name("");
-        let place = Place::find(&root.get("s3_read_data"), &beside, &settings)?;
+        let place = Place::find(&root.section("s3_read_data")?, &beside, &settings)?;
         let given = settings.pricing.take();
         let pricing = pricing(&root.get("pricing"), given, &place, &beside, &settings)?;
         let counter = counter(&root, &first, &place, &settings)?;
@@ -104,9 +105,9 @@ impl Config {
                 .get("dataset_of_interest")
                 .error("matches no payload file that has prompts"));
         }
-        let name = root.get("general").get("name").text()?.unwrap_or_else(|| "fmbench".to_owned());
+        let name = root.section("general")?.get("name").text()?.unwrap_or_else(|| "fmbench".to_owned());
         let title = report.get("title").text()?.unwrap_or_else(|| name.clone());
-        let region = root.get("aws").get("region").text()?;
+        let region = root.section("aws")?.get("region").text()?;
         if let unused @ [_, ..] = &document.unused()[..] {
             (settings.note)(&format!("These keys have no effect: {}", unused.join(", ")));
         }
@@ -160,8 +161,8 @@ fn pricing(
     {
         return Pricing::read(&path);
     }
-    match place.read(&format!("configs/{name}"))? {
-        Some((file, text)) => Pricing::parse(&file, &text),
+    match place.open(&format!("configs/{name}"))? {
+        Some(file) => Pricing::parse(file),
         None => {
             (settings.note)(&format!(
                 "warning: there is no {name} beside the config or the data, so the built-in prices are used"
@@ -178,7 +179,7 @@ fn counter(root: &Node<'_>, first: &Node<'_>, place: &Place<'_>, settings: &Sett
     }
     let prefix = root.get("s3_read_data").get("tokenizer_prefix");
     let folder = prefix.text()?.unwrap_or_else(|| "tokenizer".to_owned());
-    if place.read(&format!("{folder}/tokenizer.json"))?.is_some() {
+    if place.open(&format!("{folder}/tokenizer.json"))?.is_some() {
         return (settings.open_tokenizer)(&place.name(&folder))
             .map_err(|error| prefix.error(format!("cannot be used: {error}")));
     }

@@ -1,53 +1,72 @@
+//! The rows of a user's file that a run sends, in order.
+
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::packed::{PackedRows, RowStart};
 use super::row_request::{self, PROMPT_KEYS};
 use super::{Item, rows};
-use crate::files::read_text;
+use crate::files::TextFile;
 use crate::{Counter, Error};
 
 /// At least one row.
 #[derive(Clone)]
-pub struct Dataset(pub(super) Arc<[Arc<Item>]>);
+pub struct Dataset {
+    rows: Arc<PackedRows>,
+    /// Those of `rows` that are in this dataset.
+    starts: Arc<Vec<RowStart>>,
+}
 
 impl Dataset {
-    pub(crate) fn new(items: impl IntoIterator<Item = Arc<Item>>) -> Option<Self> {
-        Some(Self(items.into_iter().collect())).filter(|dataset| !dataset.0.is_empty())
+    pub(crate) fn new(rows: &Arc<PackedRows>, starts: Vec<RowStart>) -> Option<Self> {
+        (!starts.is_empty()).then(|| Self { rows: Arc::clone(rows), starts: starts.into() })
     }
 
     /// With a sentence for each kind of thing in the file that is not sent.
     pub fn read(path: &Path) -> Result<(Self, Vec<String>), Error> {
-        Self::parse(&path.to_string_lossy(), &read_text(path)?)
+        Self::parse(TextFile::open(path)?)
     }
 
-    fn parse(file: &str, text: &str) -> Result<(Self, Vec<String>), Error> {
-        let mut items = Vec::new();
-        let omissions = rows::read(file, text, &PROMPT_KEYS, |row, omissions| {
-            items.extend(row_request::read(row, omissions)?.map(Arc::new));
+    fn parse(mut file: TextFile) -> Result<(Self, Vec<String>), Error> {
+        let (mut rows, mut starts) = (PackedRows::default(), Vec::new());
+        let omissions = rows::read(&mut file, &PROMPT_KEYS, |row, omissions| {
+            if let Some(packed) = row_request::read(row, omissions)? {
+                starts.push(rows.add(&packed).map_err(|problem| row.error(problem))?);
+            }
             Ok(())
         })?;
-        let dataset = Self::new(items).ok_or_else(|| Error::at(file, 1, "there are no prompts"))?;
-        Ok((dataset, omissions.notes(file)))
+        let dataset =
+            Self::new(&rows.into(), starts).ok_or_else(|| Error::at(&file.name, 1, "there are no prompts"))?;
+        Ok((dataset, omissions.notes(&file.name)))
+    }
+
+    pub(super) fn num_rows(&self) -> usize {
+        self.starts.len()
     }
 
     /// The rows go round, in both directions.
-    pub(super) fn row(&self, number: i64) -> &Arc<Item> {
-        &self.0[number.rem_euclid(self.0.len() as i64) as usize]
+    pub(super) fn row(&self, number: i64) -> Item {
+        self.rows.get(self.starts[number.rem_euclid(self.num_rows() as i64) as usize])
+    }
+
+    pub(super) fn items(&self) -> impl Iterator<Item = Item> {
+        self.starts.iter().map(|&start| self.rows.get(start))
     }
 
     /// For each range of lengths, the rows in it, if there are any. Then the number of rows that are in none.
     pub fn split(&self, buckets: &[Range<usize>], counter: &Counter) -> (Vec<Option<Self>>, usize) {
-        let lengths =
-            Vec::from_iter(self.0.iter().map(|item| counter.count(&item.text(), true).map(|(tokens, _)| tokens)));
-        let within = |bucket: &Range<usize>| {
-            let fitting =
-                self.0.iter().zip(&lengths).filter(|(_, length)| length.is_some_and(|it| bucket.contains(&it)));
-            Self::new(fitting.map(|(item, _)| Arc::clone(item)))
-        };
-        let has_bucket = |length: usize| buckets.iter().any(|bucket| bucket.contains(&length));
-        let left_out = lengths.iter().filter(|length| !length.is_some_and(has_bucket)).count();
-        (buckets.iter().map(within).collect(), left_out)
+        let mut parts = vec![Vec::new(); buckets.len()];
+        let mut left_out = 0;
+        for (item, &start) in self.items().zip(self.starts.iter()) {
+            let length = counter.count(&item.text(), true).map(|(tokens, _)| tokens);
+            let fits = |bucket: &Range<usize>| length.is_some_and(|length| bucket.contains(&length));
+            for (_, part) in buckets.iter().zip(&mut parts).filter(|(bucket, _)| fits(bucket)) {
+                part.push(start);
+            }
+            left_out += usize::from(!buckets.iter().any(fits));
+        }
+        (parts.into_iter().map(|starts| Self::new(&self.rows, starts)).collect(), left_out)
     }
 }
 
@@ -56,11 +75,42 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::files::decode;
 
-    fn read(bytes: impl Into<Vec<u8>>) -> Result<Vec<String>, String> {
-        let dataset = decode("f", bytes.into()).and_then(|text| Dataset::parse("f", &text));
-        Ok(dataset.map_err(|error| error.to_string())?.0.0.iter().map(|item| item.text()).collect())
+    fn parse(bytes: impl AsRef<[u8]>) -> Result<(Dataset, Vec<String>), Error> {
+        Dataset::parse(TextFile::copy_of("f", bytes.as_ref())?)
+    }
+
+    fn read(bytes: impl AsRef<[u8]>) -> Result<Vec<String>, String> {
+        let (dataset, _) = parse(bytes).map_err(|error| error.to_string())?;
+        Ok(dataset.items().map(|item| item.text()).collect())
+    }
+
+    #[test]
+    fn rows_and_line_numbers_hold_wherever_a_piece_of_the_file_ends() {
+        let formats = [
+            ("", "{\"prompt\": \"é\\n\\ud83d\\ude42\", \"x\": -1.5e+3,\r\n\"y\": null}\r\n", "{}"),
+            ("[", "{\"prompt\":\r\n\"é\\n🙂\"},\r\n", "{}]"),
+            ("prompt,id\r\n", "\"é\r\n🙂\",1\r\n", "a,1,2"),
+        ];
+        for (start, row, bad_row) in formats {
+            let num_rows = 30;
+            for shift in 0..row.len() {
+                let good = format!("{start}{}\r\n{}", " ".repeat((64 << 10) - 200 + shift), row.repeat(num_rows));
+                let refusal = read(format!("{good}{bad_row}")).unwrap_err();
+                let line = good.lines().count() + 1;
+                assert!(refusal.starts_with(&format!("f:{line}: the row has ")), "{refusal}");
+                let end = if start == "[" { "]" } else { "" };
+                assert_eq!(read(good + end).unwrap(), vec!["é\n🙂"; num_rows]);
+            }
+        }
+    }
+
+    #[test]
+    fn a_row_may_be_longer_than_many_pieces() {
+        let long = "é, ".repeat(100_000);
+        for text in [format!("{{\"prompt\": \"{long}\"}} {{\"prompt\": \"a\"}}"), format!("prompt\n\"{long}\"\na")] {
+            assert_eq!(read(text).unwrap(), [&long, "a"]);
+        }
     }
 
     #[test]
@@ -72,6 +122,7 @@ mod tests {
                 {"conversations": [{"from": "human", "value": "é\nd"}, {"from": "gpt", "value": "x"}]}]"#,
             r#"{"Conversations": [{"From": "GPT", "Value": "x"}, {"From": "Human", "Value": "a, b"}]}
                 {"MESSAGES": [{"Role": "User", "Content": [{"Text": "é\nd"}]}, {"Role": "Assistant", "Content": "x"}]}"#,
+            "{\"prompt\": \"a, b\"},\n\u{feff}{\"prompt\": \"é\\nd\"},\n",
             "id,prompt\n1,\"a, b\"\n2,\"é\nd\"\n",
             "sep=;\nMy prompts;;\n\n Prompt ;Max Tokens;\na, b;5;\n;;\n\"é\nd\";7.0;\n",
             "```csv\nprompt,id\n\"a, b\",1\n\"é\nd\",2\n```",
@@ -96,8 +147,24 @@ mod tests {
     fn a_limit_is_found_beside_the_prompt_or_among_its_parameters() {
         let text = r#"{"prompt": "a", "Max Tokens": "3"} {"inputs": "b", "Parameters": {"Max_New_Tokens": 4}}
             {"inputs": "c", "parameters": {"max_new_tokens": null}}"#;
-        let limits = Vec::from_iter(Dataset::parse("f", text).unwrap().0.0.iter().map(|item| item.max_tokens));
+        let limits = Vec::from_iter(parse(text).unwrap().0.items().map(|item| item.max_tokens));
         assert_eq!(limits, [Some(3), Some(4), None]);
+    }
+
+    #[test]
+    fn settings_are_read_as_spreadsheets_write_them() {
+        for (text, expected) in [
+            (
+                "prompt;temperature;top_p;stop\na;1,5;0,125;0,5",
+                json!({"temperature": 1.5, "top_p": 0.125, "stop": "0,5"}),
+            ),
+            ("prompt,do_sample,ignore_eos\na,yes,1", json!({"ignore_eos": true, "temperature": 1})),
+            ("prompt,do_sample,temperature,ignore_eos\na,0,0.7,FALSE", json!({"ignore_eos": false})),
+        ] {
+            let mut fields = parse(text).unwrap().0.row(0).settings.unwrap().fields;
+            fields.as_object_mut().unwrap().shift_remove("messages");
+            assert_eq!(fields, expected, "{text}");
+        }
     }
 
     #[test]
@@ -143,8 +210,8 @@ mod tests {
             ("| prompt | max_tokens |\n|---|--:|\n| a | 5 |", json!([["a", 5]]), &[]),
         ];
         for (text, rows, notes) in cases {
-            let (dataset, noted) = Dataset::parse("f", text).unwrap_or_else(|error| panic!("{text}: {error}"));
-            assert_eq!(Value::from_iter(dataset.0.iter().map(|item| item.outline())), rows, "{text}");
+            let (dataset, noted) = parse(text).unwrap_or_else(|error| panic!("{text}: {error}"));
+            assert_eq!(Value::from_iter(dataset.items().map(|item| item.outline())), rows, "{text}");
             assert_eq!(noted, notes, "{text}");
         }
     }
@@ -184,6 +251,11 @@ mod tests {
                 br#"{"prompt": "a", "max_tokens": 2.000}"#,
                 "f:1: `max_tokens` is 2.000, which may or may not be thousands; write only its digits",
             ),
+            (
+                b"prompt,min_tokens\na,1.000",
+                "f:2: `min_tokens` is 1.000, which may or may not be thousands; write only its digits",
+            ),
+            (b"prompt,do_sample\na,maybe", "f:2: `do_sample` must be true or false; got \"maybe\""),
             (b"prompt,Prompt\na,b", "f:2: `prompt` has two values; keep one"),
             (br#"{"prompt": "a", "prompt": "b"}"#, "f:1: `prompt` has two values; keep one"),
             (
@@ -191,6 +263,8 @@ mod tests {
                 "f:1: `conversations` has a turn from `asker`; say human, gpt or system",
             ),
             (b"id,prompt\n1,a\n2,", "f:3: `prompt` is empty"),
+            (b"[{\"prompt\": \"a\"},\n", "f:2: this is not valid JSON: the list has no closing `]`"),
+            (b"[{\"prompt\": \"a\"},\n5]", "f:2: a row must be an object, such as {\"prompt\": \"Hello\"}"),
             (b"prompt\n", "f:1: there are no prompts"),
         ] {
             assert_eq!(read(text), Err(expected.to_owned()));

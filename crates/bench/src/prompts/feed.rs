@@ -62,7 +62,7 @@ impl Feed {
 
     fn item(&self, number: i64) -> Arc<Item> {
         match (&self.workload.prompts, &self.maker) {
-            (Prompts::Listed(dataset), _) => Arc::clone(dataset.row(number)),
+            (Prompts::Listed(dataset), _) => dataset.row(number).into(),
             (_, maker) => Item::new(Prompt::Text(maker.as_ref().map(|it| it.make(number)).unwrap_or_default())).into(),
         }
     }

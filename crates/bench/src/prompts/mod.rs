@@ -2,7 +2,9 @@
 
 mod dataset;
 mod feed;
+mod json;
 mod made;
+pub(crate) mod packed;
 pub(crate) mod row;
 mod row_request;
 pub(crate) mod rows;
@@ -122,17 +124,16 @@ impl Item {
 
 impl Workload {
     pub(crate) fn rows(&self) -> Option<u64> {
-        if let Prompts::Listed(dataset) = &self.prompts { Some(dataset.0.len() as u64) } else { None }
+        if let Prompts::Listed(dataset) = &self.prompts { Some(dataset.num_rows() as u64) } else { None }
     }
 
     pub(crate) fn outline(&self) -> Value {
         let prompts = match &self.prompts {
             Prompts::Made { tokens, shared } => json!([tokens, shared]),
             Prompts::Listed(dataset) => {
-                let add = |digest, item: &Arc<Item>| {
-                    XxHash3_64::oneshot_with_seed(digest, item.outline().to_string().as_bytes())
-                };
-                format!("{:016x}", dataset.0.iter().fold(0, add)).into()
+                let add =
+                    |digest, item: Item| XxHash3_64::oneshot_with_seed(digest, item.outline().to_string().as_bytes());
+                format!("{:016x}", dataset.items().fold(0, add)).into()
             }
         };
         let temperature = self.temperature.unwrap_or(0.0).to_string();

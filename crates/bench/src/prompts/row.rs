@@ -42,7 +42,7 @@ impl<'a> Row<'a> {
     /// Moves the fields of the object `key`, if there is one, into the row itself.
     pub fn unnest(&mut self, key: &str) {
         let Some(field) = self.fields.iter_mut().find(|field| is_alike(&field.name, key)) else { return };
-        if let Value::Object(inner) = unpacked(&field.value) {
+        if let Value::Object(inner) = parsed_cell(&field.value) {
             field.value = Value::Null;
             self.extend(inner);
         }
@@ -92,7 +92,7 @@ impl<'a> Row<'a> {
 }
 
 /// A table's cell has a list, an object, a number or a flag as text.
-pub(super) fn unpacked(value: &Value) -> Value {
+pub(super) fn parsed_cell(value: &Value) -> Value {
     let parsed = value.as_str().and_then(|text| serde_json::from_str(text).ok());
     parsed.unwrap_or_else(|| value.clone())
 }

@@ -1,14 +1,13 @@
 //! From a dataset's row to what is sent for it.
 
 use serde_json::{Map, Value, json};
-use tailrace_core::{Message, Prompt};
-use tailrace_wire::{Body, Context, Route};
+use tailrace_core::Message;
 use unicode_normalization::UnicodeNormalization;
 
-use super::row::{Omissions, Row, unpacked};
-use super::{Item, RowSettings};
+use super::packed::Packed;
+use super::row::{Omissions, Row, parsed_cell};
 use crate::Error;
-use crate::files::{is_alike, may_be_thousands, plain};
+use crate::files::{is_alike, may_be_thousands, parse_flag, plain};
 
 /// Of several in one row, the first counts.
 pub(super) const PROMPT_KEYS: [&str; 6] = ["messages", "conversations", "prompt", "inputs", "conversation", "text"];
@@ -31,9 +30,9 @@ const SETTINGS: [&str; 17] = [
 const MESSAGE_KEYS: [&str; 3] = ["name", "tool_calls", "tool_call_id"];
 
 /// `None` for a ShareGPT conversation in which no person speaks, of which the real file has many.
-pub(super) fn read(row: &mut Row<'_>, omissions: &mut Omissions) -> Result<Option<Item>, Error> {
+pub(super) fn read(row: &mut Row<'_>, omissions: &mut Omissions) -> Result<Option<Packed>, Error> {
     NESTS.into_iter().for_each(|key| row.unnest(key));
-    let (max_tokens, mut settings) = (limit(row)?, settings(row));
+    let (max_tokens, settings) = (limit(row)?, settings(row)?);
     let system = match row.get(&SYSTEM_KEYS) {
         None => None,
         Some((_, Value::String(text))) => Some(text).filter(|text| !text.trim().is_empty()),
@@ -42,7 +41,7 @@ pub(super) fn read(row: &mut Row<'_>, omissions: &mut Omissions) -> Result<Optio
 
     let (key, value) = row.get(&PROMPT_KEYS).ok_or_else(|| row.lacks(&PROMPT_KEYS[..4]))?;
     let is_list = ["messages", "conversations", "conversation"].contains(&key);
-    let (mut turns, is_chat) = match (key, &if is_list { unpacked(value) } else { value.clone() }) {
+    let (mut turns, is_chat) = match (key, &if is_list { parsed_cell(value) } else { value.clone() }) {
         ("conversations" | "conversation", Value::Array(turns)) => (first_question(row, key, turns, omissions)?, false),
         (_, Value::Array(turns)) => (without_answer(row, key, turns, omissions)?, true),
         (_, Value::String(text)) if !is_list && !text.trim().is_empty() => (vec![Message::new("user", text)], false),
@@ -57,59 +56,76 @@ pub(super) fn read(row: &mut Row<'_>, omissions: &mut Omissions) -> Result<Optio
         turns.insert(0, system);
     }
 
-    let has_extras = turns.iter().any(|turn| !turn.extra.is_empty());
     let needs_chat =
         ["tools", "reasoning_effort", "chat_template_kwargs"].iter().any(|key| settings.contains_key(*key));
-    let text = (turns.len() == 1 && !is_chat && !needs_chat).then(|| Prompt::Text(turns[0].content.clone()));
-    if settings.is_empty() && !has_extras {
-        return Ok(Some(Item { max_tokens, ..Item::new(text.unwrap_or(Prompt::Chat(turns))) }));
+    let mut packed = Packed { max_tokens, settings, ..Packed::default() };
+    if turns.len() == 1 && !is_chat && !needs_chat {
+        packed.text = turns.pop().map(|turn| turn.content);
+    } else {
+        packed.chat = turns.into_iter().map(|turn| (turn.role, turn.content, turn.extra)).collect();
     }
-    settings.insert("messages".to_owned(), turns.into_iter().map(message_json).collect());
-    let (prompt, settings) = as_request(settings.into()).map_err(|error| row.error(error))?;
-    Ok(Some(Item { max_tokens, settings: Some(settings.into()), ..Item::new(text.unwrap_or(prompt)) }))
+    Ok(Some(packed))
 }
 
-/// The server's own reader checks the settings, so a row means what a request does.
-fn as_request(fields: Value) -> Result<(Prompt, RowSettings), tailrace_core::Error> {
-    let body = Body::parse(Route::Chat, None, fields.to_string().as_bytes())?;
-    let mut call = body.read(Context::default()).map_err(|(_, error)| error)?;
-    let mut request = call.requests.pop().ok_or_else(tailrace_core::Error::bug)?;
-    request.validate()?;
-    let prompt = std::mem::replace(&mut request.prompt, Prompt::Text(String::new()));
-    Ok((prompt, RowSettings { request, fields }))
+/// A value's text, without the quotes or the spaces around it.
+fn written(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned())
+}
+
+fn check_not_thousands(row: &Row<'_>, key: &str, count: &Value) -> Result<(), Error> {
+    let count = written(count);
+    if may_be_thousands(&count) {
+        return Err(row.error(format!("`{key}` is {count}, which may or may not be thousands; write only its digits")));
+    }
+    Ok(())
 }
 
 fn limit(row: &Row<'_>) -> Result<Option<usize>, Error> {
     let Some((key, value)) = row.get(&LIMIT_KEYS) else { return Ok(None) };
-    let written = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_owned());
-    if may_be_thousands(&written) {
-        return Err(
-            row.error(format!("`{key}` is {written}, which may or may not be thousands; write only its digits"))
-        );
-    }
-    match written.parse::<f64>() {
+    check_not_thousands(row, key, value)?;
+    match written(value).parse::<f64>() {
         Ok(number) if number.fract() == 0.0 && (1.0..1e9).contains(&number) => Ok(Some(number as usize)),
         _ => Err(row.error(format!("`{key}` must be a whole number above 0; got {value}"))),
     }
 }
 
-fn settings(row: &Row<'_>) -> Map<String, Value> {
-    let value_of = |key: &str, value: &Value| match unpacked(value) {
-        // Spreadsheets and Python capitalise these.
-        Value::String(word) if key != "stop" && is_alike(&word, "true") => true.into(),
-        Value::String(word) if key != "stop" && is_alike(&word, "false") => false.into(),
+/// A setting that a spreadsheet or a person wrote, in the form that a request has. `Null` if the row has none.
+fn setting(row: &Row<'_>, key: &str) -> Result<Value, Error> {
+    let Some((_, value)) = row.get(&[key]) else { return Ok(Value::Null) };
+    Ok(match (key, parsed_cell(value)) {
         // A stop string may look like JSON.
-        parsed if key == "stop" && !parsed.is_array() => value.clone(),
-        parsed => parsed,
-    };
-    let given = SETTINGS.into_iter().filter_map(|key| Some((key.to_owned(), value_of(key, row.get(&[key])?.1))));
-    let mut settings = Map::from_iter(given.filter(|(_, value)| !value.is_null() && *value != json!([])));
-    match row.get(&["do_sample"]).and_then(|(key, value)| value_of(key, value).as_bool()) {
+        ("stop", parsed) if !parsed.is_array() => value.clone(),
+        (_, Value::Null) => Value::Null,
+        ("do_sample" | "ignore_eos" | "parallel_tool_calls", _) => {
+            let unfit = || row.error(format!("`{key}` must be true or false; got {value}"));
+            parse_flag(&written(value)).ok_or_else(unfit)?.into()
+        }
+        ("top_k" | "min_tokens", count) => {
+            check_not_thousands(row, key, value)?;
+            count
+        }
+        // Much of the world writes `0,5`.
+        (_, Value::String(text)) => {
+            text.trim().replacen(',', ".", 1).parse().map_or(Value::String(text), Value::Number)
+        }
+        (_, parsed) => parsed,
+    })
+}
+
+fn settings(row: &Row<'_>) -> Result<Map<String, Value>, Error> {
+    let mut settings = Map::new();
+    for key in SETTINGS {
+        let value = setting(row, key)?;
+        if !value.is_null() && value != json!([]) {
+            settings.insert(key.to_owned(), value);
+        }
+    }
+    match setting(row, "do_sample")?.as_bool() {
         Some(true) => _ = settings.entry("temperature").or_insert(1.into()),
         Some(false) => _ = settings.shift_remove("temperature"),
         None => {}
     }
-    settings
+    Ok(settings)
 }
 
 /// ShareGPT's first question, after any system turns. Empty if there is none.
@@ -182,10 +198,4 @@ fn role_of(name: &str) -> String {
 fn text_of(content: &Value) -> Option<String> {
     let Value::Array(parts) = content else { return Some(content.as_str()?.to_owned()) };
     parts.iter().map(|part| part.as_object()?.iter().find(|(name, _)| is_alike(name, "text"))?.1.as_str()).collect()
-}
-
-fn message_json(Message { role, content, mut extra, .. }: Message) -> Value {
-    extra.insert("role".to_owned(), role.into());
-    extra.insert("content".to_owned(), content.into());
-    extra.into()
 }

@@ -24,7 +24,7 @@ impl SentPrompts {
     pub fn add_numbers(&mut self, subject: &Subject, workload: &Workload, numbers: impl Iterator<Item = i64>) {
         if let Prompts::Listed(dataset) = &workload.prompts {
             for number in numbers {
-                let rows = workload.work.prompt_numbers(number).map(|row| dataset.row(row).clone());
+                let rows = workload.work.prompt_numbers(number).map(|row| dataset.row(row).into());
                 self.add(subject, &Item::joined(rows.collect()));
             }
         }

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::row::{Omissions, Row};
 use crate::Error;
-use crate::files::{is_alike, plain};
+use crate::files::{Text, TextFile, is_alike, plain};
 
 /// It opens and closes a table that was pasted from Markdown.
 const FENCE: &str = "```";
@@ -23,42 +23,72 @@ struct Syntax {
     has_quoting: bool,
 }
 
-struct Record<'a> {
+struct Record {
     line: u64,
     /// As it was written.
-    source: &'a str,
+    source: String,
     cells: StringRecord,
 }
 
+struct Records<'a>(csv::Reader<Text<'a>>);
+
+impl Records<'_> {
+    /// The next record that is not blank.
+    fn next(&mut self) -> Result<Option<Record>, Error> {
+        loop {
+            let (start, mut cells) = (self.0.position().byte(), StringRecord::new());
+            // Rows may have any width, so only `Text` can fail, and its error names the file.
+            if !self.0.read_record(&mut cells).map_err(|error| Error::Input(error.to_string()))? {
+                return Ok(None);
+            }
+            let num_bytes = (self.0.position().byte() - start) as usize;
+            let text = self.0.get_mut();
+            let read = &text.ahead()[..num_bytes];
+            let num_empty_lines = read.len() - read.trim_start_matches('\n').len();
+            let line = text.line() + num_empty_lines as u64;
+            let record = Record { line, source: read.trim_matches('\n').to_owned(), cells };
+            text.consume(num_bytes);
+            if record.filled().next().is_some() {
+                return Ok(Some(record));
+            }
+        }
+    }
+
+    fn any(mut self, is_wanted: impl Fn(&Record) -> bool) -> Result<bool, Error> {
+        while let Some(record) = self.next()? {
+            if is_wanted(&record) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
 impl Syntax {
-    /// Without those that are blank.
-    fn records(self, text: &str) -> impl Iterator<Item = Record<'_>> {
-        let mut reader = csv::ReaderBuilder::new()
+    fn records(self, file: &mut TextFile) -> Result<Records<'_>, Error> {
+        let reader = csv::ReaderBuilder::new()
             .delimiter(self.delimiter)
             .quoting(self.has_quoting)
             .has_headers(false)
             .flexible(true)
-            .from_reader(text.as_bytes());
-        let records = std::iter::from_fn(move || {
-            let (start, mut cells) = (reader.position().clone(), StringRecord::new());
-            // Text in memory, whose rows may have any width, gives no errors.
-            reader.read_record(&mut cells).ok().filter(|&has_read| has_read)?;
-            let read = &text[start.byte() as usize..reader.position().byte() as usize];
-            let source = read.trim_start_matches('\n');
-            let line = start.line() + (read.len() - source.len()) as u64;
-            Some(Record { line, source: source.trim_end_matches('\n'), cells })
-        });
-        records.filter(|record| record.filled().next().is_some())
+            .from_reader(file.text()?);
+        Ok(Records(reader))
     }
 
-    fn header<'a>(self, text: &'a str, columns: &[&str]) -> Option<Record<'a>> {
-        let is_header = |record: &Record<'_>| record.filled().any(|cell| columns.iter().any(|it| is_alike(it, cell)));
-        self.records(text).take(LINES_BEFORE_HEADER).find(is_header)
+    fn header(self, file: &mut TextFile, columns: &[&str]) -> Result<Option<Record>, Error> {
+        let mut records = self.records(file)?;
+        for _ in 0..LINES_BEFORE_HEADER {
+            let Some(record) = records.next()? else { break };
+            if record.filled().any(|cell| columns.iter().any(|column| is_alike(column, cell))) {
+                return Ok(Some(record));
+            }
+        }
+        Ok(None)
     }
 
     /// The reader drops a quote that does not enclose its whole cell, and reads on over any number of rows.
-    fn is_well_quoted(self, record: &Record<'_>) -> bool {
-        let mut rest = record.source;
+    fn is_well_quoted(self, record: &Record) -> bool {
+        let mut rest = record.source.as_str();
         for cell in &record.cells {
             let after = if self.has_quoting && rest.starts_with('"') {
                 // Spaces after the closing quote become part of the cell.
@@ -74,7 +104,7 @@ impl Syntax {
     }
 }
 
-impl Record<'_> {
+impl Record {
     fn filled(&self) -> impl Iterator<Item = &str> {
         self.cells.iter().map(str::trim).filter(|cell| !cell.is_empty())
     }
@@ -97,23 +127,28 @@ impl Record<'_> {
 }
 
 /// Of the delimiters that give a header, the one that gives it most columns.
-fn find_header<'a>(file: &str, text: &'a str, columns: &[&str]) -> Option<(Syntax, Record<'a>)> {
-    let usual = if file.to_lowercase().ends_with(".tsv") { b'\t' } else { b',' };
-    let syntaxes = DELIMITERS.map(|delimiter| Syntax { delimiter, has_quoting: true });
-    let headers = syntaxes.into_iter().filter_map(|syntax| Some((syntax, syntax.header(text, columns)?)));
-    headers.max_by_key(|(syntax, header)| (header.cells.len(), syntax.delimiter == usual))
+fn find_header(file: &mut TextFile, columns: &[&str]) -> Result<(Syntax, Record), Error> {
+    let usual = if file.name.to_lowercase().ends_with(".tsv") { b'\t' } else { b',' };
+    let mut headers = Vec::new();
+    for delimiter in DELIMITERS {
+        let syntax = Syntax { delimiter, has_quoting: true };
+        headers.extend(syntax.header(file, columns)?.map(|header| (syntax, header)));
+    }
+    let widest = headers.into_iter().max_by_key(|(syntax, header)| (header.cells.len(), syntax.delimiter == usual));
+    widest.ok_or_else(|| Error::at(&file.name, 1, format!("there is no column `{}`", columns.join("` or `"))))
 }
 
 /// Spreadsheets quote the cells of a TSV, and most programs do not. A stray quote in a regular table shows which it is.
-fn is_plain_tsv(quoted: Syntax, text: &str, header: &Record<'_>) -> bool {
-    let mut plain_rows = Syntax { has_quoting: false, ..quoted }.records(text).filter(|it| it.line > header.line);
-    quoted.delimiter == b'\t'
+fn is_plain_tsv(quoted: Syntax, file: &mut TextFile, header: &Record) -> Result<bool, Error> {
+    let plain = Syntax { has_quoting: false, ..quoted };
+    let is_ragged = |record: &Record| record.line > header.line && record.cells.len() != header.cells.len();
+    Ok(quoted.delimiter == b'\t'
         && !header.source.contains('"')
-        && quoted.records(text).any(|record| !quoted.is_well_quoted(&record))
-        && plain_rows.all(|record| record.cells.len() == header.cells.len())
+        && quoted.records(file)?.any(|record| !quoted.is_well_quoted(record))?
+        && !plain.records(file)?.any(is_ragged)?)
 }
 
-fn check(file: &str, syntax: Syntax, record: &Record<'_>, width: usize) -> Result<(), Error> {
+fn check(file: &str, syntax: Syntax, record: &Record, width: usize) -> Result<(), Error> {
     let is_a_row = |line: &str| line.split('\t').count() == width;
     let problem = if !syntax.is_well_quoted(record) {
         "a quote opens here, and does not close at the end of its cell; put the whole cell in quotes, and double those in it"
@@ -136,21 +171,23 @@ fn unpadded(cell: &str) -> Option<String> {
 }
 
 pub(super) fn read(
-    file: &str,
-    text: &str,
+    file: &mut TextFile,
     columns: &[&str],
     omissions: &mut Omissions,
     mut each: impl FnMut(Row<'_>, &mut Omissions) -> Result<(), Error>,
 ) -> Result<(), Error> {
-    let no_header = || Error::at(file, 1, format!("there is no column `{}`", columns.join("` or `")));
-    let (mut syntax, header) = find_header(file, text, columns).ok_or_else(no_header)?;
-    syntax.has_quoting = !is_plain_tsv(syntax, text, &header);
+    let (mut syntax, header) = find_header(file, columns)?;
+    syntax.has_quoting = !is_plain_tsv(syntax, file, &header)?;
     // People type a space after each delimiter, and Markdown pads its cells.
     let mut later_names = header.cells.iter().skip(1).filter(|name| !name.is_empty()).peekable();
     let is_padded = later_names.peek().is_some() && later_names.all(|name| name.starts_with(' '));
 
-    for record in syntax.records(text).filter(|record| record.line != header.line && !record.is_markup()) {
-        if record.line < header.line {
+    let mut records = syntax.records(file)?;
+    let file = records.0.get_ref().name;
+    while let Some(record) = records.next()? {
+        if record.line == header.line || record.is_markup() {
+            continue;
+        } else if record.line < header.line {
             omissions.add_line("a line above the header", record.line);
             continue;
         } else if record.cells == header.cells {
