@@ -1,109 +1,44 @@
-"""Keeps a server at five times its capacity, among clients that leave, stall or send rubbish."""
+"""Keeps a hybrid model at five times its capacity, with adapters, embeddings, schemas and batches beside its chats,
+among clients that leave, stall or send rubbish.
+
+It fails if a target is missed.
+"""
 
 import argparse
 import asyncio
-import json
-import random
 import statistics
+import tempfile
 import time
-from collections import Counter
-from collections.abc import Coroutine
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from itertools import pairwise
-from urllib.parse import urlsplit
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from servers import Running, checkpoint, is_healthy, serving, status_bytes, tailrace_command
+from servers import WORK, Command, Running, is_healthy, serving, status_bytes, tailrace_command
+from soak_clients import MIX, Clients
+from soak_models import EMBEDDER, hybrid_with_adapters
+from soak_questions import BASE, EMBEDDER_NAME
 
-OVERLOAD, PROMPTS, PROMPT_TOKENS, NEW_TOKENS, BATCH = 5, 2000, 32, 32, 32
-# The first tenth of the run, in which the KV cache fills, does not count.
-WINDOWS = 10
-STALL_SECONDS = 40
-RUBBISH_BODIES = [b"{", b"[" * 100_000, b'{"prompt": [-1]}', b'{"prompt": "a", "n": 9999}', b"\xff" * 7_000_000]
-RUBBISH_BODIES += [b'{"prompt": "%s"}' % (b"a " * 500_000), b'{"prompt": "a", "guided_regex": "(("}']
+# The load during the flood and after it, as multiples of the capacity.
+OVERLOAD, EBB_LOAD = 5, 0.15
+BATCH, CAPACITY_SECONDS = 32, 20
+MAX_MEMORY_SPREAD, MAX_PING_SECONDS = 0.02, 0.1
+# The first tenth of the run, in which the KV cache fills, does not count for memory and throughput.
+WINDOWS, SAMPLES = 10, 20
+# A cache's pages become resident when they are first used, so this one must be small enough to fill in that tenth.
+KV_CACHE = "48MiB"
+RESIDENT_ADAPTERS = 8
 
 
-def post(body: bytes) -> bytes:
-    """In HTTP/1.0, so that a stream comes without chunks and ends with its connection."""
-    return b"POST /v1/completions HTTP/1.0\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
-
-
-class Clients:
-    def __init__(self, url: str) -> None:
-        self.port, self.random = urlsplit(url).port, random.Random(0)
-        self.prompts = [self.random.choices(range(100, 40_000), k=PROMPT_TOKENS) for _ in range(PROMPTS)]
-        self.answers: dict[int, str] = {}
-        self.outcomes: Counter[str] = Counter()
-
-    def request(self, prompt: int, stream: bool) -> bytes:
-        body = {"prompt": self.prompts[prompt], "max_tokens": NEW_TOKENS, "temperature": 0, "ignore_eos": True}
-        return post(json.dumps(body | {"stream": stream}).encode())
-
-    async def call(self, sent: bytes, patience: float = 120, pause: float = 0) -> bytes:
-        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
-        try:
-            writer.write(sent)
-            await asyncio.sleep(pause)
-            return await asyncio.wait_for(reader.read(), patience)
-        finally:
-            writer.transport.abort()
-
-    async def honest(self, pause: float = 0) -> str:
-        """A prompt's answer must be whole, and the same each time."""
-        prompt, stream = self.random.randrange(PROMPTS), self.random.random() < 0.5
-        head, _, body = (await self.call(self.request(prompt, stream), pause=pause)).partition(b"\r\n\r\n")
-        if head[9:12] == b"429" and b"retry-after" in head and json.loads(body)["error"]["type"]:
-            return "refused"
-        records = body.removesuffix(b"data: [DONE]\n\n").split(b"data: ")[1:] if stream else [body]
-        choices = [json.loads(record)["choices"][0] for record in records]
-        text = "".join(choice["text"] for choice in choices)
-        is_right = choices[-1]["finish_reason"] == "length" and self.answers.setdefault(prompt, text) == text
-        return "answered" if is_right else "WRONG"
-
-    async def leaving(self) -> str:
-        with suppress(asyncio.TimeoutError):
-            await self.call(self.request(0, self.random.random() < 0.5), patience=3 * self.random.random())
-        return "left"
-
-    async def stalling(self) -> str:
-        sent = self.request(0, False)
-        reply = await self.call(sent[: self.random.randrange(1, len(sent))], patience=STALL_SECONDS)
-        return "timed out" if reply[9:12] == b"408" else "WRONG"
-
-    async def rubbish(self) -> str:
-        if self.random.random() < 0.5:
-            reply = await self.call(post(self.random.choices(RUBBISH_BODIES, [30, 5, 30, 30, 1, 1, 3])[0]))
-        else:
-            reply = await self.call(b"\x01" + self.random.randbytes(200))
-        return "rubbish refused" if reply[9:10] == b"4" else "WRONG"
-
-    async def count(self, client: Coroutine[None, None, str]) -> None:
-        try:
-            self.outcomes[await client] += 1
-        except Exception as error:
-            self.outcomes[f"WRONG: {error!r}"] += 1
-
-    async def capacity(self, seconds: float) -> float:
-        async def in_turn(end: float) -> None:
-            while time.monotonic() < end:
-                await self.count(self.honest())
-
-        began = time.monotonic()
-        await asyncio.gather(*(in_turn(began + seconds) for _ in range(BATCH)))
-        return self.outcomes.pop("answered") / (time.monotonic() - began)
-
-    async def flood(self, rate: float, seconds: float) -> None:
-        kinds = [self.honest, lambda: self.honest(pause=STALL_SECONDS), self.leaving, self.stalling, self.rubbish]
-        weights, tasks, due = [75, 2, 10, 3, 10], set(), time.monotonic()
-        end = due + seconds
-        while (due := due + self.random.expovariate(rate / 0.75)) < end:
-            await asyncio.sleep(due - time.monotonic())
-            task = asyncio.create_task(self.count(self.random.choices(kinds, weights)[0]()))
-            tasks.add(task)
-            task.add_done_callback(tasks.discard)
-        await asyncio.gather(*tasks)
+class Window(NamedTuple):
+    # By `time.monotonic`.
+    end: float
+    # Since the flood began.
+    num_answered: int
+    # The median of the samples.
+    resident_bytes: float
 
 
 def ping_times(url: str, seconds: float) -> list[float]:
@@ -133,44 +68,102 @@ def show_rates(title: str, rates: list[float]) -> None:
     print(f"{title}: {[round(it, 1) for it in rates]}; the least is {min(rates) / max(rates):.0%} of the most")
 
 
-async def soak(server: Running, seconds: float) -> None:
-    clients = Clients(server.url)
-    capacity = await clients.capacity(20)
-    print(f"Its capacity is {capacity:.1f} requests/s", flush=True)
-    answered, memory = [], []
-    with ProcessPoolExecutor(2) as pool:
-        pings, speeds = pool.submit(ping_times, server.url, seconds), pool.submit(machine_speeds, seconds)
-        flood = asyncio.create_task(clients.flood(OVERLOAD * capacity, seconds))
-        for _ in range(WINDOWS):
-            samples = []
-            for _ in range(20):
-                await asyncio.sleep(seconds / WINDOWS / 20)
-                samples.append(status_bytes(server.pid, "VmRSS"))
-            answered.append((time.monotonic(), clients.outcomes["answered"]))
-            memory.append(statistics.median(samples) / 1e6)
-        await flood
-    rates = [(more - count) / (end - start) for (start, count), (end, more) in pairwise(answered)]
-    machine = [
-        statistics.mean(speed for at, speed in speeds.result() if start <= at < end)
-        for (start, _), (end, _) in pairwise(answered)
-    ]
-    print(f"Outcomes: {dict(clients.outcomes)}")
+async def watch(server: Running, clients: Clients, seconds: float) -> Window:
+    samples = []
+    for _ in range(SAMPLES):
+        await asyncio.sleep(seconds / SAMPLES)
+        samples.append(status_bytes(server.pid, "VmRSS"))
+    return Window(time.monotonic(), clients.num_answered(), statistics.median(samples))
+
+
+def show_throughput(windows: list[Window], speeds: list[tuple[float, float]]) -> None:
+    rates, machine = [], []
+    for last, window in pairwise(windows):
+        rates.append((window.num_answered - last.num_answered) / (window.end - last.end))
+        # The flood's timers run late, so the last window may end after the last speed was taken.
+        within = [speed for at, speed in speeds if last.end <= at < window.end]
+        machine.append(statistics.mean(within or [speeds[-1][1]]))
     show_rates("Answers/s", rates)
     show_rates("The machine's speed, in NumPy's products/s", machine)
-    show_rates(
-        "Answers/s at its best speed", [rate * max(machine) / it for rate, it in zip(rates, machine, strict=True)]
+    scaled = [rate * max(machine) / speed for rate, speed in zip(rates, machine, strict=True)]
+    show_rates("Answers/s at its best speed", scaled)
+
+
+def judge_endings(clients: Clients) -> list[str]:
+    """Like the other judges, it prints its figures and returns the targets that were missed."""
+    repeats = clients.ledger.repeats
+    for kind, outcomes in sorted(clients.outcomes.items()):
+        compared = f"; {repeats[kind]} compared with an earlier answer" if kind in repeats else ""
+        print(f"{kind}: {dict(outcomes)}{compared}")
+    print(f"Lines of batches that were answered before the flood ended: {clients.batch_lines_in_flood}")
+    for fault, count in clients.faults.most_common(20):
+        print(f"WRONG, {count} times: {fault}")
+    missed = [f"no wrong ending ({clients.faults.total()} were wrong)"] if clients.faults else []
+    for kind in [*MIX, "guest adapter", "batch"]:
+        if not clients.outcomes[kind]["answered"]:
+            missed.append(f"every kind answered ({kind} never was)")
+        elif not repeats[kind]:
+            missed.append(f"every kind compared (no {kind} was answered twice)")
+    if not clients.outcomes["chat"]["refused"]:
+        missed.append("overload (no chat was refused)")
+    return missed
+
+
+def judge_memory(windows: list[Window]) -> list[str]:
+    megabytes = [window.resident_bytes / 1e6 for window in windows[1:]]
+    spread = max(megabytes) / min(megabytes) - 1
+    print(f"Resident MB: {[round(it) for it in megabytes]}; the spread is {spread:.1%}")
+    return [f"memory flat within {MAX_MEMORY_SPREAD:.0%}"] if spread > MAX_MEMORY_SPREAD else []
+
+
+def judge_pings(times: list[float]) -> list[str]:
+    p99 = sorted(times)[len(times) * 99 // 100]
+    print(f"/ping: {1e3 * p99:.1f} ms at p99, and {1e3 * max(times):.1f} at most")
+    missed = [f"/ping under {1e3 * MAX_PING_SECONDS:.0f} ms at p99"] if p99 >= MAX_PING_SECONDS else []
+    return missed + ["every /ping answered"] * (max(times) == float("inf"))
+
+
+async def soak(server: Running, clients: Clients, seconds: float) -> list[str]:
+    """Returns the targets that were missed."""
+    capacity = await clients.capacity(BATCH, CAPACITY_SECONDS)
+    print(f"Its capacity is {capacity:.1f} requests/s", flush=True)
+    if not capacity:
+        return judge_endings(clients)
+    with ProcessPoolExecutor(2) as pool:
+        pings = pool.submit(ping_times, server.url, seconds)
+        speeds = pool.submit(machine_speeds, seconds)
+        flood = asyncio.create_task(clients.flood(OVERLOAD * capacity, EBB_LOAD * capacity, seconds))
+        windows = [await watch(server, clients, seconds / WINDOWS) for _ in range(WINDOWS)]
+        await flood
+    missed = judge_endings(clients) + judge_memory(windows) + judge_pings(pings.result())
+    show_throughput(windows, speeds.result())
+    return missed
+
+
+def command(model: Path, residents: list[Path], batch_folder: str) -> Command:
+    # An adapter takes half its file's size in memory. There is room for the residents alone, so a guest evicts one.
+    adapter_bytes = (residents[0] / "adapter_model.safetensors").stat().st_size // 2
+    return tailrace_command(
+        f"{BASE}={model}",
+        f"{EMBEDDER_NAME}={EMBEDDER}",
+        *("--max-batch", str(BATCH), "--max-queue", str(BATCH), "--kv-cache", KV_CACHE),
+        *(f"--adapter={folder.name}@{BASE}={folder}" for folder in residents),
+        *("--adapter-dir", WORK, "--adapter-memory", str(len(residents) * adapter_bytes)),
+        *("--batch-dir", batch_folder),
     )
-    print(f"Resident MB: {[round(it) for it in memory[1:]]}; the spread is {max(memory[1:]) / min(memory[1:]) - 1:.1%}")
-    times = sorted(pings.result())
-    print(f"/ping: {1e3 * times[len(times) * 99 // 100]:.1f} ms at p99, and {1e3 * times[-1]:.1f} at most")
-    if any("WRONG" in outcome for outcome in clients.outcomes) or times[-1] == float("inf"):
-        raise SystemExit("a request ended wrongly")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="bench/run soak", description=__doc__)
+    parser.add_argument("--minutes", type=float, default=20)
+    seconds = 60 * parser.parse_args().minutes
+    with hybrid_with_adapters() as (model, adapters), tempfile.TemporaryDirectory() as batch_folder:
+        residents, guests = adapters[:RESIDENT_ADAPTERS], adapters[RESIDENT_ADAPTERS:]
+        with serving(command(model, residents, batch_folder)) as server:
+            missed = asyncio.run(soak(server, Clients(server.url, residents, guests), seconds))
+    if missed:
+        raise SystemExit(f"missed: {', '.join(missed)}")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="bench/run soak", description=__doc__)
-    parser.add_argument("--minutes", type=float, default=20)
-    minutes = parser.parse_args().minutes
-    sizes = ["--max-batch", str(BATCH), "--max-queue", str(BATCH), "--kv-cache", "256MiB"]
-    with serving(tailrace_command(checkpoint("135M"), *sizes)) as running:
-        asyncio.run(soak(running, 60 * minutes))
+    main()
