@@ -10,7 +10,7 @@ use tailrace_core::Error;
 
 use super::compiler::{check_size, unusable};
 use super::lark::{self, ANY_TEXT, Filling, Lark, Space, any_of, literal};
-use super::schema::for_each_subschema;
+use super::references::self_contained;
 use crate::syntax::{Body, Hole, Marker, Notation, Tags, is_keyword, resolve};
 
 /// The key of an argument that the schema does not name.
@@ -133,12 +133,7 @@ impl Builder<'_, '_> {
 
     /// A value in JSON that fits `schema`, which is a part of the root.
     fn json(&mut self, schema: &Value) -> Result<String, Error> {
-        let mut schema = schema.clone();
-        if nest_references(&mut schema) {
-            let mut root = self.root.clone();
-            nest_references(&mut root);
-            schema["$defs"] = json!({"root": root});
-        }
+        let mut schema = self_contained(schema, self.root);
         schema["x-guidance"] = self.root["x-guidance"].clone();
         let rule = self.lark.rule(&format!("%json {schema}"));
         check_size(self.lark.source()).map(|()| rule)
@@ -217,18 +212,6 @@ impl Builder<'_, '_> {
 
 fn unwritable(key: &str) -> Error {
     unusable(format!("this model cannot write the argument name `{key}`; use letters, digits and `_`"))
-}
-
-/// Leads each reference to where its target is once the root has become the definition `root`. Says whether there are any.
-fn nest_references(schema: &mut Value) -> bool {
-    let mut has_references = false;
-    for_each_subschema(schema, &mut |inner| {
-        if let Some(Value::String(reference)) = inner.get_mut("$ref") {
-            *reference = reference.replacen('#', "#/$defs/root", 1);
-            has_references = true;
-        }
-    });
-    has_references
 }
 
 /// One type that a value may have, with the keywords of its schema.

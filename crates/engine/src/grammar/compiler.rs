@@ -133,7 +133,7 @@ impl Compiler {
 
 pub(super) fn check_size(source: &str) -> Result<(), Error> {
     match source.len() > MAX_GRAMMAR_BYTES {
-        true => Err(unusable(format!("it is over the limit of {} MiB", MAX_GRAMMAR_BYTES >> 20))),
+        true => Err(unusable(format!("as a grammar, it is over the limit of {} MiB", MAX_GRAMMAR_BYTES >> 20))),
         false => Ok(()),
     }
 }

@@ -11,6 +11,7 @@ mod gbnf;
 mod lark;
 mod matcher;
 mod pattern;
+mod references;
 mod schema;
 #[cfg(test)]
 mod tests;

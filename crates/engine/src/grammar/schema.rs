@@ -7,6 +7,7 @@ use tailrace_core::Error;
 
 use super::compiler::unusable;
 use super::pattern;
+use crate::syntax::resolve;
 
 /// The work for a token grows with the square of an object's optional properties: about 40 ms at the limit.
 const MAX_OPTIONAL_PROPERTIES: usize = 2_000;
@@ -16,8 +17,6 @@ const MAX_PROPERTIES: usize = 10_000;
 const MAX_COSTLY_PATTERNS: usize = 64;
 /// A set of so few values is enforced by listing all its arrangements: 326 for five.
 const MAX_ARRANGED_VALUES: usize = 5;
-/// The longest chain of `$ref`s that is followed to look at its end.
-const MAX_HOPS: usize = 16;
 
 /// Keywords that llguidance enforces in part, or not at all.
 #[rustfmt::skip]
@@ -148,12 +147,6 @@ impl Rewriter<'_> {
         keywords.retain(|keyword, _| !UNKNOWN_ANNOTATIONS.contains(&keyword.as_str()));
     }
 
-    /// The schema that `schema` only refers to, or itself.
-    fn resolved<'s>(&'s self, schema: &'s Value) -> &'s Value {
-        let target = |schema: &&Value| self.original.pointer(schema["$ref"].as_str()?.strip_prefix('#')?);
-        std::iter::successors(Some(schema), target).take(MAX_HOPS).last().unwrap_or(schema)
-    }
-
     fn count_properties(&mut self, keywords: &Keywords) {
         let num_named = keywords.get("properties").and_then(Value::as_object).map_or(0, Map::len);
         let num_required = keywords.get("required").and_then(Value::as_array).map_or(0, Vec::len);
@@ -189,7 +182,7 @@ impl Rewriter<'_> {
 
     /// A list of names or a pattern for them becomes `properties` or `patternProperties`, and no others.
     fn rewrite_property_names(&mut self, keywords: &mut Keywords) {
-        let Some(names) = keywords.get("propertyNames").map(|names| self.resolved(names)) else { return };
+        let Some(names) = keywords.get("propertyNames").map(|names| resolve(names, self.original)) else { return };
         let listed = names["enum"].as_array().map(Vec::as_slice).or(names.get("const").map(std::slice::from_ref));
         let rule = if let Some(listed) = listed {
             let allowed =
@@ -214,7 +207,7 @@ impl Rewriter<'_> {
         }
         self.found.is_partial = true;
         let items = keywords.get("items").filter(|_| !keywords.contains_key("prefixItems"));
-        let Some(values) = items.and_then(|items| self.resolved(items)["enum"].as_array()) else { return };
+        let Some(values) = items.and_then(|items| resolve(items, self.original)["enum"].as_array()) else { return };
         let is_few = values.len() <= MAX_ARRANGED_VALUES && values.iter().all(|it| it.is_string() || it.is_number());
         let rule = if is_few { json!({"enum": arrangements(values)}) } else { json!({"maxItems": values.len()}) };
         // The rule speaks of arrays alone.

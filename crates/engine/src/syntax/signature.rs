@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use percent_encoding::percent_decode_str;
 use serde_json::Value;
 use tailrace_core::ChatOptions;
 
@@ -69,8 +70,10 @@ impl Types {
     }
 }
 
-fn target<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
-    root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
+/// The schema in `root` that the `$ref` of `schema` names. A reference is a URL's fragment, and is escaped as one.
+pub(crate) fn target<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
+    let fragment = schema["$ref"].as_str()?.strip_prefix('#')?;
+    root.pointer(&percent_decode_str(fragment).decode_utf8().ok()?)
 }
 
 /// The schema in `root` that `schema` only refers to, or `schema` itself.

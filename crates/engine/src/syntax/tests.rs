@@ -180,6 +180,19 @@ fn read(model: &Model, reply: &str) -> String {
 }
 
 #[test]
+fn a_tool_may_have_many_arguments_that_refer_to_definitions() {
+    let list = |n| (format!("k{n}"), json!({"type": "array", "items": {"$ref": format!("#/$defs/d{n}")}}));
+    let record = |n| (format!("d{n}"), json!({"type": "object", "properties": {"v": {"const": n}}}));
+    let [lists, records] = [Value::from_iter((0..150).map(list)), Value::from_iter((0..150).map(record))];
+    let mut request = with_tools(ToolChoice::Required);
+    request.chat.tools[0]["function"]["parameters"] = json!({"properties": lists, "$defs": records});
+    for shape in &SHAPES {
+        let compiled = Model::new(&template(shape.calls), Markup::Added).compile(&request);
+        assert_eq!(compiled.err().map(|error| error.to_string()), None, "{}", shape.name);
+    }
+}
+
+#[test]
 fn calls_come_out_whole_wherever_they_are_cut() {
     for_each_shape(|model, shape| {
         let calls = format!("f{ARGUMENTS} g{{}}");
