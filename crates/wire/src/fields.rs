@@ -1,15 +1,11 @@
 //! Reads a request's JSON with errors that name the field. `null` counts as absent.
 //!
-//! A body with one shape is a serde struct: see [`Fields::parse`] and [`crate::typed`]. The controls of generation are
-//! read by key, because their 46 names may stand at either of two levels, several may be given at once, and an error
-//! must name the one that the client used. serde's `alias` refuses the second case and hides the third.
+//! A body with one shape is a serde struct, which `typed.rs` reads. The controls of generation are read by key instead.
+//! They have 46 names, each of which may stand at two levels. Clients send two names of one control at once, which
+//! serde's `alias` refuses, and an error must quote the name that the client used.
 
-use serde::Deserialize;
-use serde::de::value::MapDeserializer;
 use serde_json::{Map, Value};
 use tailrace_core::{Error, ErrorKind};
-
-use crate::typed;
 
 /// How much of a wrong value an error repeats.
 const QUOTED_CHARS: usize = 60;
@@ -128,13 +124,6 @@ impl<'a> Fields<'a> {
 
     pub fn entries(self) -> impl Iterator<Item = (&'a String, &'a Value)> {
         self.0.into_iter().flatten().flatten().filter(|(_, value)| !value.is_null())
-    }
-
-    /// Reads the fields that `T` has, and passes over the others.
-    pub fn parse<T: Deserialize<'a>>(self) -> Result<T, Error> {
-        let is_nearest = |&(key, value): &(&String, &Value)| self.value(key).is_some_and(|it| std::ptr::eq(it, value));
-        let entries = self.entries().filter(is_nearest).map(|(key, value)| (key.as_str(), value));
-        typed::parse(MapDeserializer::<_, serde_json::Error>::new(entries))
     }
 
     /// An absent list is empty.

@@ -3,13 +3,13 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use serde::de::value::SeqAccessDeserializer;
+use serde::de::value::{MapDeserializer, SeqAccessDeserializer};
 use serde::de::{DeserializeOwned, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use tailrace_core::Error;
 
-use crate::fields::{body_text, broken_json, shortened};
+use crate::fields::{Fields, body_text, broken_json, shortened};
 
 /// For a body that asks no model.
 pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
@@ -24,6 +24,15 @@ pub(crate) fn parse<'a, T: Deserialize<'a>>(body: impl Deserializer<'a>) -> Resu
             _ => format!("`{path}` is not valid: {problem}"),
         })
     })
+}
+
+impl<'a> Fields<'a> {
+    /// Reads the fields that `T` has, and passes over the others.
+    pub fn parse<T: Deserialize<'a>>(self) -> Result<T, Error> {
+        let is_nearest = |&(key, value): &(&String, &Value)| self.value(key).is_some_and(|it| std::ptr::eq(it, value));
+        let entries = self.entries().filter(is_nearest).map(|(key, value)| (key.as_str(), value));
+        parse(MapDeserializer::<_, serde_json::Error>::new(entries))
+    }
 }
 
 /// A list, for which a string may stand. An untagged enum would lose the path to a wrong item.
