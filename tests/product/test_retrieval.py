@@ -259,7 +259,9 @@ def test_bench_embeds_and_reranks(three, tmp_path):
     for task, tokens in [("embed", 3 * (10 + 2)), ("rerank", 3 * (8 + 10 + 3))]:
         flags = ["--task", task, "--texts", 3, "--prompt-tokens", 10, "--requests", 4, "-o", tmp_path / task]
         result = tailrace("bench", three.url, *flags)
-        assert result.returncode == 0 and "Tokens in/s" in result.stdout and "warning" not in result.stderr, result
+        assert result.returncode == 0 and "Tokens in/s" in result.stdout, result
+        # Whether the load generator keeps up depends on what else the machine runs.
+        assert not [line for line in result.stderr.splitlines() if "warning" in line and "load generator" not in line]
         [measured] = json.loads((tmp_path / task / "summary.json").read_text())["runs"]
         assert (measured["requests"], measured["errors"], measured["prompt_tokens"]["mean"]) == (4, 0, tokens)
     assert_fails(tailrace("bench", three.url, "--task", "embed", "--chat"), "--task generate")
