@@ -53,6 +53,12 @@ fn published_spellings_give_the_logits_of_those_that_transformers_saves() {
 }
 
 #[test]
+fn n_grams_cannot_hash_an_end_token_outside_the_vocabulary() {
+    let folder = with_text_keys("qwen4_moe", json!({"eos_token_id": 70}));
+    assert_refused(&folder, "`eos_token_id` must be below 70; got 70");
+}
+
+#[test]
 fn a_bare_infinity_is_no_limit_and_stays_text_in_a_string() {
     let folder = edited("nemotron_h", json!({"time_step_limit": [0, 123456789], "note": "\" Infinity"}));
     let path = folder.path().join("config.json");

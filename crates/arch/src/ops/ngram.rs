@@ -52,7 +52,11 @@ impl NgramConfig {
             return Err(config.error(format!("`ple_embed_dim` must be a multiple of the {heads} n-gram heads")));
         }
         let least_rows = config.size("ngram_vocab_size_base", Some(20_000_000), MAX_HEAD_ROWS)? as u64;
-        let end_token = config.one_or_many("eos_token_id")?.first().copied();
+        let end_token = config.one_or_many::<u32>("eos_token_id")?.first().copied();
+        // The hash's multipliers are only small enough for the tokens of the vocabulary.
+        if let Some(token) = end_token.filter(|&token| token as usize >= model.vocab_size) {
+            return Err(config.error(format!("`eos_token_id` must be below {}; got {token}", model.vocab_size)));
+        }
         let mut conv = ConvConfig::read(&config, "ple_conv_kernel_size", streams * model.hidden_size, ngram, None)?;
         conv.cache.token_history = ngram - 1;
         conv.cache.is_replicated = true;
