@@ -27,8 +27,8 @@ pub struct Config {
     aliases: &'static [(&'static str, &'static str)],
 }
 
-/// Python writes a bare `Infinity`, as in Mamba's `time_step_limit`, and that is no JSON. This makes it a number
-/// that is infinite as an `f32`.
+/// Python writes a bare `Infinity`, as in Mamba's `time_step_limit`, and that is no JSON. This makes it the string
+/// `"inf"` or `"-inf"`, which no reader takes for a number, however deep it lies.
 fn without_infinities(text: &str) -> Cow<'_, str> {
     const INFINITY: &str = "Infinity";
     let mut cleaned = Cow::Borrowed(text);
@@ -38,7 +38,8 @@ fn without_infinities(text: &str) -> Cow<'_, str> {
         is_escaped = byte == b'\\' && !is_escaped;
         if byte == b'I' && !is_in_string && text[at..].starts_with(INFINITY) {
             // The length stays, and so do the positions in an error.
-            cleaned.to_mut().replace_range(at..at + INFINITY.len(), "1e308   ");
+            let (start, word) = if text[..at].ends_with('-') { (at - 1, r#""-inf"   "#) } else { (at, r#""inf"   "#) };
+            cleaned.to_mut().replace_range(start..at + INFINITY.len(), word);
         }
     }
     cleaned
@@ -162,12 +163,11 @@ impl Config {
     }
 
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>, Error> {
-        if self.value(key).and_then(Value::as_f64).is_some_and(|number| (number as f32).is_infinite()) {
+        let Some(value) = self.value(key) else { return Ok(None) };
+        if value == "inf" || value == "-inf" || value.as_f64().is_some_and(|number| (number as f32).is_infinite()) {
             return Err(self.wrong(key, "must be finite"));
         }
-        self.value(key)
-            .map(|value| T::deserialize(value).map_err(|error| self.wrong(key, format!("is wrong: {error}"))))
-            .transpose()
+        T::deserialize(value).map(Some).map_err(|error| self.wrong(key, format!("is wrong: {error}")))
     }
 
     /// One value, a list of them, or none.

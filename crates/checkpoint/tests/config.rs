@@ -47,6 +47,13 @@ fn an_infinite_setting_is_refused_and_not_taken_for_its_default() {
 }
 
 #[test]
+fn an_infinity_inside_a_list_is_no_number() {
+    let config = tailrace_arch::Config::parse("config.json".into(), r#"{"factors": [1, Infinity]}"#).unwrap();
+    let error = config.optional::<Vec<f32>>("factors").unwrap_err().to_string();
+    assert!(error.contains("`factors` is wrong"), "{error}");
+}
+
+#[test]
 fn a_key_that_transformers_writes_with_a_capital_is_read() {
     let with_width = |width: usize| open_with("lfm2", "config.json", json!({"conv_L_cache": width}), false).unwrap();
     assert_ne!(with_width(2), with_width(4));

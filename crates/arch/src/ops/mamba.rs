@@ -64,10 +64,11 @@ impl MambaConfig {
     }
 }
 
-/// transformers 5 writes an infinite upper limit as an object.
+/// transformers 5 writes an infinite upper limit as an object, and a bare `Infinity` has been read as `"inf"`.
 fn read_dt_limits(config: &Config) -> Result<[f32; 2], Error> {
     let (least, most) = config.optional::<(f32, Value)>("time_step_limit")?.unwrap_or_default();
-    let is_infinite = most.is_null() || most.to_string().eq_ignore_ascii_case(r#"{"__float__":"Infinity"}"#);
+    let is_infinite =
+        most.is_null() || most == "inf" || most.to_string().eq_ignore_ascii_case(r#"{"__float__":"Infinity"}"#);
     match if is_infinite { Some(f64::INFINITY) } else { most.as_f64() } {
         Some(most) if least <= most as f32 => Ok([least, most as f32]),
         _ => Err(config.error("`time_step_limit` must be two numbers, the smaller first")),
