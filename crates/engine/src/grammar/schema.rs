@@ -7,7 +7,7 @@ use tailrace_core::Error;
 
 use super::compiler::unusable;
 use super::pattern;
-use crate::syntax::resolve;
+use crate::syntax::{pointer, resolve};
 
 /// The work for a token grows with the square of an object's optional properties: about 40 ms at the limit.
 const MAX_OPTIONAL_PROPERTIES: usize = 2_000;
@@ -222,9 +222,9 @@ impl Rewriter<'_> {
         let Some(tag) = tag.map(str::to_owned) else { return };
         let unions = keywords.iter_mut().filter(|(keyword, _)| ["oneOf", "anyOf"].contains(&keyword.as_str()));
         for variant in unions.filter_map(|(_, variants)| variants.as_array_mut()).flatten() {
-            match variant["$ref"].as_str().and_then(|reference| reference.strip_prefix('#')) {
+            match pointer(variant) {
                 // llguidance cannot add a rule beside a reference that leads back to itself.
-                Some(pointer) => self.found.tagged.push((pointer.to_owned(), tag.clone())),
+                Some(pointer) => self.found.tagged.push((pointer.into_owned(), tag.clone())),
                 None => require(variant, &tag),
             }
         }

@@ -43,9 +43,9 @@ fn a_grammar_pushes_no_model_into_reasoning() {
 fn a_schema_is_enforced_as_far_as_a_grammar_can_and_then_checked() {
     let variant = |tag: &str| json!({"type": "object", "properties": {"t": {"const": tag}, "x": {"$ref": "#"}}});
     let union = json!({
-        "$defs": {"a": variant("a"), "b": variant("b")},
+        "$defs": {"a": variant("a"), "b<T>": variant("b")},
         "discriminator": {"propertyName": "t"},
-        "oneOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}],
+        "oneOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b%3CT%3E"}],
     });
     let keyed = |names| json!({"type": "object", "propertyNames": names, "additionalProperties": {"type": "integer"}});
     let mut by_enum = keyed(json!({"$ref": "#/$defs/key"}));

@@ -16,7 +16,7 @@ mod write;
 use std::sync::Arc;
 
 pub(crate) use marker::{Captures, Hole, MAX_RUN, Marker, Match, Part};
-pub(crate) use signature::{Signatures, Types, resolve, target};
+pub(crate) use signature::{Signatures, Types, pointer, resolve, target};
 pub(crate) use vocabulary::{Symbol, Vocabulary, is_letter};
 
 #[derive(Debug, Default)]

@@ -1,5 +1,6 @@
 //! The types of each tool's arguments. Between tags a string has no quotes, so only its schema says whether `5` is one.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use percent_encoding::percent_decode_str;
@@ -70,10 +71,15 @@ impl Types {
     }
 }
 
-/// The schema in `root` that the `$ref` of `schema` names. A reference is a URL's fragment, and is escaped as one.
-pub(crate) fn target<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
+/// The JSON pointer in the `$ref` of `schema`. A reference is a URL's fragment, and is escaped as one.
+pub(crate) fn pointer(schema: &Value) -> Option<Cow<'_, str>> {
     let fragment = schema["$ref"].as_str()?.strip_prefix('#')?;
-    root.pointer(&percent_decode_str(fragment).decode_utf8().ok()?)
+    percent_decode_str(fragment).decode_utf8().ok()
+}
+
+/// The schema in `root` that the `$ref` of `schema` names.
+pub(crate) fn target<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
+    root.pointer(&pointer(schema)?)
 }
 
 /// The schema in `root` that `schema` only refers to, or `schema` itself.
