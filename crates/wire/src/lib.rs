@@ -57,7 +57,7 @@ pub use self::{
     errors::{is_context_overflow, kind_of_status},
     retrieval::{Batch, MAX_TEXTS},
     tokenizer::TokensWriter,
-    typed::parse_json,
+    typed::{check_json, parse_json},
 };
 
 const JSON: &str = "application/json";

@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use serde::de::value::{MapDeserializer, SeqAccessDeserializer};
-use serde::de::{DeserializeOwned, SeqAccess, Visitor};
+use serde::de::{DeserializeOwned, IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use tailrace_core::Error;
@@ -14,6 +14,11 @@ use crate::fields::{Fields, body_text, broken_json, shortened};
 /// For a body that asks no model.
 pub fn parse_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     parse(&serde_json::from_str::<Value>(body_text(bytes)?).map_err(broken_json)?)
+}
+
+/// Whether a body is one JSON value. No tree is built, since a tree takes many times the body's size.
+pub fn check_json(bytes: &[u8]) -> Result<(), Error> {
+    serde_json::from_str::<IgnoredAny>(body_text(bytes)?).map(drop).map_err(broken_json)
 }
 
 pub(crate) fn parse<'a, T: Deserialize<'a>>(body: impl Deserializer<'a>) -> Result<T, Error> {

@@ -6,10 +6,9 @@ use axum::response::Response;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
-use serde::de::IgnoredAny;
 use serde_json::json;
 use tailrace_core::Error;
-use tailrace_wire::{Reply, parse_json};
+use tailrace_wire::{Reply, check_json};
 
 use super::receive_invocation;
 use super::runtime::gathered;
@@ -38,7 +37,7 @@ pub(super) fn records<'a>(headers: &HeaderMap, bytes: &'a Bytes) -> Option<impl 
     let media_type = body::content_type(headers)?.split(';').next()?.trim();
     let is_labelled = JSON_LINES.iter().any(|known| known.eq_ignore_ascii_case(media_type));
     let lines = bytes.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
-    let has_records = is_labelled && lines.clone().next().is_some() && parse_json::<IgnoredAny>(bytes).is_err();
+    let has_records = is_labelled && lines.clone().next().is_some() && check_json(bytes).is_err();
     has_records.then(|| lines.map(|line| bytes.slice_ref(line)))
 }
 
@@ -72,7 +71,7 @@ async fn answer_one(
 ) -> Result<Vec<u8>, Refusal> {
     let exchange = async {
         // A comment or a title would otherwise be answered, as a prompt in plain text.
-        parse_json::<IgnoredAny>(&record).map_err(|error| (server.default_dialect(), error))?;
+        check_json(&record).map_err(|error| (server.default_dialect(), error))?;
         let (choice, body) = receive_invocation(server, head, record)?;
         let exchange = Exchange::begin(server, caller, choice, body, false).await?;
         if exchange.streams { gathered(exchange).await } else { exchange.whole().await }
