@@ -3,10 +3,10 @@
 import json
 
 import pytest
+from bench_folder import bench, rows
 from cloud import Local
 from harness import MODEL, Server, assert_fails, folder_of, tailrace
 from scripted_server import Script, ScriptedServer
-from test_bench import bench, rows
 
 CONFIG = """\
 general:

@@ -1,8 +1,8 @@
 """The report, in a real browser."""
 
 import pytest
+from bench_folder import bench, rows
 from scripted_server import Script, ScriptedServer
-from test_bench import bench, rows
 
 MARKUP = '"><img src=x onerror="document.title=1"></script><script>document.title=2</script>'
 FORMULA = "@SUM(1)<b>'x\""
