@@ -4,11 +4,10 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from fake_sagemaker import ROLE, FakeSageMaker, part
-from harness import BINARY, MODEL, ROOT, Server, reference
+from harness import MODEL, ROOT, Server, reference
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 
@@ -24,8 +23,8 @@ GUARDED_PYTHON = [
 EXAMPLES = {
     "python": [*GUARDED_PYTHON, ROOT / "examples/stream.py", "any"],
     "javascript": [*NODE, ROOT / "examples/stream.mjs", "any"],
-    # `cargo test` has built it.
-    "rust": [Path(BINARY).parents[1] / "debug/examples/stream", "sagemaker://any"],
+    # scripts/test builds it with the Rust tests.
+    "rust": [ROOT / "target/checked/release/examples/stream", "sagemaker://any"],
 }
 
 
