@@ -5,6 +5,7 @@ use crate::matmul::Converted;
 use crate::memory::{Arena, Pages};
 use crate::pool::{Awake, Pinned, Pinning, Pool};
 use crate::rows::Line;
+use crate::simd::choose_prefetch_level;
 use crate::{Error, Isa};
 
 /// One task of a product takes this many rows: enough to pay for widening each slab, few enough to stay in the L2
@@ -32,6 +33,7 @@ pub struct Cpu {
 impl Cpu {
     /// Starts the threads. Other crates use [`Cpu::new`], which checks the kernels first.
     pub(crate) fn unchecked(isa: Isa, pinning: Pinning) -> Result<Self, Error> {
+        choose_prefetch_level();
         Ok(Self::on(isa, Pool::new(pinning).map_err(Error::Thread)?))
     }
 

@@ -6,6 +6,7 @@ mod amx;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod cache;
 pub(crate) mod dot;
 mod fused;
 mod isa;
@@ -21,6 +22,7 @@ pub(crate) mod unit;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::avx512::Bf16Dot;
+pub(crate) use self::cache::{choose_prefetch_level, prefetch};
 pub use self::isa::Isa;
 pub(crate) use self::isa::{Detected, DetectedUnit, UnitProducts, dispatch, dispatch_dot, dispatch_unit, enter};
 pub(crate) use self::reduction::LaneSums;
@@ -173,24 +175,6 @@ macro_rules! intrinsics {
 }
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
-
-/// Asks for the cache line at `address`, which need not be valid.
-#[inline(always)]
-pub(crate) fn prefetch(address: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(address.cast());
-    }
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a prefetch never faults.
-    unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-    let _ = address;
-}
 
 /// Unlike the standard library's, this is always inlined, and so compiled for the chosen instructions.
 #[inline(always)]
