@@ -1,6 +1,6 @@
 //! Prefetching, paced so that memory is read while the multipliers are busy.
 
-use crate::simd::prefetch;
+use crate::simd::prefetch_each;
 
 pub(crate) const CACHE_LINE: usize = 64;
 
@@ -34,21 +34,8 @@ impl Ahead {
     pub fn advance(&mut self) {
         self.due = self.len.min(self.due + self.per_iteration);
         while self.done < self.due {
-            for run in self.runs {
-                prefetch(run.wrapping_add(self.done));
-                skip_a_cycle();
-            }
+            prefetch_each(self.runs.iter().map(|run| run.wrapping_add(self.done)));
             self.done += CACHE_LINE;
         }
-    }
-}
-
-/// Zen 5 seems to drop prefetches that come back to back: without this, it reads Q8_0 weights a quarter slower.
-#[inline(always)]
-fn skip_a_cycle() {
-    // SAFETY: these instructions do nothing.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::asm!(".rept 8", "nop", ".endr", options(nomem, nostack, preserves_flags));
     }
 }

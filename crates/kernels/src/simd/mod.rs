@@ -22,7 +22,7 @@ pub(crate) mod unit;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::avx512::Bf16Dot;
-pub(crate) use self::cache::{choose_prefetch_level, prefetch};
+pub(crate) use self::cache::{choose_prefetch_level, prefetch, prefetch_each};
 pub use self::isa::Isa;
 pub(crate) use self::isa::{Detected, DetectedUnit, UnitProducts, dispatch, dispatch_dot, dispatch_unit, enter};
 pub(crate) use self::reduction::LaneSums;
