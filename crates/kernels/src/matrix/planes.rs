@@ -131,6 +131,12 @@ impl<'a> Runs<'a> {
         self.bytes.as_ptr().wrapping_add(Self::offset(self.plane_len, run, at))
     }
 
+    /// Returns the cache line to prefetch while this column of a run is read.
+    #[inline(always)]
+    pub fn line_ahead(self, run: usize, column: usize) -> *const u8 {
+        self.pointer(run, column * 4).wrapping_add(PREFETCH_BYTES)
+    }
+
     /// Returns the prefetch of these columns of a later slab: a thread's next panel follows its last.
     #[inline(always)]
     pub fn ahead(self, columns: Columns) -> Ahead {

@@ -127,6 +127,7 @@ pub(super) fn column(levels: Levels, slab: Runs<'_>, column: usize) -> [f32; WID
 
 /// One kind of code, whose numbers are unsigned bytes.
 pub(super) trait Codes: Copy {
+    const BITS: usize;
     /// No number is larger.
     const LARGEST: u8;
 
@@ -142,6 +143,7 @@ pub(super) trait Codes: Copy {
 pub(super) struct Integers<const BITS: u8>;
 
 impl<const BITS: u8> Codes for Integers<BITS> {
+    const BITS: usize = BITS as usize;
     const LARGEST: u8 = u8::MAX >> (8 - BITS);
 
     #[inline(always)]
@@ -163,6 +165,7 @@ pub(super) const E2M1: Tabled<{ 2 * E2M1_BIAS }> = Tabled(&E2M1_NUMBERS);
 pub(super) const IQ4: Tabled<{ u8::MAX }> = Tabled(&NON_LINEAR_NUMBERS);
 
 impl<const LARGEST: u8> Codes for Tabled<LARGEST> {
+    const BITS: usize = 4;
     const LARGEST: u8 = LARGEST;
 
     #[inline(always)]

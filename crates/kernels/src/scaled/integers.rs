@@ -11,12 +11,11 @@ use tailrace_backend::scheme::Levels;
 use super::activations::{self, BLOCK, BlockLine};
 use super::codes::{self, Codes, with_codes};
 use super::scales::{GroupScales, SlabScales};
-use crate::ahead::Ahead;
 use crate::line::{Columns, PLANE_COLUMNS};
 use crate::matrix::planes::Runs;
 use crate::rows::{Line, WIDTH};
 use crate::simd::dot::{Bits, Dot, DotSums, enter_dot};
-use crate::simd::{Simd, from_fn};
+use crate::simd::{Simd, from_fn, prefetch_each};
 use crate::tile::unroll;
 
 const BLOCK_QUADS: usize = BLOCK / 4;
@@ -67,12 +66,11 @@ impl<'a, D: Dot, C: Codes> Slab<'a, D, C> {
         } else {
             self.multiply_tiles::<2, 4>(x, sums)
         };
-        for (row, (x, sums)) in x.iter().zip(sums).enumerate().skip(tiled) {
-            let ahead = if row == 0 { self.runs.ahead(self.columns) } else { Ahead::NOTHING };
+        for (x, sums) in x[tiled..].iter().zip(&mut sums[tiled..]) {
             if const { D::Simd::HAS_ALL_TILES } && vectors >= 4 {
-                self.multiply_row::<4>(x, sums, ahead)
+                self.multiply_row::<4>(x, sums)
             } else {
-                self.multiply_row::<1>(x, sums, ahead)
+                self.multiply_row::<1>(x, sums)
             }
         }
     }
@@ -86,11 +84,10 @@ impl<'a, D: Dot, C: Codes> Slab<'a, D, C> {
         }
         let d = self.d;
         enter_dot!(d, {
-            let mut ahead = self.paced::<VECTORS>(self.runs.ahead(self.columns));
             for index in 0..self.num_blocks::<VECTORS>() {
                 let block = self.block::<VECTORS>(index);
                 let mut held = [[d.simd().splat_bits(0); VECTORS]; BLOCK_QUADS];
-                unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] { held[quad] = self.load(&block, quad, &mut ahead) });
+                unroll!(quad in [0, 1, 2, 3, 4, 5, 6, 7] { held[quad] = self.load(&block, quad) });
                 let tiles = x.iter().zip(&mut *sums);
                 if self.scales.group_len() < BLOCK {
                     for (x, sums) in tiles {
@@ -108,10 +105,9 @@ impl<'a, D: Dot, C: Codes> Slab<'a, D, C> {
 
     /// One row waits on memory. It loads each weight as it is needed, which spreads the prefetches evenly.
     #[inline(always)]
-    fn multiply_row<const VECTORS: usize>(self, x: &BlockLine, sums: &mut Line, ahead: Ahead) {
+    fn multiply_row<const VECTORS: usize>(self, x: &BlockLine, sums: &mut Line) {
         let (d, x, sums) = (self.d, array::from_ref(x), array::from_mut(sums));
         enter_dot!(d, {
-            let mut ahead = self.paced::<VECTORS>(ahead);
             for index in 0..self.num_blocks::<VECTORS>() {
                 let block = self.block::<VECTORS>(index);
                 if self.scales.group_len() < BLOCK {
@@ -119,25 +115,18 @@ impl<'a, D: Dot, C: Codes> Slab<'a, D, C> {
                         x,
                         sums,
                         #[inline(always)]
-                        |quad| self.load(&block, quad, &mut ahead),
+                        |quad| self.load(&block, quad),
                     );
                 } else {
                     block.multiply_whole::<C, 1>(
                         x,
                         sums,
                         #[inline(always)]
-                        |quad| self.load(&block, quad, &mut ahead),
+                        |quad| self.load(&block, quad),
                     );
                 }
             }
         })
-    }
-
-    /// Spreads a prefetch over the loads of all blocks.
-    #[inline(always)]
-    fn paced<const VECTORS: usize>(self, mut ahead: Ahead) -> Ahead {
-        ahead.spread_over(self.num_blocks::<VECTORS>() * BLOCK_QUADS);
-        ahead
     }
 
     #[inline(always)]
@@ -162,16 +151,24 @@ impl<'a, D: Dot, C: Codes> Slab<'a, D, C> {
         }
     }
 
+    /// Prefetches a later slab at the pace of the loads. A block has one run for each bit of a code, so that many of its
+    /// quads each ask for one. Which quads do is known at compile time: counting at run time slows a 4-bit row down.
+    #[inline(always)]
+    fn prefetch<const VECTORS: usize>(self, block: &Block<'_, D, VECTORS>, quad: usize) {
+        let bit = quad * C::BITS;
+        if bit % 8 >= C::BITS {
+            return;
+        }
+        let run = block.index * C::BITS + bit / 8;
+        let planes = (0..VECTORS * D::Simd::LANES).step_by(PLANE_COLUMNS);
+        prefetch_each(planes.map(|offset| self.runs.line_ahead(run, block.columns[0] + offset)));
+    }
+
     /// Loads one of a block's quads.
     #[inline(always)]
-    fn load<const VECTORS: usize>(
-        self,
-        block: &Block<'_, D, VECTORS>,
-        quad: usize,
-        ahead: &mut Ahead,
-    ) -> [Bits<D>; VECTORS] {
+    fn load<const VECTORS: usize>(self, block: &Block<'_, D, VECTORS>, quad: usize) -> [Bits<D>; VECTORS] {
         let s = self.d.simd();
-        ahead.advance();
+        self.prefetch(block, quad);
         let mut weights = [s.splat_bits(0); VECTORS];
         for (weights, column) in weights.iter_mut().zip(block.columns) {
             // SAFETY: `multiply` checked the slab's length, and a block lies inside it.

@@ -13,7 +13,7 @@ mod scales;
 use std::array::from_fn;
 use std::ops::Range;
 
-use tailrace_backend::scheme::{Levels, ScaleType, ScaledBlock, Scheme};
+use tailrace_backend::scheme::{Levels, Offsets, ScaleType, ScaledBlock, Scheme};
 
 pub(crate) use self::activations::BlockLine;
 pub(crate) use self::on_unit::tile_depth;
@@ -32,6 +32,9 @@ const BLOCKS: usize = WIDTH / ScaledBlock::LEN;
 const SCALES_AHEAD: usize = 6;
 /// In f32, a reordered matrix gathers its inputs for this many rows at a time.
 const GATHERED_ROWS: usize = 36;
+
+/// What the layout of a scheme's scales depends on: their type, what lies beside them, and the size of a group.
+type ScaleKind = (ScaleType, Offsets, u8);
 
 pub(crate) const fn code_bytes(scheme: Scheme) -> usize {
     codes::stored_runs(scheme.levels) * RUN
@@ -87,6 +90,33 @@ impl Panel<'_> {
     #[inline(always)]
     fn expand<S: Simd>(self, s: S, strip: usize, columns: Columns, out: &mut SlabScales) {
         Layout::of(self.scheme).expand(s, self.scales, self.column_factors, strip, columns, out);
+    }
+
+    /// Expands this strip's scales, and prefetches later ones. The kinds of GGUF's common types get code of their own:
+    /// deciding how to read each vector of scales takes a fifth of one row's arithmetic.
+    #[inline(always)]
+    fn advance_scales<S: Simd>(self, s: S, strip: usize, columns: Columns, out: &mut SlabScales) {
+        const Q4_0_AND_Q8_0: ScaleKind = (ScaleType::F16, Offsets::None, 32);
+        const Q4_K_AND_Q5_K: ScaleKind = (ScaleType::Steps, Offsets::Minimums, 32);
+        const Q6_K: ScaleKind = (ScaleType::Steps, Offsets::None, 16);
+        const MXFP4: ScaleKind = (ScaleType::E8m0, Offsets::None, 32);
+        const ALL: Columns = Columns::ALL;
+        match ((self.scheme.scale, self.scheme.offsets, self.scheme.group), columns) {
+            (Q4_0_AND_Q8_0, ALL) => self.advance_scales_of(Q4_0_AND_Q8_0, s, strip, ALL, out),
+            (Q4_K_AND_Q5_K, ALL) => self.advance_scales_of(Q4_K_AND_Q5_K, s, strip, ALL, out),
+            (Q6_K, ALL) => self.advance_scales_of(Q6_K, s, strip, ALL, out),
+            (MXFP4, ALL) => self.advance_scales_of(MXFP4, s, strip, ALL, out),
+            (kind, _) => self.advance_scales_of(kind, s, strip, columns, out),
+        }
+    }
+
+    /// `kind` is the panel's own, and is given apart so that it can be a constant.
+    #[inline(always)]
+    fn advance_scales_of<S: Simd>(self, kind: ScaleKind, s: S, strip: usize, columns: Columns, out: &mut SlabScales) {
+        let (scale, offsets, group) = kind;
+        let panel = Self { scheme: Scheme { scale, offsets, group, ..self.scheme }, ..self };
+        panel.prefetch_scales(strip);
+        panel.expand(s, strip, columns, out);
     }
 
     /// Prefetches the scales that lie ahead of this strip's. Past the panel's last strip, the next panel's follow.
@@ -158,8 +188,7 @@ impl Panel<'_> {
         dispatch_dot!(isa, |d| {
             columns.clear(d.simd(), sums);
             for (strip, codes) in slabs.enumerate() {
-                self.prefetch_scales(strip);
-                self.expand(d.simd(), strip, columns, &mut scales);
+                self.advance_scales(d.simd(), strip, columns, &mut scales);
                 integers::multiply(d, x(strip), self.scheme.levels, codes, &scales, columns, sums);
             }
         })
