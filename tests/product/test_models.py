@@ -269,7 +269,9 @@ def test_llama_2_chat_gets_its_format_and_a_broken_template_is_named(tmp_path):
     assert own.stdout == known.stdout and known.returncode == 0
     folder.rename(tmp_path / "base")
     assert_fails(tailrace("run", "base", "Hi", "--chat", cwd=tmp_path), "no chat template")
-    (tmp_path / "own.jinja").write_text("{% if %}")
-    assert_fails(
-        tailrace("serve", MODEL, "--port", 0, "--chat-template", tmp_path / "own.jinja"), "own.jinja", "syntax"
-    )
+    for source, cause in [("{% if %}", "syntax"), ("", "template is empty"), ("\ufeff\r\n", "template is empty")]:
+        (tmp_path / "own.jinja").write_text(source)
+        refused = tailrace("serve", MODEL, "--port", 0, "--chat-template", tmp_path / "own.jinja")
+        assert_fails(refused, "own.jinja", cause)
+    (tmp_path / "base" / "chat_template.jinja").write_text("\n")
+    assert_fails(tailrace("run", "base", "Hi", "--chat", cwd=tmp_path), "template is empty")
