@@ -77,7 +77,8 @@ impl Timed {
         }
         let part = |name: &str, tokens: Option<usize>, rate: Option<f64>| {
             let rate = rate.map(|rate| format!(" at {rate:.1} tokens/s")).unwrap_or_default();
-            tokens.map(|tokens| format!("{name}: {tokens} tokens{rate}"))
+            let unit = if tokens == Some(1) { "token" } else { "tokens" };
+            tokens.map(|tokens| format!("{name}: {tokens} {unit}{rate}"))
         };
         let first_text = || Some(format!("first text after {:.2} s", self.prefill.as_secs_f64()));
         let parts = [

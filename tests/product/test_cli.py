@@ -17,6 +17,7 @@ def test_run_prints_the_answer_then_the_rates():
     result = tailrace("run", MODEL, COMPLETION["prompt"], "--max-tokens", 100)
     assert result.stdout == COMPLETION["text"] + "\n"
     assert re.search(r"prompt: 11 tokens at [\d.]+ tokens/s; answer: \d+ tokens at [\d.]+ tokens/s", result.stderr)
+    assert "answer: 1 token," in tailrace("run", MODEL, COMPLETION["prompt"], "--max-tokens", 1).stderr
 
 
 def test_chat_from_standard_input_as_windows_writes_it():

@@ -176,4 +176,4 @@ def test_on_a_cpu_a_config_gets_one_shard_and_the_flag_any_number(tiny):
     for flags, shards in [([], 1), (["--tensor-parallel", 12], 12)]:
         with Server(*flags, env={"TAILRACE_MODEL": str(tiny), "SM_NUM_GPUS": "4"}) as server:
             assert json.loads(server.call("GET", "/info")[1])["tensor_parallel"] == shards
-            assert ("cut from 4 to 1" in server.log) == (shards == 1)
+            assert ("degree is 1, because a CPU is one device" in server.log) == (shards == 1)

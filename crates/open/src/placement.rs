@@ -69,8 +69,9 @@ impl Device {
         if let Shards::AtMost(asked) = options.shards
             && placement.shards < asked.get()
         {
-            let devices = if placement.is_on_gpu { "the GPUs that there are" } else { "a CPU is one device" };
-            note(format_args!("The tensor-parallel degree is cut from {asked} to {}: {devices}", placement.shards));
+            // The message leaves out `asked`, because LMI's `max` arrives as a number that nobody wrote.
+            let reason = if placement.is_on_gpu { "the number of GPUs" } else { "because a CPU is one device" };
+            note(format_args!("The tensor-parallel degree is {}, {reason}", placement.shards));
         }
         Ok(loaded)
     }
