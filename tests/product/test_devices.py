@@ -31,7 +31,7 @@ def test_a_real_model_on_two_gpus_answers_as_transformers_does(gpus, tmp_path):
     folder = folder_of(MODEL, tmp_path / "model")
     (folder / "model-config.yaml").write_text("handler:\n  tp_degree: 12\n")
     with Server(folder, "--kv-cache", "32MiB", env=gpus(2000, 2000)) as server:
-        assert "cut from 12 to 2" in server.log
+        assert "degree is 2, the number of GPUs" in server.log
         assert "2 x Emulated GPU, with a back end that has been run only under emulation" in server.log
         assert json.loads(server.call("GET", "/info")[1])["tensor_parallel"] == 2
         create = server.openai().completions.create
