@@ -34,6 +34,9 @@ pub(crate) struct ChatTemplate {
 
 impl ChatTemplate {
     pub fn new(source: String, special_tokens: BTreeMap<String, String>) -> Result<Self, Error> {
+        if source.trim().is_empty() {
+            return Err(Error::invalid("the chat template is empty; give --chat-template a Jinja template"));
+        }
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().map_err(failed)?;
         environment.set_syntax(syntax.clone());

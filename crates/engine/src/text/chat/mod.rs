@@ -58,9 +58,6 @@ impl ChatFormat {
         vocabulary: &Vocabulary,
         is_token: impl Fn(&str) -> bool,
     ) -> Result<Self, Error> {
-        if source.trim().is_empty() {
-            return Err(Error::invalid("the chat template is empty; give --chat-template a Jinja template"));
-        }
         let template = ChatTemplate::new(source.clone(), special_tokens)?;
         let findings = discovery::discover(&template, &source, vocabulary, &is_token);
         Ok(Self { template, source, findings })
