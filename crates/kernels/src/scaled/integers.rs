@@ -153,6 +153,7 @@ impl<'a, D: Dot, C: Codes> Slab<'a, D, C> {
 
     /// Prefetches a later slab at the pace of the loads. A block has one run for each bit of a code, so that many of its
     /// quads each ask for one. Which quads do is known at compile time: counting at run time slows a 4-bit row down.
+    /// For the same reason, rows that are left over after the tiles ask again for lines that are already on their way.
     #[inline(always)]
     fn prefetch<const VECTORS: usize>(self, block: &Block<'_, D, VECTORS>, quad: usize) {
         let bit = quad * C::BITS;

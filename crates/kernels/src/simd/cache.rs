@@ -43,7 +43,7 @@ pub(crate) fn prefetch(address: *const u8) {
     let _ = address;
 }
 
-/// Asks for several cache lines in a row.
+/// Asks for several cache lines in a row. Calling `prefetch` for each would load and test the flag again each time.
 #[inline(always)]
 pub(crate) fn prefetch_each(addresses: impl IntoIterator<Item = *const u8>) {
     #[cfg(target_arch = "x86_64")]
