@@ -143,3 +143,13 @@ def test_a_transform_tells_its_container_and_can_be_stopped_or_resumed(local):
     env = json.loads(local.get("s3://mine/resumed/slow.out"))["env"]
     assert (env["A"], env["SAGEMAKER_BATCH"], env["SAGEMAKER_MAX_PAYLOAD_IN_MB"]) == ("1", "true", "2")
     assert not list(local.state.glob("instances/*"))
+
+
+def test_a_transform_that_is_stopped_as_it_starts_has_not_failed(local):
+    local.model("fake")
+    endless = local.put("s3://mine/endless", b'{"sleep": 99}')
+    names = [f"job-{number}" for number in range(30)]
+    for name in names:
+        transform(local, name, "fake", endless, wait=False)
+        local.client("sagemaker").stop_transform_job(TransformJobName=name)
+    assert {ended(local, name)["TransformJobStatus"] for name in names} == {"Stopped"}

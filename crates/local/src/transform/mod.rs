@@ -51,6 +51,8 @@ pub(crate) fn start(cloud: &Arc<Cloud>, name: &str) {
             run(&cloud, &fleet, &job).await
         };
         let outcome = if job.status == JobStatus::Stopping { None } else { life.stop.run_until_cancelled(work).await };
+        // A stop also ends the container, and the work may fail of that before the stop itself is seen.
+        let outcome = outcome.filter(|result| result.is_ok() || !life.stop.is_cancelled());
         cloud.hosted.take_down(&life).await;
         let (status, reason) = match outcome {
             None => (JobStatus::Stopped, None),
