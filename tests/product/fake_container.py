@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -54,6 +55,11 @@ class Handler(BaseHTTPRequestHandler):
         time.sleep(asked.get("sleep", 0))
         if asked.get("crash"):
             helper.kill()
+            if asked["crash"] == "slowly":
+                # The port stays open for a moment after the connection has closed, and nothing is accepted.
+                self.server.get_request = lambda: time.sleep(99)
+                self.connection.shutdown(socket.SHUT_RDWR)
+                time.sleep(0.05)
             os._exit(1)
         Handler.is_healthy = not asked.get("fall_ill")
         if "inputs" in asked:

@@ -55,7 +55,8 @@ def test_a_queue_answers_into_s3_and_loses_nothing_to_a_kill(local):
         enqueue(Body=b" " * 128_001)
 
 
-def test_a_crash_fails_its_own_request_and_none_that_wait(tmp_path):
+@pytest.mark.parametrize("how", [True, "slowly"])
+def test_a_crash_fails_its_own_request_and_none_that_wait(tmp_path, how):
     # The shell outlives the server, so that for a second the instance takes no connection and is not known to be gone.
     with Local(tmp_path, "--container", FAKE.replace("fake=", "wrapped=", 1) + "; sleep 1") as local:
         local.client("s3").create_bucket(Bucket="mine")
@@ -64,7 +65,7 @@ def test_a_crash_fails_its_own_request_and_none_that_wait(tmp_path):
         local.client("sagemaker").create_endpoint(EndpointName="queue", EndpointConfigName="queue")
         local.settled("queue")
         runtime = local.client("sagemaker-runtime")
-        bodies = [b'{"sleep": 0.3, "crash": true}', b"{}", b"{}"]
+        bodies = [json.dumps({"sleep": 0.3, "crash": how}).encode(), b"{}", b"{}"]
         [crash, *others] = [runtime.invoke_endpoint_async(EndpointName="queue", Body=body) for body in bodies]
         wait_for(lambda: local.get(crash["FailureLocation"]) and all(local.get(it["OutputLocation"]) for it in others))
 

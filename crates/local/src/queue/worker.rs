@@ -20,6 +20,8 @@ use crate::{Cloud, locked, now};
 
 /// While requests wait, for an instance that has come into service meanwhile.
 const LOOKING_PERIOD: Duration = Duration::from_millis(50);
+/// A container that crashes closes its connections before its port. Until then, it would take the next request with it.
+const DYING_TIME: Duration = Duration::from_millis(500);
 
 /// An instance that has taken a request.
 struct Taker {
@@ -119,10 +121,14 @@ async fn invoke(cloud: &Cloud, request: &Request, taker: &Taker) -> Result<Optio
     let call = request.headers.iter().fold(call, |call, (name, value)| call.header(name, value));
     let (began, limit) = (Instant::now(), Duration::from_secs(request.timeout_seconds));
     let sent = call.timeout(limit).header("content-length", body.len()).body(body).send().await;
-    if sent.as_ref().is_err_and(reqwest::Error::is_connect) {
-        return Ok(None);
-    }
-    let reply = sent.map_err(|error| format!("The container gave no response: {}.", root_cause(&error)))?;
+    let reply = match sent {
+        Ok(reply) => reply,
+        Err(error) if error.is_connect() => return Ok(None),
+        Err(error) => {
+            tokio::time::sleep(DYING_TIME).await;
+            return Err(format!("The container gave no response: {}.", root_cause(&error)));
+        }
+    };
     let status = reply.status();
     let bytes = read_body(Body::from_stream(reply.bytes_stream()), MAX_OBJECT_BYTES as usize).await;
     let values = [
@@ -135,6 +141,9 @@ async fn invoke(cloud: &Cloud, request: &Request, taker: &Taker) -> Result<Optio
     match bytes {
         Some(bytes) if status.is_success() => Ok(Some(bytes.into())),
         Some(bytes) => Err(format!("The container answered {}: {}", status.as_u16(), String::from_utf8_lossy(&bytes))),
-        None => Err("The response broke off, took too long, or is over the limit of 1 GiB.".to_owned()),
+        None => {
+            tokio::time::sleep(DYING_TIME).await;
+            Err("The response broke off, took too long, or is over the limit of 1 GiB.".to_owned())
+        }
     }
 }
